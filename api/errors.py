@@ -1,0 +1,25 @@
+"""An error on its way to a client, in OpenAI's terms."""
+
+from msgspec import Struct
+
+
+class Failure(Struct, frozen=True):
+    """The form in which an error travels."""
+
+    status: int
+    message: str
+    code: str | None = None
+    param: str | None = None
+    retry_after: float | None = None
+
+
+class ApiError(Exception):
+    """Becomes an error response or, once a stream has begun, an `error` event."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
+def bad_request(message: str, param: str | None = None, code: str | None = None) -> ApiError:
+    return ApiError(Failure(400, message, code, param))

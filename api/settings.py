@@ -1,0 +1,23 @@
+"""Options that the proxy and the nodes have in common. Each is also read as KVRELAY_<NAME>."""
+
+from pydantic import Field, SecretStr
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+
+class ServiceSettings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="KVRELAY_", env_ignore_empty=True)
+
+    model: str = Field(description="A Hugging Face id or a folder.")
+    revision: str | None = Field(None, description="The model's branch, tag or commit.")
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(8000, ge=0, le=65535, description="The port to listen on.")
+    max_model_len: int | None = Field(
+        None, ge=2, description="Tokens of prompt plus output. Default: the model's."
+    )
+    api_key: SecretStr | None = Field(None, description="The bearer token that clients must send.")
+    cluster_secret: SecretStr | None = Field(
+        None, description="Guards joining, the hand-off and the control routes."
+    )
+    peer_timeout: float = Field(
+        3.0, ge=1, description="Seconds without a heartbeat after which a peer counts as frozen."
+    )

@@ -1,0 +1,1 @@
+"""Measurements of kvrelay and its peers."""

@@ -1,0 +1,1 @@
+"""The decode role: get a prompt's KV from a prefill node."""

@@ -1,0 +1,1 @@
+"""The scheduler, and what runs its steps: models, kernels and the sampler."""

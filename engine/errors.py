@@ -1,0 +1,9 @@
+"""The engine's errors."""
+
+
+class StartupError(Exception):
+    """The node cannot start as asked. The message names the cause and, if there is one, the fix."""
+
+
+class SamplingError(Exception):
+    """One request cannot be sampled, such as for a grammar that does not compile."""

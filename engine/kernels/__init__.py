@@ -1,0 +1,1 @@
+"""The back ends that implement a model's ops."""

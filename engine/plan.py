@@ -1,0 +1,27 @@
+"""What the scheduler asks of every rank for one step. It is plain data, so it can cross a pipe."""
+
+from msgspec import Struct
+
+NO_BLOCK = -1
+
+
+class Row(Struct, array_like=True, gc=False):
+    """Consecutive tokens of one sequence, whose KV this step computes."""
+
+    tokens: list[int]
+    start: int
+    """The position of the first of them. The KV of all earlier positions is in the cache."""
+    tables: list[bytes]
+    """Per layer group, int32 block ids from position 0 on; NO_BLOCK where one left the window."""
+    logits: int
+    """For how many of the last tokens the step returns logits."""
+
+
+class StepPlan(Struct, array_like=True):
+    """A rank first shares, then copies, then computes the rows. Any of the three may be empty."""
+
+    rows: list[Row]
+    shares: list[int] = []
+    """Newly loaded blocks, which the ranks that loaded them pass to their replicas."""
+    copies: list[tuple[int, int]] = []
+    """(from, to) blocks."""

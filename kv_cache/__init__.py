@@ -1,0 +1,1 @@
+"""Block keys, the block pool, one manager per attention type, and the tiers."""

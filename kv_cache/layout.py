@@ -1,0 +1,77 @@
+"""The shape of a model's KV cache: what a block holds, and which rank holds which part of it.
+
+A block holds `block_size` tokens of one group of layers. A rank keeps it as one *unit* per local
+KV head, side by side. A unit is what gets checksummed, moved and stored, and its bytes are
+
+    bf16 little-endian [layers_per_group, planes, block_size, width]
+
+where the planes are K (after rope) and V, or MLA's one plane of latent vector and rope part.
+Layers that only pad a group stay zero.
+"""
+
+from msgspec import Struct
+
+LAYOUT_VERSION = 1
+BYTES_PER_VALUE = 2
+
+
+class LayerGroup(Struct, frozen=True):
+    """Layers of one attention type that share a block table."""
+
+    layers: tuple[int, ...]
+    window: int | None = None
+    """How many tokens a query sees, itself included. None is full attention."""
+
+
+class KVLayout(Struct, frozen=True, kw_only=True):
+    """All that two nodes must agree on to exchange blocks. Nothing here depends on the ranks."""
+
+    block_size: int
+    kv_heads: int
+    planes: int
+    width: int
+    groups: tuple[LayerGroup, ...]
+    config: str
+    """Digest of the settings that shape the model's arithmetic."""
+    weights: str
+    """Digest of the weight files."""
+    kv_dtype: str = "bfloat16"
+    quantization: str | None = None
+    layout_version: int = LAYOUT_VERSION
+
+    @property
+    def layers_per_group(self) -> int:
+        return max(len(group.layers) for group in self.groups)
+
+    @property
+    def row_bytes(self) -> int:
+        """One token's bytes in one plane."""
+        return self.width * BYTES_PER_VALUE
+
+    @property
+    def unit_bytes(self) -> int:
+        return self.layers_per_group * self.planes * self.block_size * self.row_bytes
+
+    def heads_of(self, rank: int, ranks: int) -> range:
+        """The KV heads that a rank holds. With fewer heads than ranks, neighbours hold the same."""
+        first = rank * self.kv_heads // ranks
+        return range(first, first + max(1, self.kv_heads // ranks))
+
+    def replicas_of(self, rank: int, ranks: int) -> range:
+        """The ranks that hold the same heads. Only the first of them moves or stores blocks."""
+        count = max(1, ranks // self.kv_heads)
+        first = rank - rank % count
+        return range(first, first + count)
+
+
+def group_layers(windows: list[int | None]) -> tuple[LayerGroup, ...]:
+    """Split layers, given each one's window, into groups of one type and (padded) equal size."""
+    by_window: dict[int | None, list[int]] = {}
+    for layer, window in enumerate(windows):
+        by_window.setdefault(window, []).append(layer)
+    size = min(len(layers) for layers in by_window.values())
+    return tuple(
+        LayerGroup(tuple(layers[start : start + size]), window)
+        for window, layers in sorted(by_window.items(), key=lambda item: item[0] or 0)
+        for start in range(0, len(layers), size)
+    )

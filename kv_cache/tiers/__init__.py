@@ -1,0 +1,1 @@
+"""Where blocks go to outlive the paged cache: host memory, disk and a remote store."""

@@ -1,0 +1,1 @@
+"""What every node is, whatever its role: an engine loop, its ranks, an HTTP app, membership."""

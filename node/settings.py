@@ -1,0 +1,63 @@
+"""A node's options. Importing them loads no torch."""
+
+from typing import Literal
+
+from pydantic import ByteSize, Field
+
+from api.settings import ServiceSettings
+from kv_cache.tiers.settings import TierSettings
+
+
+class EngineSettings(TierSettings):
+    """The options that `kvrelay serve` passes on to every node."""
+
+    block_size: int = Field(16, ge=1, le=1024, description="Tokens in a KV block.")
+    max_num_seqs: int = Field(64, ge=1, description="Sequences that a node runs at once.")
+    max_num_batched_tokens: int = Field(512, ge=1, description="Tokens computed in one step.")
+    kv_cache_tokens: int | None = Field(
+        None, ge=1, description="Size of each node's paged cache. Default: from free memory."
+    )
+    inbox_tokens: int | None = Field(
+        None, ge=1, description="Size of each node's inbox. Default: a quarter of the paged cache."
+    )
+    tensor_parallel_size: int = Field(1, ge=1, description="Ranks per node.")
+    kernels: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "torch"] = Field(
+        "auto", description="The kernel set. Default: the best that the processor runs."
+    )
+    kv_load_failure_policy: Literal["recompute", "fail"] = Field(
+        "recompute", description="What a failed KV load does to its request."
+    )
+    stall_timeout: float = Field(
+        60.0, gt=0, description="Seconds of waiting work without progress that turn health red."
+    )
+    lease_seconds: float = Field(
+        30.0, gt=0, description="How long blocks wait for a pull that another router arranges."
+    )
+    nixl_devices: str | None = Field(
+        None, description="Network devices that NIXL may use, such as eth0 or mlx5_0:1."
+    )
+    require_rdma: bool = Field(False, description="Refuse to move KV over anything but RDMA.")
+
+
+class NodeSettings(ServiceSettings, EngineSettings):
+    port: int = Field(8100, ge=0, le=65535, description="The node's HTTP port; 0 takes a free one.")
+    node_id: str | None = Field(
+        None, pattern=r"^[\w.-]{1,100}$", description="Its name. Default: role, host and port."
+    )
+    proxy: str | None = Field(
+        None,
+        description="Comma-separated URLs of proxies to join. "
+        "A name with several addresses stands for several proxies.",
+    )
+    advertise_url: str | None = Field(
+        None, description="Where other nodes reach this one. Default: its own address and port."
+    )
+    nixl_ports: str | None = Field(
+        None, pattern=r"^\d+-\d+$", description="TCP ports for NIXL, such as 5600-5663."
+    )
+    threads: int | None = Field(
+        None, ge=1, description="Compute threads over all ranks. Default: the cores that it has."
+    )
+    memory_budget: ByteSize | None = Field(
+        None, description="Memory for this whole node. Default: a share of what is free."
+    )

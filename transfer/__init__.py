@@ -1,0 +1,1 @@
+"""Moving blocks between nodes: the NIXL agent, inbox slots, leases and deadlines."""
