@@ -1,0 +1,57 @@
+"""What the ops need to know about one step: its tokens, and where their KV lies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from engine.plan import Row
+from kv_cache.memory import BlockMemory
+
+
+def paged_cache(memory: BlockMemory) -> Tensor:
+    """The same bytes as bf16 `[blocks, kv_heads, layers_per_group, planes, block_size, width]`."""
+    layout = memory.layout
+    unit = (layout.layers_per_group, layout.planes, layout.block_size, layout.width)
+    return torch.from_numpy(memory.data).view(torch.bfloat16).unflatten(2, unit)
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """The rows of a plan as flat arrays. Activations hold the rows' tokens one after another."""
+
+    cache: Tensor
+    tokens: NDArray[np.int32]
+    rows: NDArray[np.int64]
+    """[rows, 3]: the index of the row's first token in the step, its position, and the count."""
+    tables: NDArray[np.int32]
+    """All block tables, end to end."""
+    table_starts: NDArray[np.int64]
+    """[rows, groups]: where each table begins in `tables`."""
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], cache: Tensor) -> "Step":
+        block_size = cache.shape[4]
+        tokens: list[int] = []
+        spans, tables, starts = [], [], []
+        entries = 0
+        for row in rows:
+            spans.append((len(tokens), row.start, len(row.tokens)))
+            tokens += row.tokens
+            needed = -(-(row.start + len(row.tokens)) // block_size)
+            for table in row.tables:
+                if len(table) < 4 * needed:
+                    raise ValueError(f"a row needs {needed} blocks but has {len(table) // 4}")
+                tables.append(table[: 4 * needed])
+                starts.append(entries)
+                entries += needed
+        return cls(
+            cache,
+            np.array(tokens, np.int32),
+            np.array(spans, np.int64),
+            np.frombuffer(b"".join(tables), np.int32),
+            np.array(starts, np.int64).reshape(len(rows), -1),
+        )
