@@ -1,0 +1,99 @@
+"""A node's tensor-parallel group. Every rank here is a rank of that group, never a global one."""
+
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from engine.errors import StartupError
+
+
+def share_of(size: int, rank: int, ranks: int) -> range:
+    """A rank's part of `size` items. Parts differ by at most one item."""
+    return range(size * rank // ranks, size * (rank + 1) // ranks)
+
+
+class Parallel:
+    """All ranks must make the same calls in the same order.
+
+    A call raises RuntimeError when a peer has died, or has not answered within the timeout.
+    """
+
+    def __init__(self, rank: int, ranks: int, group: Any) -> None:
+        self.rank = rank
+        self.ranks = ranks
+        self._group = group
+
+    @classmethod
+    def single(cls) -> "Parallel":
+        return cls(0, 1, None)
+
+    @classmethod
+    def join(cls, rank: int, ranks: int, rendezvous: Path, timeout: float) -> "Parallel":
+        """Wait for all ranks to meet at `rendezvous`, a file that no earlier group has used."""
+        if ranks == 1:
+            return cls.single()
+        # A group of our own, not torch's default one: that would be global to the process, and
+        # would listen on the host's public address.
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname="127.0.0.1")]
+        options._timeout = timedelta(seconds=timeout)
+        options._threads = 1
+        try:
+            store = dist.FileStore(str(rendezvous), ranks)
+            store.set_timeout(options._timeout)
+            return cls(rank, ranks, gloo(store, rank, ranks, options))
+        except RuntimeError as error:
+            raise StartupError(
+                f"rank {rank} did not meet the node's other {ranks - 1} within {timeout:g} s: {error}"
+            ) from error
+
+    def close(self) -> None:
+        self._group = None
+
+    def sum(self, part: torch.Tensor) -> torch.Tensor:
+        """The sum of all ranks' parts, the same on each.
+
+        It adds in rank order. An all-reduce would pick each element's order by its place in the
+        buffer, so a token's result would depend on its batch.
+        """
+        if self.ranks == 1:
+            return part
+        total, *others = self._collect(part, range(self.ranks))
+        for other in others:
+            total = total + other
+        return total
+
+    def gather_columns(self, part: torch.Tensor, columns: int) -> torch.Tensor:
+        """Rank 0 gets [rows, columns] from each rank's `share_of` them; the others, their part."""
+        if self.ranks == 1:
+            return part
+        if self.rank > 0:
+            self.send(part.contiguous(), range(1))
+            return part
+        parts = [part]
+        for peer in range(1, self.ranks):
+            parts.append(part.new_empty(len(part), len(share_of(columns, peer, self.ranks))))
+            self.receive(parts[-1], peer)
+        return torch.cat(parts, dim=1)
+
+    def send(self, tensor: torch.Tensor, peers: range) -> None:
+        for work in [self._group.send([tensor], peer, 0) for peer in peers]:
+            work.wait()
+
+    def receive(self, tensor: torch.Tensor, peer: int) -> None:
+        self._group.recv([tensor], peer, 0).wait()
+
+    def _collect(self, part: torch.Tensor, peers: range) -> list[torch.Tensor]:
+        """Everyone's part. Direct sends take one hop, and skip gloo's worker thread."""
+        part = part.contiguous()
+        parts = [part if peer == self.rank else torch.empty_like(part) for peer in peers]
+        others = [peer for peer in peers if peer != self.rank]
+        works = [self._group.recv([parts[peer]], peer, 0) for peer in others]
+        works += [self._group.send([part], peer, 0) for peer in others]
+        for work in works:
+            work.wait()
+        return parts
