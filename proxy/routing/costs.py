@@ -1,0 +1,40 @@
+"""What a request is expected to cost on a node: its own seconds, plus those it takes from others.
+
+Every figure comes from the nodes' measurements, so there is nothing to tune.
+"""
+
+from proxy.member import Member
+from proxy.routing.policy import Demand
+
+
+def computing(demand: Demand, node: Member) -> float:
+    """The node's queue, then the tokens that it lacks.
+
+    Those count twice, since whoever comes next waits for them too. So a prefix is computed a
+    second time only to escape a queue that is clearly longer.
+    """
+    return node.backlog_seconds + 2 * demand.missing(node) * node.token_seconds
+
+
+def staying(demand: Demand, node: Member) -> float:
+    """Computing the prompt beside running streams. They don't notice what fits in one step."""
+    stall = demand.missing(node) * node.token_seconds - node.step_seconds
+    return computing(demand, node) + node.streams * max(0.0, stall)
+
+
+def handing_off(demand: Demand, node: Member, prefill: Member) -> float:
+    """Computing the prompt elsewhere, moving its KV, and one more step for the last token."""
+    moving = demand.missing(node) * node.transfer_seconds
+    return computing(demand, prefill) + prefill.bare_step_seconds + moving + node.step_seconds
+
+
+def streaming(demand: Demand, node: Member) -> float:
+    """The answer's steps, the slowing of its neighbours, and any wait for a seat or for blocks."""
+    batch = node.info.max_num_seqs
+    # Each is the share of the running streams that must end first.
+    for_seats = (node.streams + demand.choices - batch) / batch
+    needed = demand.missing(node) + demand.output * demand.choices
+    for_blocks = (needed - node.free_tokens) / node.kv_tokens
+    turnovers = max(0.0, for_seats, for_blocks)
+    slowing = node.streams * demand.choices * node.token_seconds
+    return demand.output * (node.step_seconds * (1 + turnovers) + slowing)

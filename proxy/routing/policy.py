@@ -1,0 +1,31 @@
+"""What a routing policy is given, and what it answers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from proxy.member import Member
+
+
+@dataclass(slots=True, frozen=True)
+class Demand:
+    tokens: int
+    """Those whose KV must be in place before the next token."""
+    output: float
+    """How many more each choice is expected to generate."""
+    choices: int
+    held: Mapping[Member, int]
+    """How many of `tokens` each node is thought to have cached."""
+    may_stay: bool
+    """Whether the decode node may compute the prompt although a prefill node is on offer."""
+
+    def missing(self, node: Member) -> int:
+        return max(1, self.tokens - self.held.get(node, 0))
+
+
+class Policy(Protocol):
+    """`nodes` is never empty, and each of them can take the request."""
+
+    def prefill(self, demand: Demand, nodes: list[Member]) -> Member: ...
+
+    def decode(self, demand: Demand, nodes: list[Member], prefill: Member | None) -> Member: ...

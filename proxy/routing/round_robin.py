@@ -1,0 +1,14 @@
+"""Each node in turn. Blind to load and to caches."""
+
+from operator import attrgetter
+
+from proxy.member import Member
+from proxy.routing.policy import Demand
+
+
+class RoundRobin:
+    def prefill(self, demand: Demand, nodes: list[Member]) -> Member:
+        return min(nodes, key=attrgetter("turn"))
+
+    def decode(self, demand: Demand, nodes: list[Member], prefill: Member | None) -> Member:
+        return min(nodes, key=attrgetter("turn"))
