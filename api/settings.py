@@ -1,6 +1,8 @@
 """Options that the proxy and the nodes have in common. Each is also read as KVRELAY_<NAME>."""
 
-from pydantic import Field, SecretStr
+from typing import Literal
+
+from pydantic import ByteSize, Field, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 
@@ -20,4 +22,22 @@ class ServiceSettings(BaseSettings):
     )
     peer_timeout: float = Field(
         3.0, ge=1, description="Seconds without a heartbeat after which a peer counts as frozen."
+    )
+    served_model_name: str | None = Field(
+        None, description="The model's names in the API, comma-separated. Default: MODEL."
+    )
+    chat_template: str | None = Field(
+        None, description="A Jinja chat template, or its file. Default: the model's."
+    )
+    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral", "deepseek_v3"] = Field(
+        "auto", description="How the model writes tool calls. auto reads it off the chat template."
+    )
+    allowed_origins: str | None = Field(
+        None, description="Origins that browsers may call from, comma-separated, or *."
+    )
+    max_body_size: ByteSize = Field(
+        ByteSize(16 * 2**20), ge=1024, description="The largest request body, such as 16MiB."
+    )
+    sse_keep_alive: float = Field(
+        5.0, gt=0, description="Seconds between the comments that a waiting stream sends."
     )
