@@ -1,0 +1,280 @@
+import json
+import os
+import re
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+from api.jobs import Choice, Grammar, Sampling, Token
+from engine.errors import SamplingError
+from engine.sampler import LEAST_LOGPROB, Sampler, prompt_logprobs
+
+END = 2
+TOKENIZER_SIZE = 49152
+VOCAB = TOKENIZER_SIZE + 100
+NOISE = torch.randn(VOCAB + 5000, generator=torch.Generator().manual_seed(0)) * 3
+SCHEMA = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 20}, "ok": {"type": "boolean"}},
+    "required": ["name", "ok"],
+    "additionalProperties": False,
+}
+JSON = Grammar("json_schema", json.dumps(SCHEMA))
+
+
+@pytest.fixture(scope="module")
+def tokenizer_path():
+    return Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"))
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tokenizer_path):
+    return Tokenizer.from_file(str(tokenizer_path))
+
+
+@pytest.fixture(scope="module")
+def sampler(tokenizer_path):
+    sampler = Sampler(VOCAB, tokenizer_path, [END])
+    yield sampler
+    sampler.close()
+
+
+def request(**options):
+    return Sampling(**{"seed": 1, "max_tokens": 200, "stop_token_ids": [END], **options})
+
+
+def noise(output):
+    """A stand-in model, whose logits depend on the output so far."""
+    start = hash(tuple(output)) % 5000
+    return NOISE[start : start + VOCAB].clone()
+
+
+def favouring(scores):
+    logits = torch.full((VOCAB,), -50.0)
+    logits[list(scores)] = torch.tensor([float(score) for score in scores.values()])
+    return lambda output: logits.clone()
+
+
+def settle(result):
+    return result.result(60) if isinstance(result, Future) else result
+
+
+def generate(sampler, sampling, model=noise, output=(), prompt=(5, 6), index=0):
+    output, tokens = list(output), []
+    state = sampler.open(sampling, Choice(index, list(output)), list(prompt))
+    while not (tokens and tokens[-1].finish):
+        tokens.append(settle(sampler.sample([state], model(output)[None])[0]))
+        output.append(tokens[-1].id)
+    return tokens
+
+
+def ids(tokens):
+    return [token.id for token in tokens]
+
+
+def test_greedy_takes_the_lowest_of_the_best_ids_until_max_tokens(sampler):
+    tokens = generate(sampler, request(temperature=0, max_tokens=2), favouring({9: 1, 7: 1}))
+    assert tokens == [Token(0, 7), Token(0, 7, "length")]
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_min_tokens_holds_back_every_stop_token_and_stop_outranks_length(sampler, temperature):
+    sampling = request(
+        temperature=temperature, min_tokens=2, max_tokens=3, stop_token_ids=[END, 8, 10**9]
+    )
+    tokens = generate(sampler, sampling, favouring({8: 90, END: 60, 7: 30}))
+    assert tokens == [Token(0, 7), Token(0, 7), Token(0, 8, "stop")]
+
+
+def test_an_end_token_that_is_no_stop_token_does_not_stop(sampler):
+    tokens = generate(sampler, request(max_tokens=2, stop_token_ids=[]), favouring({END: 9}))
+    assert tokens == [Token(0, END), Token(0, END, "length")]
+
+
+@pytest.mark.parametrize(
+    ("options", "scores", "expected"),
+    [
+        ({"presence_penalty": 1.5}, {5: 3, 7: 2, 8: 1}, [5, 7, 5, 5, 5]),
+        ({"frequency_penalty": 0.8}, {5: 3, 7: 2, 8: 1}, [5, 5, 7, 5, 7]),
+        ({"frequency_penalty": -2.0}, {5: 1, 7: 2}, [7] * 5),
+        ({"repetition_penalty": 2.0}, {5: 3, 7: 2, 8: 1.6}, [7, 8, 5, 5, 5]),
+        ({"repetition_penalty": 2.0}, {5: -1, 7: -1.5}, [7, 5, 5, 5, 5]),
+        ({"logit_bias": {5: -100.0, 8: 1.5}}, {5: 3, 7: 2, 8: 1}, [8] * 5),
+        ({"logit_bias": {5: 2.0}, "repetition_penalty": 2.0}, {5: 2, 7: 2.5}, [7, 5, 5, 5, 5]),
+    ],
+)
+def test_penalties_and_bias_with_token_5_in_the_prompt(sampler, options, scores, expected):
+    sampling = request(temperature=0, max_tokens=5, **options)
+    assert ids(generate(sampler, sampling, favouring(scores))) == expected
+
+
+def test_seeds_choices_and_positions_each_draw_afresh(sampler):
+    def run(seed, index):
+        flat = favouring({7: -50})
+        return ids(generate(sampler, request(seed=seed, max_tokens=4), flat, index=index))
+
+    assert run(1, 0) == run(1, 0)
+    assert len({*run(1, 0), *run(2**64 - 1, 0), *run(1, 1)}) == 12
+
+
+MIXED = [
+    request(max_tokens=12, temperature=0, logprobs=2),
+    request(max_tokens=12, top_p=0.9, min_tokens=6, logit_bias={END: 12.0}),
+    request(max_tokens=12, top_k=3, presence_penalty=1.0, frequency_penalty=0.3,
+            repetition_penalty=1.3, logit_bias={5: 30.0, 7: 26.0, 8: 26.0}),
+    request(max_tokens=12, grammar=JSON, min_p=0.01, logprobs=0),
+    request(max_tokens=12, grammar=Grammar("regex", "[α-ω]{3}😀")),  # noqa: RUF001
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("sampling", MIXED)
+def test_a_choice_resumes_exactly_from_any_token(sampler, sampling):
+    whole = generate(sampler, sampling)
+    for cut in range(1, len(whole)):
+        assert generate(sampler, sampling, output=ids(whole[:cut])) == whole[cut:]
+
+
+def test_a_row_does_not_depend_on_its_batch(sampler):
+    states = [sampler.open(sampling, Choice(0), [5, 6]) for sampling in MIXED]
+    outputs = [[] for _ in MIXED]
+    while live := [i for i, out in enumerate(outputs) if not (out and out[-1].finish)]:
+        logits = torch.stack([noise(ids(outputs[i])) for i in live])
+        for i, result in zip(live, sampler.sample([states[i] for i in live], logits), strict=True):
+            outputs[i].append(settle(result))
+    assert outputs == [generate(sampler, sampling) for sampling in MIXED]
+
+
+def test_logprobs_are_the_models_own_whatever_shaped_the_draw(sampler):
+    sampling = request(max_tokens=1, temperature=0.3, logit_bias={77: 100.0}, logprobs=5)
+    (token,) = generate(sampler, sampling)
+    expected = noise([]).double().log_softmax(0)
+    assert token.id == 77
+    assert token.logprob.value == pytest.approx(expected[77].item(), abs=1e-5)
+    assert [other for other, _ in token.logprob.top] == expected.topk(5).indices.tolist()
+    assert [v for _, v in token.logprob.top] == pytest.approx(expected.topk(5)[0].tolist(), 1e-5)
+    assert prompt_logprobs(noise([])[None], [77], 5) == [token.logprob]
+
+
+def test_logprobs_stay_finite():
+    logits = torch.tensor([[-torch.inf, 0.0], [torch.nan, 0.0]])
+    first, second = prompt_logprobs(logits, [0, 1], 20)
+    assert (first.value, first.top) == (LEAST_LOGPROB, [(1, 0.0), (0, LEAST_LOGPROB)])
+    assert second.value == LEAST_LOGPROB
+
+
+@pytest.mark.parametrize(
+    ("options", "scores", "cause"),
+    [
+        ({}, {7: torch.nan}, "not finite"),
+        ({"temperature": 0}, {7: torch.inf}, "not finite"),
+        ({"logit_bias": {VOCAB: 1.0}}, {7: 1}, "logit_bias"),
+        ({"repetition_penalty": 1e-60}, {5: 1}, "penalties"),
+        ({"min_tokens": 1, "stop_token_ids": list(range(VOCAB))}, {7: 1}, "every token"),
+        ({"grammar": Grammar("regex", "(")}, {7: 1}, "regex grammar is not valid"),
+        ({"grammar": Grammar("lark", "start: missing")}, {7: 1}, "missing"),
+        ({"grammar": Grammar("choice", "[]")}, {7: 1}, "at least one string"),
+        ({"grammar": Grammar("json_schema", "{")}, {7: 1}, "not valid"),
+        ({"grammar": Grammar("json_schema", '{"type": "thing"}')}, {7: 1}, "thing"),
+    ],
+)
+def test_a_faulty_row_fails_alone_and_names_the_cause(sampler, options, scores, cause):
+    states = [sampler.open(s, Choice(0), [5]) for s in (request(**options), request())]
+    logits = torch.stack([favouring(scores)([]), favouring({9: 9})([])])
+    bad, good = sampler.sample(states, logits)
+    assert good == Token(0, 9)
+    with pytest.raises(SamplingError, match=cause):
+        bad.result(60)
+
+
+@pytest.mark.parametrize(
+    ("grammar", "pattern"),
+    [
+        (Grammar("regex", r"[0-9]{3}/[a-c]{2}"), r"[0-9]{3}/[a-c]{2}"),
+        (Grammar("choice", json.dumps(['a "b"|\n', "😀é"])), 'a "b"\\|\n|😀é'),
+        (Grammar("lark", 'start: "(" /[xy]/ ")"'), r"\([xy]\)"),
+    ],
+)
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_the_text_matches_its_grammar_and_an_end_token_follows(
+    sampler, tokenizer, grammar, pattern, temperature
+):
+    for seed in range(4):
+        *text, last = generate(
+            sampler, request(grammar=grammar, seed=seed, temperature=temperature)
+        )
+        assert re.fullmatch(pattern, tokenizer.decode(ids(text)))
+        assert last == Token(0, END, "stop")
+
+
+def test_json_ends_although_the_model_prefers_blanks_and_tokens_without_text(sampler, tokenizer):
+    bias = {tokenizer.encode(" ").ids[0]: 50.0, TOKENIZER_SIZE + 1: 100.0}
+    tokens = generate(sampler, request(grammar=JSON, logit_bias=bias, max_tokens=500))
+    assert tokens[-1].finish == "stop"
+    assert max(ids(tokens)) < TOKENIZER_SIZE
+    assert list(json.loads(tokenizer.decode(ids(tokens)))) == ["name", "ok"]
+
+
+@pytest.mark.parametrize(
+    ("options", "length"),
+    [({}, 1), ({"min_tokens": 3}, 3), ({"min_tokens": 50}, 5), ({"stop_token_ids": []}, 5)],
+)
+def test_min_tokens_and_ignore_eos_go_as_far_as_the_grammar_can(
+    sampler, tokenizer, options, length
+):
+    sampling = request(grammar=Grammar("regex", "[0-9]{1,5}"), **options)
+    *text, last = generate(sampler, sampling, favouring({END: 50}))
+    assert len(tokenizer.decode(ids(text))) == length
+    assert last == Token(0, END, "stop")
+
+
+def test_an_output_that_breaks_the_grammar_cannot_be_resumed(sampler, tokenizer):
+    with pytest.raises(SamplingError, match="resume"):
+        generate(sampler, request(grammar=JSON), output=tokenizer.encode("hello").ids)
+
+
+def test_a_late_mask_delays_only_its_own_row_and_not_its_token(sampler, tokenizer_path, tmp_path):
+    pipe = tmp_path / "tokenizer.json"  # reading it blocks until the test writes
+    os.mkfifo(pipe)
+    held = Sampler(VOCAB, pipe, [END])
+    requests = [request(grammar=JSON), request(grammar=JSON), request()]
+    states = [held.open(sampling, Choice(0), [5]) for sampling in requests]
+    logits = torch.stack([noise([])] * 3)
+    try:
+        late, abandoned, free = held.sample(states, logits)
+        assert isinstance(free, Token)
+        assert not late.done()
+        assert abandoned.cancel()
+        logits.fill_(torch.nan)
+    finally:
+        pipe.write_bytes(tokenizer_path.read_bytes())
+    assert late.result(60) == generate(sampler, requests[0])[0]
+    held.close()
+
+
+def test_compilers_that_are_all_busy_do_not_hold_up_a_running_grammar(sampler):
+    state = sampler.open(request(grammar=JSON), Choice(0), [5])
+    output = [settle(sampler.sample([state], noise([])[None])[0]).id]
+    release = threading.Event()
+    try:
+        for _ in range(64):
+            sampler._grammars.compilers.submit(release.wait)
+        queued = sampler.open(request(grammar=JSON), Choice(0), [5]).mask
+        assert queued.cancelled(), "a dropped choice leaves no work in the queue"
+        assert settle(sampler.sample([state], noise(output)[None])[0]).finish is None
+    finally:
+        release.set()
+
+
+def test_a_tokenizer_that_cannot_be_read_fails_only_grammars(tmp_path, caplog):
+    sampler = Sampler(VOCAB, tmp_path / "missing.json", [END])
+    sampler.warm_up()
+    assert "structured output" in caplog.text
+    assert len(generate(sampler, request(max_tokens=2))) == 2
+    with pytest.raises(SamplingError, match="structured output"):
+        generate(sampler, request(grammar=JSON))
+    sampler.close()
