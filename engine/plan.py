@@ -2,7 +2,9 @@
 
 from msgspec import Struct
 
-NO_BLOCK = -1
+from kv_cache.attention_types import NO_BLOCK
+
+__all__ = ["NO_BLOCK", "Row", "StepPlan"]
 
 
 class Row(Struct, array_like=True, gc=False):

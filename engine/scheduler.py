@@ -1,0 +1,307 @@
+"""Continuous batching: who gets blocks, where their KV comes from, and what each step computes.
+
+A state machine over integers. It has no clock and does no I/O; results are passed in.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from engine.plan import Row, StepPlan
+from engine.request import LOCAL, Load, Request, Sources, State
+from kv_cache.keys import BlockRef
+from kv_cache.manager import CacheManager
+
+# Logits for a whole chunk would take hundreds of megabytes.
+MAX_SCORED_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    replicated_heads: bool = False
+    """Some ranks get their loaded blocks from other ranks, as part of a step."""
+
+
+@dataclass(eq=False)
+class Step:
+    plan: StepPlan
+    requests: list[Request] = field(default_factory=list)
+    """The owner of each row."""
+    sampled: list[bool] = field(default_factory=list)
+    """For each row, whether its last logits yield a token."""
+    pins: list[int] = field(default_factory=list)
+
+
+class Scheduler:
+    """`advanced` is told whenever an export has more KV. It must not call back."""
+
+    def __init__(
+        self,
+        cache: CacheManager,
+        limits: Limits,
+        sources: Sources,
+        advanced: Callable[[Request], None] = lambda request: None,
+        preempted: Callable[[Request], None] = lambda request: None,
+    ) -> None:
+        self.cache = cache
+        self.limits = limits
+        self.waiting: deque[Request] = deque()
+        self.active: list[Request] = []
+        """Loading or running, oldest first."""
+        self.progress = 0
+        """Rises whenever a request gets further than it has ever been."""
+        self._sources = sources
+        self._advanced = advanced
+        self._preempted = preempted
+        self._next = Step(StepPlan([]))
+        self._under_way: deque[Step] = deque()
+        self._refused_with: tuple[Request, int, int] | None = None
+
+    def add(self, request: Request) -> None:
+        self.waiting.append(request)
+        self._admit()
+
+    def end(self, request: Request) -> None:
+        """Finish or abort a request, in any state. Its followers go on without it."""
+        if request.state is State.WAITING and request in self.waiting:
+            self.waiting.remove(request)
+        self._release(request)
+        request.state = State.ENDED
+        self._requeue(request.followers)
+        request.followers = []
+
+    def append(self, request: Request, token: int) -> None:
+        request.sequence.tokens.append(token)
+        request.awaits_token = False
+
+    # Steps.
+
+    def plan(self) -> Step | None:
+        """The next step, if there is work. Earlier steps may still be under way."""
+        self._admit()
+        prompts = []
+        budget = self.limits.max_num_batched_tokens
+        for request in list(self.active):
+            if request.state is State.RUNNING and request.target - request.planned > 1:
+                self._take_new_hit(request)
+        for request in list(self.active):
+            if request.state is not State.RUNNING:
+                continue
+            if request.target - request.planned == 1:
+                budget -= self._schedule(request, 1)
+            elif request.target > request.planned:
+                prompts.append(request)
+        for request, tokens in self._share_out(prompts, budget):
+            if request.state is State.RUNNING:
+                self._schedule(request, tokens)
+
+        step = self._next
+        if not (step.plan.rows or step.plan.shares or step.plan.copies):
+            return None
+        self._next = Step(StepPlan([]))
+        self._under_way.append(step)
+        return step
+
+    def step_ended(self, step: Step) -> None:
+        """Steps end in order. Each row that was `sampled` now needs `append` or `end`."""
+        assert step is self._under_way[0]
+        self._under_way.popleft()
+        for request, row in zip(step.requests, step.plan.rows, strict=True):
+            if request.state is State.RUNNING:
+                filled = self.cache.computed(request.sequence, row.start + len(row.tokens))
+                self._gained(request, filled)
+                self._reach_target(request)
+        self.cache.pool.release(step.pins)
+
+    def _share_out(self, prompts: list[Request], budget: int) -> list[tuple[Request, int]]:
+        """The oldest prompt gets a quarter, so it is never starved; the rest goes shortest first."""
+        if not prompts:
+            return []
+        # Streams come first, but they cannot take the whole step.
+        budget = max(budget, -(-self.limits.max_num_batched_tokens // 4))
+        shares = dict.fromkeys(prompts, 0)
+        by_length = sorted(prompts, key=lambda request: request.target - request.planned)
+        for request, most in [(prompts[0], -(-budget // 4)), *((r, budget) for r in by_length)]:
+            wanted = request.target - request.planned
+            if request.scores_prompt:
+                wanted = min(wanted, MAX_SCORED_TOKENS)
+            tokens = min(most, budget, wanted - shares[request])
+            shares[request] += tokens
+            budget -= tokens
+        return [(request, tokens) for request, tokens in shares.items() if tokens]
+
+    def _schedule(self, request: Request, tokens: int) -> int:
+        """Add a row, preempting for its blocks if need be. Returns the tokens scheduled."""
+        sequence, start, end = request.sequence, request.planned, request.planned + tokens
+        while not self.cache.grow(sequence, end):
+            victim = self._victim(request)
+            if victim is not None:
+                self._preempt(victim)
+            if victim is None or victim is request:
+                return 0
+        sampled = request.samples and end == request.target
+        tables = [table.blocks.tobytes() for table in sequence.tables]
+        logits = tokens if request.scores_prompt else int(sampled)
+        self._next.plan.rows.append(Row(sequence.tokens[start:end], start, tables, logits))
+        self._next.requests.append(request)
+        self._next.sampled.append(sampled)
+        request.planned, request.awaits_token = end, sampled
+        if request.first_computed is None or start < request.first_computed:
+            request.first_computed = start
+        return tokens
+
+    # Admission and preemption.
+
+    def _admit(self) -> None:
+        while self.waiting and self._has_room_for(self.waiting[0]):
+            request = self.waiting.popleft()
+            self.active.append(request)
+            request.sources = self._sources.order(request)
+            self._ask_next_source(request)
+
+    def _has_room_for(self, request: Request) -> bool:
+        """If all of its KV will fit beside what the active requests still need, take its hit."""
+        seats = 1 + len(request.followers)
+        if request.awaits_token or (
+            self.active and len(self.active) + seats > self.limits.max_num_seqs
+        ):
+            return False
+        promised = sum(self._blocks_to_come(active) for active in self.active)
+        # Looking up a long prompt is too dear to repeat at every step for the same answer.
+        situation = (request, self.cache.pool.free - promised, len(self.active))
+        refused = self._refused_with
+        if refused and refused[::2] == situation[::2] and situation[1] <= refused[1]:
+            return False
+        hit = self.cache.take_hit(request.sequence, request.reusable)
+        if self._blocks_to_come(request) + promised > self.cache.pool.free:
+            self.cache.free(request.sequence)
+            self._refused_with = situation
+            return False
+        self._refused_with = None
+        request.reused = []
+        self._reused(request, LOCAL, 0, hit)
+        return True
+
+    def _blocks_to_come(self, request: Request) -> int:
+        """For the tokens that it has, and a block's worth of those that it will make."""
+        tokens = len(request.sequence.tokens) + (0 if request.export else self.cache.block_size)
+        chunk = self.limits.max_num_batched_tokens
+        loading = len(request.load.refs) if request.load else 0
+        return max(0, self.cache.blocks_to_come(request.sequence, tokens, chunk) - loading)
+
+    def _victim(self, needy: Request) -> Request | None:
+        """The youngest request that can give way. An export cannot: a peer may be reading it."""
+        for request in reversed(self.active):
+            if not request.export and request.planned == request.sequence.ready:
+                return request
+            if request is needy and not needy.export:
+                break
+        return None
+
+    def _preempt(self, request: Request) -> None:
+        self._preempted(request)
+        self._release(request)
+        request.state = State.WAITING
+        self.waiting.appendleft(request)
+
+    def _requeue(self, requests: list[Request]) -> None:
+        self.waiting.extendleft(r for r in reversed(requests) if r.state is not State.ENDED)
+
+    def _release(self, request: Request) -> None:
+        if request.state in (State.LOADING, State.RUNNING):
+            self.active.remove(request)
+        if load := request.load:
+            request.load = None
+            self._sources.cancel(load)
+            self.cache.pool.release(ref.block for ref in load.refs)
+        if request.planned > request.sequence.ready:  # a step is still writing in its blocks
+            tables = request.sequence.tables
+            held = [block for table in tables for block in reversed(table.blocks[table.first :])]
+            self._pin(self._under_way[-1], held)
+        self.cache.free(request.sequence)
+        request.planned = 0
+
+    def _pin(self, step: Step, blocks: list[int]) -> None:
+        self.cache.pool.hold(blocks)
+        step.pins += blocks
+
+    # The load path.
+
+    def promised(self, load: Load, tokens: int) -> None:
+        """A look-up has ended: the source expects to supply KV up to `tokens`."""
+        request = load.request
+        assert request.load is load and tokens <= load.end
+        refs = self.cache.begin_load(request.sequence, tokens) if tokens > load.start else None
+        if refs is not None:
+            load.end, load.refs = tokens, refs
+            self._sources.start(load)
+        elif tokens > load.start and not request.export:  # growing streams took its blocks
+            self._preempt(request)
+        else:
+            self._ask_next_source(request)
+
+    def loaded(self, load: Load) -> None:
+        """A load has ended, whole or short. The request keeps its valid prefix and moves on."""
+        request = load.request
+        assert request.load is load
+        full = self.cache.end_load(request.sequence, load.end, load.refs, load.verified)
+        if self.limits.replicated_heads:
+            self._next.plan.shares += [ref.block for ref in load.refs[: load.verified]]
+        self._reused(request, load.source, load.start, full)
+        self._ask_next_source(request)
+
+    def _ask_next_source(self, request: Request) -> None:
+        ready = request.sequence.ready
+        if request.sources and ready < request.reusable:
+            request.state = State.LOADING
+            request.load = Load(request, request.sources.pop(0), ready, request.reusable)
+            self._sources.look_up(request.load)
+        else:
+            request.state, request.load = State.RUNNING, None
+            self._reach_target(request)
+
+    def _take_new_hit(self, request: Request) -> None:
+        """Skip what another request has computed or loaded since this one was admitted."""
+        sequence, start = request.sequence, request.planned
+        if start == sequence.ready and self.cache.next_block_is_cached(sequence, request.reusable):
+            self._reused(request, LOCAL, start, self.cache.take_hit(sequence, request.reusable))
+            self._reach_target(request)
+
+    def _reused(self, request: Request, source: str, start: int, refs: list[BlockRef]) -> None:
+        request.planned = request.sequence.ready
+        if request.planned > start:
+            request.reused.append((source, start, request.planned))
+        self._gained(request, refs)
+
+    def _gained(self, request: Request, refs: list[BlockRef]) -> None:
+        if refs:
+            self._sources.store(request, refs)
+        if request.sequence.ready > request.furthest:
+            request.furthest = request.sequence.ready
+            self.progress += 1
+        if request.export:
+            self._advanced(request)
+
+    def _reach_target(self, request: Request) -> None:
+        if request.samples or request.sequence.ready < request.target:
+            return
+        followers, request.followers = request.followers, []
+        self._requeue([f for f in followers if not self._fork(request, f)])
+        if request.export:
+            self.active.remove(request)
+            request.state = State.HELD
+
+    def _fork(self, leader: Request, follower: Request) -> bool:
+        if follower.state is State.ENDED:
+            return False
+        copies = self.cache.fork(leader.sequence, follower.sequence)
+        if copies is None:
+            return False
+        self._next.plan.copies += copies
+        self._pin(self._next, [block for copy in copies for block in copy])
+        follower.state, follower.planned = State.RUNNING, leader.planned
+        follower.reused, follower.first_computed = list(leader.reused), leader.first_computed
+        self.active.append(follower)
+        return True

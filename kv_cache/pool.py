@@ -1,0 +1,67 @@
+"""The blocks of the paged cache: who holds them, what they hold, and which is evicted next."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class BlockPool:
+    """A block is held, or cached and evictable, or empty."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.evictions = 0
+        self._holders = [0] * size
+        self._names: list[tuple[bytes, int] | None] = [None] * size
+        self._cached: dict[tuple[bytes, int], int] = {}
+        # A stack, so that pages that were already touched are used before fresh ones.
+        self._empty = list(reversed(range(size)))
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+
+    @property
+    def free(self) -> int:
+        return len(self._empty) + len(self._evictable)
+
+    @property
+    def in_use(self) -> int:
+        return self.size - self.free
+
+    def take(self) -> int:
+        """Hold a block to write in. The caller has checked `free`."""
+        if self._empty:
+            block = self._empty.pop()
+        else:
+            block, _ = self._evictable.popitem(last=False)
+            name, self._names[block] = self._names[block], None
+            assert name is not None
+            del self._cached[name]
+            self.evictions += 1
+        self._holders[block] = 1
+        return block
+
+    def hold(self, blocks: Iterable[int]) -> None:
+        """Add a holder to blocks that are held or cached."""
+        for block in blocks:
+            if self._holders[block] == 0:
+                del self._evictable[block]
+            self._holders[block] += 1
+
+    def release(self, blocks: Iterable[int]) -> None:
+        """Cached blocks are evicted in the order of their release."""
+        for block in blocks:
+            assert self._holders[block] > 0, f"block {block} was released twice"
+            self._holders[block] -= 1
+            if self._holders[block] > 0:
+                continue
+            if self._names[block] is None:
+                self._empty.append(block)
+            else:
+                self._evictable[block] = None
+
+    def publish(self, block: int, key: bytes, group: int) -> int:
+        """Let others find a held block that is full and final. Returns the key's first copy."""
+        first = self._cached.setdefault((key, group), block)
+        self._names[first] = (key, group)
+        return first
+
+    def find(self, key: bytes, group: int) -> int | None:
+        return self._cached.get((key, group))
