@@ -53,7 +53,8 @@ def largest(values: Floats, count: int) -> Ids:
         peaks = values[: len(values) // columns * columns].reshape(-1, columns).max(axis=0)
     ids = (values >= np.partition(peaks, -count)[-count]).nonzero()[0]
     candidates = values[ids]
-    return ids[_first(candidates, count, np.partition(candidates, -count)[-count])]
+    kept: Ids = ids[_first(candidates, count, np.partition(candidates, -count)[-count])]
+    return kept
 
 
 def _draw_among(weights: Floats, highest: float, sampling: Sampling, u: float) -> int:

@@ -3,7 +3,10 @@
 import json
 import threading
 import time
+from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,7 +43,7 @@ class Mask(NamedTuple):
 
 
 class Grammars:
-    """What all of a node's grammars share. A choice has at most one task in the two pools."""
+    """What all of a node's grammars share. A choice has at most one mask queued or under way."""
 
     def __init__(self, tokenizer_path: Path, end_tokens: list[int]) -> None:
         self._path = tokenizer_path
@@ -48,7 +51,8 @@ class Grammars:
         self._tokenizer: LLTokenizer | None = None
         self._lock = threading.Lock()
         self.compilers = ThreadPoolExecutor(_MAX_THREADS, "grammar-compile")
-        self.maskers = ThreadPoolExecutor(_MAX_THREADS, "grammar-mask")
+        self._maskers = ThreadPoolExecutor(_MAX_THREADS, "grammar-mask")
+        self._queue: deque[tuple[Future[Mask], Callable[[], Mask]]] = deque()
 
     def tokenizer(self) -> LLTokenizer:
         with self._lock:
@@ -63,9 +67,36 @@ class Grammars:
                     ) from error
             return self._tokenizer
 
+    def enqueue(self, step: Callable[[], Mask]) -> Future[Mask]:
+        """Nothing happens until `wake`."""
+        mask: Future[Mask] = Future()
+        self._queue.append((mask, step))
+        return mask
+
+    def wake(self) -> None:
+        """Put one more thread on the queue.
+
+        Waking a thread costs several times as much as a usual mask, so one does a whole step's.
+        Whoever finds a mask late wakes another, which passes the slow one.
+        """
+        if self._queue:
+            with suppress(RuntimeError):  # closed
+                self._maskers.submit(self._work)
+
+    def _work(self) -> None:
+        with suppress(IndexError):
+            while True:
+                mask, step = self._queue.popleft()
+                if mask.set_running_or_notify_cancel():
+                    try:
+                        mask.set_result(step())
+                    except Exception as error:
+                        mask.set_exception(error)
+
     def close(self) -> None:
-        for pool in (self.compilers, self.maskers):
-            pool.shutdown(wait=False, cancel_futures=True)
+        self.wake()
+        self._maskers.shutdown(wait=False)
+        self.compilers.shutdown(wait=False, cancel_futures=True)
 
 
 class Matcher:
@@ -85,7 +116,7 @@ class Matcher:
         return self._grammars.compilers.submit(self._compile, output)
 
     def advance(self, token: int) -> Future[Mask]:
-        return self._grammars.maskers.submit(self._step, token)
+        return self._grammars.enqueue(lambda: self._step(token))
 
     def _compile(self, output: list[int]) -> Mask:
         tokenizer = self._grammars.tokenizer()

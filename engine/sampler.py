@@ -190,10 +190,11 @@ class Sampler:
         for state, row in zip(states, logits.cpu().numpy(), strict=True):
             if state.mask and not state.mask.done():
                 began = time.monotonic()
+                self._grammars.wake()
                 late = wait([state.mask], max(patience, 0)).not_done
                 patience -= time.monotonic() - began
                 if late:
-                    results.append(_defer(state, state.mask, row.copy()))
+                    results.append(_defer(state, state.mask, row.copy(), self._grammars))
                     continue
             try:
                 results.append(state.next_token(row))
@@ -201,6 +202,8 @@ class Sampler:
                 failed: Future[Token] = Future()
                 failed.set_exception(_as_sampling_error(error))
                 results.append(failed)
+        if any(state.mask for state in states):
+            self._grammars.wake()
         return results
 
 
@@ -210,7 +213,9 @@ def prompt_logprobs(logits: torch.Tensor, next_tokens: Sequence[int], top: int) 
     return [_logprob(row, token, top) for row, token in zip(rows, next_tokens, strict=True)]
 
 
-def _defer(state: ChoiceState, mask: Future[Mask], logits: Floats) -> Future[Token]:
+def _defer(
+    state: ChoiceState, mask: Future[Mask], logits: Floats, grammars: Grammars
+) -> Future[Token]:
     """Draw on the thread that finishes the mask. Cancelling the result cancels queued work."""
     result: Future[Token] = Future()
     # A future keeps its callbacks for good, so they let go of the state and the logits themselves.
@@ -221,6 +226,7 @@ def _defer(state: ChoiceState, mask: Future[Mask], logits: Floats) -> Future[Tok
         with suppress(InvalidStateError):  # the result was cancelled
             try:
                 result.set_result(state.next_token(logits))
+                grammars.wake()
             except Exception as error:
                 if not result.cancelled():
                     result.set_exception(_as_sampling_error(error))

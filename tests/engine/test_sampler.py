@@ -270,6 +270,20 @@ def test_compilers_that_are_all_busy_do_not_hold_up_a_running_grammar(sampler):
         release.set()
 
 
+def test_a_slow_mask_does_not_hold_up_those_queued_behind_it(sampler):
+    sampling = request(grammar=JSON)
+    expected = generate(sampler, sampling)
+    release = threading.Event()
+    try:
+        for _ in range(3):
+            sampler._grammars.enqueue(release.wait)
+        for _ in range(2):  # as two of the three slow rows would, on being found late
+            sampler._grammars.wake()
+        assert generate(sampler, sampling) == expected
+    finally:
+        release.set()
+
+
 def test_a_tokenizer_that_cannot_be_read_fails_only_grammars(tmp_path, caplog):
     sampler = Sampler(VOCAB, tmp_path / "missing.json", [END])
     sampler.warm_up()
