@@ -1,0 +1,92 @@
+"""A service that the launcher runs as a process, and that cannot outlive it."""
+
+import asyncio
+import ctypes
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from kvrelay.listening import listen
+
+_PR_SET_PDEATHSIG = 1
+_MAX_REPORT_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class Exit:
+    status: int
+    """Negative for a signal."""
+    report: str
+    """The user's fault that kept it from starting, if that is what happened."""
+
+    def __str__(self) -> str:
+        if self.report:
+            return f"could not start: {self.report}"
+        if self.status < 0:
+            return f"was ended by signal {-self.status} ({signal.strsignal(-self.status)})"
+        return f"ended with status {self.status}"
+
+
+@dataclass
+class Child:
+    name: str
+    kind: str
+    """The word "proxy", or a node's role."""
+    environment: dict[str, str] = field(repr=False)
+    cores: frozenset[int] | None = None
+    listener: socket.socket | None = None
+    """Kept across restarts. Without one, each start takes a free port that closes with it."""
+    _process: asyncio.subprocess.Process | None = None
+
+    async def run(self) -> Exit:
+        """Start it, and wait until it has ended and its ranks are killed."""
+        listener = self.listener or listen("127.0.0.1", 0, has_secret=True)
+        with os.fdopen(os.memfd_create("report"), "rb") as report:
+            try:
+                process = self._process = await self._start(listener, report.fileno())
+            finally:
+                if listener is not self.listener:
+                    listener.close()
+            try:
+                status = await process.wait()
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                await process.wait()
+            text = os.pread(report.fileno(), _MAX_REPORT_BYTES, 0).decode(errors="replace")
+        return Exit(status, text)
+
+    async def stop(self, how: signal.Signals, patience: float) -> None:
+        """Ask it to end, frozen or not, and wait for that at most `patience` seconds."""
+        if self._process is None or self._process.returncode is not None:
+            return
+        with suppress(ProcessLookupError, TimeoutError):
+            os.kill(self._process.pid, how)
+            os.killpg(self._process.pid, signal.SIGCONT)
+            await asyncio.wait_for(self._process.wait(), patience)
+
+    async def _start(self, listener: socket.socket, report: int) -> asyncio.subprocess.Process:
+        launcher, prctl = os.getpid(), ctypes.CDLL(None).prctl
+
+        def before_exec() -> None:
+            # The kernel's SIGKILL also ends a frozen child, which could not watch a pipe.
+            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            if os.getppid() != launcher:
+                os._exit(1)
+            if self.cores:
+                os.sched_setaffinity(0, self.cores)
+
+        descriptors = (listener.fileno(), report)
+        return await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "kvrelay.service", self.name, self.kind),
+            *map(str, descriptors),
+            env=self.environment | {"KVRELAY_PORT": str(listener.getsockname()[1])},
+            stdin=asyncio.subprocess.DEVNULL,
+            pass_fds=descriptors,
+            # Its own group holds its ranks, and keeps the terminal's Ctrl-C for the launcher.
+            start_new_session=True,
+            preexec_fn=before_exec,
+        )

@@ -1,0 +1,112 @@
+"""The `kvrelay` command. Importing it loads no torch."""
+
+import logging
+import socket
+import sys
+from importlib.metadata import version
+from typing import Annotated, TypeVar
+
+import typer
+
+from api.logs import configure_logging
+from api.settings import ServiceSettings
+from api.wire import Role
+from kvrelay import secret, service
+from kvrelay.listening import listen
+from kvrelay.options import with_settings
+from kvrelay.settings import ClusterSettings, ProcessSettings
+from node.settings import NodeSettings
+from proxy.settings import ProxySettings
+
+S = TypeVar("S", bound=ServiceSettings)
+
+# Rich's help cuts long option names short, and its tracebacks show locals, secrets among them.
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    try:
+        app(prog_name="kvrelay")
+    except service.USER_ERRORS as error:
+        if logging.root.handlers:
+            logging.getLogger(__name__).error("%s", error)
+        else:
+            print(f"kvrelay: {error}", file=sys.stderr)
+        sys.exit(service.USER_ERROR_STATUS)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"kvrelay {version('kvrelay')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Serve a language model with prefill and decode on separate nodes.
+
+    Every option of a service can also be set as KVRELAY_<NAME>.
+    """
+
+
+@app.command()
+@with_settings(omit=("expect_nodes", "node_id", "proxy", "advertise_url", "nixl_ports"))
+def serve(
+    cluster: ClusterSettings, front: ProxySettings, node: NodeSettings, process: ProcessSettings
+) -> None:
+    """Run a whole cluster on this machine: the proxy, and each node in its own process."""
+    service.require_linux()
+    from kvrelay.launcher import Launch
+
+    _begin("serve", process)
+    Launch(cluster, front, node, process).run()
+
+
+@app.command()
+@with_settings()
+def proxy(settings: ProxySettings, process: ProcessSettings) -> None:
+    """Run the front door, which clients call and nodes join."""
+    _begin("proxy", process)
+    raise typer.Exit(service.run_proxy(*_bound(settings, process)))
+
+
+@app.command()
+@with_settings()
+def prefill(settings: NodeSettings, process: ProcessSettings) -> None:
+    """Run one prefill node."""
+    _run_node("prefill", settings, process)
+
+
+@app.command()
+@with_settings()
+def decode(settings: NodeSettings, process: ProcessSettings) -> None:
+    """Run one decode node."""
+    _run_node("decode", settings, process)
+
+
+def _run_node(role: Role, settings: NodeSettings, process: ProcessSettings) -> None:
+    service.require_linux()
+    _begin(settings.node_id or role, process)
+    settings, listener = _bound(settings, process)
+    raise typer.Exit(service.run_node(settings, role, listener))
+
+
+def _begin(name: str, process: ProcessSettings) -> None:
+    process.export_logging()
+    configure_logging(name)
+
+
+def _bound(settings: S, process: ProcessSettings) -> tuple[S, socket.socket]:
+    key = secret.resolve(settings.cluster_secret, process.cluster_secret_file, create=True)
+    listener = listen(settings.host, settings.port, has_secret=key is not None)
+    settled = {"cluster_secret": key, "port": listener.getsockname()[1]}
+    return settings.model_copy(update=settled), listener

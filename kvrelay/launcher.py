@@ -1,0 +1,160 @@
+"""`kvrelay serve`: works out a local cluster's processes, and hands them to the supervisor."""
+
+import asyncio
+import json
+import logging
+import os
+import shlex
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+from pydantic import SecretStr
+
+from api.model_files import ModelError, ModelFiles
+from api.wire import Role
+from engine.errors import StartupError
+from kvrelay import secret
+from kvrelay.child import Child
+from kvrelay.cores import allowed_cores, share_out
+from kvrelay.listening import listen, local_url
+from kvrelay.options import environment, variable
+from kvrelay.settings import ClusterSettings, ProcessSettings
+from kvrelay.supervisor import Supervisor
+from node.resources import unclaimed_memory, usable_cores
+from node.settings import NodeSettings
+from proxy.settings import ProxySettings
+
+log = logging.getLogger(__name__)
+
+NODES_MEMORY_SHARE = 0.9
+"""Of free memory; the rest is for the proxy and whatever else the machine does."""
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+@dataclass(frozen=True)
+class Launch:
+    cluster: ClusterSettings
+    proxy: ProxySettings
+    node: NodeSettings
+    process: ProcessSettings
+
+    def run(self) -> None:
+        began = time.monotonic()
+        self._check()
+        key = secret.resolve(
+            self.proxy.cluster_secret, self.process.cluster_secret_file, create=True
+        )
+        key = key or secret.fresh()
+        with listen(self.proxy.host, self.proxy.port, has_secret=True) as listener:
+            can_chat = self._fetch_model()
+            url = local_url(listener)
+            proxy, nodes = self.children(listener, key)
+            http = httpx.AsyncClient(
+                base_url=url,
+                headers={"Authorization": f"Bearer {key.get_secret_value()}"},
+                timeout=2,
+                trust_env=False,
+            )
+            log.info("Starting the proxy on %s, and %s", url, ", ".join(map(_placed, nodes)))
+            supervisor = Supervisor(proxy, nodes, http, self.proxy.drain_timeout)
+            with _saved(key, secret.saved_for(listener.getsockname()[1])):
+                asyncio.run(supervisor.run(lambda: self._announce(url, can_chat, began)))
+
+    def children(self, listener: socket.socket, key: SecretStr) -> tuple[Child, list[Child]]:
+        """The proxy and the nodes. Options go by the environment, which other users cannot read."""
+        counts: dict[Role, int] = {"prefill": self.cluster.prefill, "decode": self.cluster.decode}
+        roles = {f"{role}-{i}": role for role, count in counts.items() for i in range(count)}
+        ranks = [self.cluster.ranks(r) or self.node.tensor_parallel_size for r in roles.values()]
+        shares = share_out(allowed_cores(), usable_cores(), ranks)
+        memory = self.cluster.memory_budget or int(unclaimed_memory() * NODES_MEMORY_SHARE)
+        common = os.environ | _variables(cluster_secret=key.get_secret_value())
+        # The model is on disk by now: every node, restarted ones too, must read that same copy.
+        common["HF_HUB_OFFLINE"] = "1"
+        nodes = []
+        for (name, role), size, share in zip(roles.items(), ranks, shares, strict=True):
+            own = _variables(
+                node_id=name,
+                host="127.0.0.1",
+                proxy=local_url(listener),
+                tensor_parallel_size=size,
+                threads=self.cluster.threads or share.threads,
+                memory_budget=memory // len(roles),
+                nixl_devices=self.node.nixl_devices or ("" if self.node.require_rdma else "lo"),
+            )
+            cores = share.cores if self.cluster.pin_cores else None
+            nodes.append(Child(name, role, common | environment(self.node) | own, cores))
+        own = environment(self.proxy) | _variables(expect_nodes=",".join(roles))
+        return Child("proxy", "proxy", common | own, listener=listener), nodes
+
+    def _check(self) -> None:
+        shared_tier = self.node.disk_cache or self.node.remote_cache
+        if self.proxy.transfer == "store" and not shared_tier:
+            raise StartupError(
+                "--transfer store needs a tier that the nodes share: "
+                "add --disk-cache DIR or --remote-cache URL"
+            )
+        if self.cluster.prefill_tensor_parallel_size and not self.cluster.prefill:
+            raise StartupError("--prefill-tensor-parallel-size has no meaning with --prefill 0")
+
+    def _fetch_model(self) -> bool:
+        """Download the model once for all services. Returns whether it has a chat template."""
+        model = self.proxy.model
+        log.info("Checking %s", model)
+        files = ModelFiles.load(self.proxy)
+        if not os.path.isdir(os.path.expanduser(model)):
+            from huggingface_hub import snapshot_download
+
+            try:
+                snapshot_download(model, revision=self.proxy.revision, allow_patterns=_WEIGHT_FILES)
+            except Exception as error:  # the hub's, its HTTP client's or the file system's
+                cause = str(error).strip().partition("\n")[0]
+                raise ModelError(f"cannot download the weights of {model}: {cause}") from error
+        return files.chat_template is not None
+
+    def _announce(self, url: str, can_chat: bool, began: float) -> None:
+        log.info("Ready after %.1f s: %s/v1", time.monotonic() - began, url)
+        if self.process.log_format == "json":
+            return
+        name = (self.proxy.served_model_name or self.proxy.model).split(",")[0].strip()
+        text = "Why is the sky blue?"
+        route = "chat/completions" if can_chat else "completions"
+        question = (
+            {"messages": [{"role": "user", "content": text}]} if can_chat else {"prompt": text}
+        )
+        body = json.dumps({"model": name, "max_tokens": 64, **question})
+        key = ' -H "Authorization: Bearer $KVRELAY_API_KEY"' if self.proxy.api_key else ""
+        sys.stdout.write(
+            f"\nkvrelay serves {name} at {url}/v1. Try:\n\n"
+            f"  curl {url}/v1/{route} -H 'Content-Type: application/json'{key} \\\n"
+            f"    -d {shlex.quote(body)}\n\n"
+        )
+        sys.stdout.flush()
+
+
+@contextmanager
+def _saved(key: SecretStr, file: Path) -> Iterator[None]:
+    file.unlink(missing_ok=True)  # a killed launcher's
+    secret.write(file, key)
+    try:
+        yield
+    finally:
+        # The port is free while the proxy drains, so the file may be a successor's by now.
+        if file.exists() and file.read_text().strip() == key.get_secret_value():
+            file.unlink()
+
+
+def _variables(**values: object) -> dict[str, str]:
+    return {variable(name): str(value) for name, value in values.items()}
+
+
+def _placed(node: Child) -> str:
+    if not node.cores:
+        return node.name
+    cores = ",".join(map(str, sorted(node.cores)))
+    return f"{node.name} on core{'s' * (len(node.cores) > 1)} {cores}"

@@ -1,0 +1,71 @@
+"""Runs one service in this process.
+
+`serve` starts each as `python -m kvrelay.service NAME KIND LISTENER REPORT`, with its options in
+the environment. The last two are descriptors: its socket, and a file for why it cannot start.
+"""
+
+import os
+import signal
+import socket
+import sys
+
+from api.logs import configure_logging
+from api.model_files import ModelError
+from api.wire import Role
+from engine.errors import StartupError
+from node.settings import NodeSettings
+from proxy.settings import ProxySettings
+
+USER_ERRORS = (StartupError, ModelError)
+USER_ERROR_STATUS = 2
+
+
+def require_linux() -> None:
+    if sys.platform != "linux":
+        raise StartupError(
+            "nodes need Linux, because NIXL is built only for it. "
+            "On this system, run `docker compose up` in a clone of kvrelay"
+        )
+
+
+def run_proxy(settings: ProxySettings, listener: socket.socket) -> int:
+    _end_on_signals()
+    from proxy.main import run
+
+    return run(settings, listener)
+
+
+def run_node(settings: NodeSettings, role: Role, listener: socket.socket) -> int:
+    _end_on_signals()
+    from decode_node.service import DecodeService
+    from node.main import run
+    from prefill_node.service import PrefillService
+
+    return run(settings, role, listener, [PrefillService, DecodeService])
+
+
+def _end_on_signals() -> None:
+    """Until a service installs its own handlers it has nothing to drain.
+
+    Without these, an interrupt would print a traceback from inside an import, and a container's
+    first process would ignore SIGTERM.
+    """
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    signal.signal(signal.SIGINT, lambda *_: os._exit(128 + signal.SIGINT))
+
+
+def _run_for_launcher(name: str, kind: str, listener_fd: str, report_fd: str) -> int:
+    configure_logging(name)
+    listener = socket.socket(fileno=int(listener_fd))
+    listener.set_inheritable(False)
+    try:
+        if kind == "proxy":
+            return run_proxy(ProxySettings(), listener)
+        return run_node(NodeSettings(), "prefill" if kind == "prefill" else "decode", listener)
+    except USER_ERRORS as error:
+        os.write(int(report_fd), str(error).encode(errors="replace"))
+        return USER_ERROR_STATUS
+
+
+if __name__ == "__main__":
+    sys.exit(_run_for_launcher(*sys.argv[1:]))

@@ -1,0 +1,73 @@
+"""The options that belong to the command line itself, not to a service."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ByteSize, Field, SecretStr
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from api.wire import Role
+
+
+class _Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="KVRELAY_", env_ignore_empty=True)
+
+
+class ProcessSettings(_Settings):
+    """What is settled before a service starts."""
+
+    cluster_secret_file: Path | None = Field(
+        None, description="A file that holds the cluster secret. A missing one is made."
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="The least that is logged."
+    )
+    log_format: Literal["text", "json"] = Field("text", description="The form of a log line.")
+
+    def export_logging(self) -> None:
+        os.environ["KVRELAY_LOG_LEVEL"] = self.log_level
+        os.environ["KVRELAY_LOG_FORMAT"] = self.log_format
+
+
+class ClusterSettings(_Settings):
+    """The shape of the cluster that `kvrelay serve` starts."""
+
+    prefill: int = Field(1, ge=0, le=256, description="Prefill nodes; 0 serves colocated.")
+    decode: int = Field(1, ge=1, le=256, description="Decode nodes.")
+    prefill_tensor_parallel_size: int | None = Field(
+        None, ge=1, description="Ranks per prefill node. Default: --tensor-parallel-size."
+    )
+    decode_tensor_parallel_size: int | None = Field(
+        None, ge=1, description="Ranks per decode node. Default: --tensor-parallel-size."
+    )
+    threads: int | None = Field(
+        None, ge=1, description="Compute threads of each node. Default: its share of the cores."
+    )
+    pin_cores: bool = Field(
+        True, description="Give each node cores of its own, if there are enough."
+    )
+    memory_budget: ByteSize | None = Field(
+        None,
+        gt=0,
+        description="The most memory that all nodes together take. Default: what is free.",
+    )
+
+    def ranks(self, role: Role) -> int | None:
+        if role == "prefill":
+            return self.prefill_tensor_parallel_size
+        return self.decode_tensor_parallel_size
+
+
+class ControlSettings(_Settings):
+    """How to reach a running cluster."""
+
+    url: str = Field(
+        "http://127.0.0.1:8000", pattern=r"^https?://", description="The URL of a proxy."
+    )
+    cluster_secret: SecretStr | None = Field(
+        None, description="The cluster's secret. Default: the one that `serve` saved here."
+    )
+    cluster_secret_file: Path | None = Field(
+        None, description="A file that holds the cluster secret."
+    )

@@ -1,0 +1,126 @@
+"""Keeps a local cluster's processes running, and ends them in order."""
+
+import asyncio
+import logging
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import httpx
+
+from engine.errors import StartupError
+from kvrelay.child import Child
+
+log = logging.getLogger(__name__)
+
+FIRST_DELAY = 0.5
+LONGEST_DELAY = 30.0
+STABLE_SECONDS = 60.0
+"""A life this long resets the back-off."""
+END_SECONDS = 5.0
+"""How long a process with no clients left may take to end before it is killed."""
+
+
+def next_delay(last: float, lived: float) -> float:
+    return (
+        FIRST_DELAY if lived >= STABLE_SECONDS else min(max(2 * last, FIRST_DELAY), LONGEST_DELAY)
+    )
+
+
+class Supervisor:
+    def __init__(
+        self, proxy: Child, nodes: list[Child], http: httpx.AsyncClient, drain_seconds: float
+    ) -> None:
+        self._proxy = proxy
+        self._nodes = nodes
+        self._http = http
+        self._drain_seconds = drain_seconds
+        self._started = False
+        self._ending = asyncio.Event()
+        self._hurry = asyncio.Event()
+        self._failure: str | None = None
+
+    async def run(self, on_ready: Callable[[], None]) -> None:
+        """Serve until told to end. Whatever ends before the cluster is ready ends all of it."""
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self._end, False)
+        loop.add_signal_handler(signal.SIGINT, self._end, True)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            loop.add_signal_handler(signal.SIGHUP, self._end, True)
+        async with self._http, asyncio.TaskGroup() as group:
+            tasks = [group.create_task(self._keep(child)) for child in (*self._nodes, self._proxy)]
+            tasks.append(group.create_task(self._await_ready(on_ready)))
+            await self._ending.wait()
+            if self._started and not self._hurry.is_set():
+                drain = group.create_task(self._drain())
+                await self._hurry.wait()
+                drain.cancel()
+            await asyncio.gather(
+                *(child.stop(signal.SIGINT, END_SECONDS) for child in (self._proxy, *self._nodes))
+            )
+            for task in tasks:
+                task.cancel()  # which kills what is left
+        if self._failure:
+            raise StartupError(self._failure)
+
+    def _end(self, at_once: bool) -> None:
+        if at_once or self._ending.is_set():
+            self._hurry.set()
+        self._ending.set()
+
+    async def _drain(self) -> None:
+        log.info("Finishing the requests in flight; a second signal ends at once")
+        if self._proxy.listener:
+            self._proxy.listener.close()  # or new clients would queue on our copy, unanswered
+        await self._proxy.stop(signal.SIGTERM, self._drain_seconds + END_SECONDS)
+        await asyncio.gather(*(node.stop(signal.SIGTERM, END_SECONDS) for node in self._nodes))
+        self._hurry.set()
+
+    async def _keep(self, child: Child) -> None:
+        delay = 0.0
+        while not self._ending.is_set():
+            born = time.monotonic()
+            end = await child.run()
+            if self._ending.is_set():
+                return
+            if not self._started:
+                self._failure = f"{child.name} {end}"
+                self._end(at_once=True)
+            elif end.status != 0:
+                delay = next_delay(delay, time.monotonic() - born)
+                log.warning("%s %s; starting it again in %g s", child.name, end, delay)
+                if child is not self._proxy:  # its role may have been switched
+                    child.kind = (await self._roles()).get(child.name, child.kind)
+                await asyncio.sleep(delay)
+            elif child is self._proxy:
+                log.info("The proxy was stopped, so the cluster ends")
+                self._end(at_once=False)
+            else:
+                log.info("%s was drained, and stays gone", child.name)
+                return
+
+    async def _await_ready(self, on_ready: Callable[[], None]) -> None:
+        waiting = {node.name for node in self._nodes}
+        reminder = time.monotonic() + 10
+        while not await self._healthy():
+            if time.monotonic() > reminder:
+                waiting -= (await self._roles()).keys()
+                log.info("Still waiting for %s", ", ".join(sorted(waiting)) or "the proxy")
+                reminder += 10
+            await asyncio.sleep(0.1)
+        if not self._ending.is_set():
+            self._started = True
+            on_ready()
+
+    async def _healthy(self) -> bool:
+        with suppress(httpx.HTTPError):
+            return (await self._http.get("/health")).is_success
+        return False
+
+    async def _roles(self) -> dict[str, str]:
+        """Of the nodes that the proxy knows, alive or lately dead."""
+        with suppress(httpx.HTTPError):
+            answer = (await self._http.get("/cluster")).raise_for_status()
+            return {node["id"]: node["role"] for node in answer.json()["nodes"]}
+        return {}
