@@ -1,17 +1,166 @@
-"""The tiers' options."""
+"""The tiers' options. Importing them loads neither numpy nor a store's client."""
 
+import re
 from pathlib import Path
+from typing import NamedTuple, Self
+from urllib.parse import unquote, urlsplit
 
-from pydantic import ByteSize, Field, SecretStr
+from pydantic import ByteSize, Field, SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
+
+DEFAULT_SIZE = 10 * 2**30
+TLS_SCHEMES = ("rediss", "valkeys")
+SCHEMES = ("redis", "valkey", *TLS_SCHEMES, "s3")
+
+# Options that mean nothing without another.
+_NEEDS = {
+    "disk_cache_size": "disk_cache",
+    "remote_cache_size": "remote_cache",
+    "remote_cache_ttl": "remote_cache",
+    "remote_cache_endpoint": "remote_cache",
+    "remote_cache_ca": "remote_cache",
+}
+
+
+class TierError(ValueError):
+    """A tier cannot be set up as asked. The message names the cause and holds no password."""
+
+
+class RemoteUrl(NamedTuple):
+    scheme: str
+    host: str
+    """For S3, the bucket."""
+    port: int | None
+    path: str
+    username: str | None
+    password: SecretStr | None
+
+    @classmethod
+    def parse(cls, url: SecretStr) -> "RemoteUrl":
+        # No part of a bad URL is quoted: a password with a stray "/" may land in any of them.
+        hint = "Percent-encode any of / ? # @ in a password."
+        try:
+            parts = urlsplit(url.get_secret_value())
+            port = parts.port
+        except ValueError:
+            raise TierError(f"--remote-cache has a bad host or port. {hint}") from None
+        if parts.scheme not in SCHEMES:
+            raise TierError(f"--remote-cache must start with one of {'://, '.join(SCHEMES)}://")
+        path = parts.path.strip("/")
+        if not parts.hostname or parts.query or parts.fragment:
+            raise TierError(f"--remote-cache needs a host or bucket, and takes no query. {hint}")
+        if parts.scheme != "s3":
+            if not re.fullmatch(r"[0-9]{0,9}", path):
+                raise TierError(f"--remote-cache takes only a database number as its path. {hint}")
+        elif port is not None:
+            raise TierError(
+                "An s3:// URL names a bucket; give the server as --remote-cache-endpoint"
+            )
+        elif not re.fullmatch(r"([\w-][\w.-]*(/|$))*", path, re.ASCII):
+            raise TierError(f"An s3:// path takes letters, digits and . _ - / only. {hint}")
+        elif bool(parts.username) != bool(parts.password):
+            raise TierError("An s3:// URL takes both an access key and its secret, or neither")
+        username = unquote(parts.username) if parts.username else None
+        password = SecretStr(unquote(parts.password)) if parts.password else None
+        return cls(parts.scheme, parts.hostname, port, path, username, password)
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        port = "" if self.port is None else f":{self.port}"
+        return f"{self.scheme}://{host}{port}/{self.path}".rstrip("/")
 
 
 class TierSettings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="KVRELAY_", env_ignore_empty=True)
+    model_config = SettingsConfigDict(
+        env_prefix="KVRELAY_", env_ignore_empty=True, hide_input_in_errors=True
+    )
 
     cpu_cache: ByteSize | None = Field(
         None, description="Size of each node's host-memory tier, such as 512MiB."
     )
     disk_cache: Path | None = Field(None, description="The disk tier's folder; nodes may share it.")
-    disk_cache_size: ByteSize | None = Field(None, description="Size of the disk tier.")
-    remote_cache: SecretStr | None = Field(None, description="A redis://, valkey:// or s3:// URL.")
+    disk_cache_size: ByteSize | None = Field(
+        None, description="Size of the disk tier, over all nodes that share it. Default: 10GiB."
+    )
+    remote_cache: SecretStr | None = Field(
+        None, description="A redis://, valkey:// or s3:// URL; rediss:// or valkeys:// for TLS."
+    )
+    remote_cache_size: ByteSize | None = Field(
+        None, description="Size of the remote tier. Default: 10GiB, unless it has a lifetime."
+    )
+    remote_cache_ttl: float | None = Field(
+        None, gt=0, le=1e9, description="Seconds that a remote entry lives after its last use."
+    )
+    remote_cache_prefix: str = Field(
+        "kvrelay",
+        pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.:-]*(/[A-Za-z0-9_][A-Za-z0-9_.:-]*)*/?$",
+        max_length=200,
+        description="What every key in the remote store starts with.",
+    )
+    remote_cache_endpoint: str | None = Field(
+        None, description="The URL of an S3 server other than AWS, such as http://seaweedfs:8333."
+    )
+    remote_cache_ca: Path | None = Field(
+        None, description="A PEM file of the authorities to trust for the remote store's TLS."
+    )
+    cache_timeout: float = Field(
+        3.0, gt=0, le=600, description="Seconds of silence after which a tier counts as down."
+    )
+    cache_staging_size: ByteSize = Field(
+        ByteSize(48 * 2**20),
+        description="Memory of a node for blocks on their way out, for each of disk and remote.",
+    )
+
+    @property
+    def tier_names(self) -> list[str]:
+        """The tiers that are on, cheapest first."""
+        options = {"host": self.cpu_cache, "disk": self.disk_cache, "remote": self.remote_cache}
+        return [name for name, option in options.items() if option]
+
+    @property
+    def shared_tier_names(self) -> list[str]:
+        """The tiers that other nodes can read."""
+        return [name for name in self.tier_names if name != "host"]
+
+    @property
+    def tier_memory(self) -> int:
+        """The most memory that a node's tiers fill with blocks."""
+        return (self.cpu_cache or 0) + self.cache_staging_size * len(self.shared_tier_names)
+
+    @property
+    def remote_url(self) -> RemoteUrl:
+        assert self.remote_cache is not None
+        return RemoteUrl.parse(self.remote_cache)
+
+    @property
+    def remote_size(self) -> int | None:
+        return self.remote_cache_size or (None if self.remote_cache_ttl else DEFAULT_SIZE)
+
+    @model_validator(mode="after")
+    def _check_tiers(self) -> Self:
+        for option, needed in _NEEDS.items():
+            if getattr(self, option) is not None and not getattr(self, needed):
+                raise TierError(f"{_flag(option)} needs {_flag(needed)}")
+        for option in ("disk_cache_size", "remote_cache_size", "cache_staging_size"):
+            if (size := getattr(self, option)) is not None and size <= 0:
+                raise TierError(f"{_flag(option)} must be above 0")
+        if self.cpu_cache is not None and self.cpu_cache < 0:
+            raise TierError("--cpu-cache must not be negative")
+        if self.remote_cache:
+            self._check_remote(self.remote_url.scheme)
+        return self
+
+    def _check_remote(self, scheme: str) -> None:
+        if (endpoint := self.remote_cache_endpoint) is not None:
+            if scheme != "s3":
+                raise TierError("--remote-cache-endpoint needs an s3:// URL in --remote-cache")
+            if not re.fullmatch(r"https?://[^@\s?#/]+(/[^@\s?#]*)?", endpoint):
+                raise TierError(
+                    "--remote-cache-endpoint must be an http:// or https:// URL with no password"
+                )
+        if self.remote_cache_ca is not None and scheme not in (*TLS_SCHEMES, "s3"):
+            raise TierError("--remote-cache-ca needs TLS: use rediss:// or valkeys://")
+
+
+def _flag(option: str) -> str:
+    return "--" + option.replace("_", "-")

@@ -1,0 +1,46 @@
+"""What `kvrelay cache stats` and `kvrelay cache clear` do. Both touch only our own entries."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from kv_cache.tiers.entry import HEADER_BYTES
+from kv_cache.tiers.health import describe
+from kv_cache.tiers.registry import open_shared_tier
+from kv_cache.tiers.settings import TierError, TierSettings
+from kv_cache.tiers.tier import SharedTier, Usage
+
+
+class TierReport(Struct, frozen=True):
+    tier: str
+    location: str
+    entries: int = 0
+    bytes_used: int = 0
+    error: str | None = None
+    """Why the tier could not be reached. It holds no password."""
+
+
+def cache_stats(settings: TierSettings) -> list[TierReport]:
+    """What the disk and remote tiers hold, of any model."""
+    return _each_tier(settings, lambda tier: tier.usage())
+
+
+def cache_clear(settings: TierSettings) -> list[TierReport]:
+    """Empty the disk and remote tiers, and report what was removed. Nodes may keep running."""
+    return _each_tier(settings, lambda tier: tier.clear())
+
+
+def _each_tier(settings: TierSettings, action: Callable[[SharedTier], Usage]) -> list[TierReport]:
+    if not settings.shared_tier_names:
+        raise TierError("Name a cache with --disk-cache or --remote-cache")
+    reports = []
+    for name in settings.shared_tier_names:
+        tier = open_shared_tier(name, settings, HEADER_BYTES)
+        try:
+            reports.append(TierReport(name, tier.location, *action(tier)))
+        except Exception as error:  # one store that is down must not hide the other
+            password = settings.remote_url.password if name == "remote" else None
+            reports.append(TierReport(name, tier.location, error=describe(error, password)))
+        finally:
+            tier.close()
+    return reports

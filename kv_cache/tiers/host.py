@@ -1,0 +1,88 @@
+"""The host-memory tier: equal slots in one mapping, private to its rank."""
+
+import heapq
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from kv_cache.checksum import Bytes
+from kv_cache.memory import BlockMemory
+from kv_cache.tiers.entry import Entry, entry_bytes, entry_slots, pack
+from kv_cache.tiers.settings import TierError
+from kv_cache.tiers.tier import Tier
+
+
+class HostTier(Tier):
+    location = "host memory"
+    batch_bytes = 8 * 2**20
+
+    def __init__(self, size: int, memory: BlockMemory) -> None:
+        self.size = size
+        self._memory = memory
+        self._entry_bytes = entry_bytes(memory.layout)
+        self._capacity = size // self._entry_bytes
+        try:
+            self._slots = entry_slots(self._capacity, self._entry_bytes)
+        except (OSError, OverflowError) as error:
+            raise TierError(f"--cpu-cache: cannot reserve {size} bytes ({error})") from None
+        self._free: list[int] = []
+        self._slot_of: dict[str, int] = {}
+        self._stamps: dict[str, int] = {}
+        # (stamp, -depth, name). A touch leaves the heap alone; an item is corrected at the top.
+        self._ranks: list[tuple[int, int, str]] = []
+        self._lock = threading.Lock()
+
+    def contains(self, names: Sequence[str]) -> list[bool]:
+        return [name in self._slot_of for name in names]
+
+    @contextmanager
+    def read(self, names: Sequence[str], scratch: Bytes) -> Iterator[list[Bytes | None]]:
+        with self._lock:  # no slot is reused while it is being copied
+            slots = [self._slot_of.get(name) for name in names]
+            yield [None if slot is None else self._slots[slot] for slot in slots]
+
+    def drop(self, names: Sequence[str]) -> None:
+        with self._lock:
+            for name in names:
+                if name in self._slot_of:
+                    self._remove(name)
+
+    def copy_in(self, entries: Sequence[Entry], stamp: int) -> int:
+        """Touch what is here, and copy the rest from the paged cache. Returns how many it took."""
+        with self._lock:
+            for name, _, _ in entries:
+                if self._stamps.get(name, stamp) < stamp:
+                    self._stamps[name] = stamp
+            new = []
+            for entry in entries:
+                rank = (stamp, -entry.ref.depth, entry.name)
+                if entry.name not in self._slot_of and self._make_room(rank):
+                    slot = self._free.pop() if self._free else len(self._slot_of)
+                    self._slot_of[entry.name] = slot
+                    self._stamps[entry.name] = stamp
+                    heapq.heappush(self._ranks, rank)
+                    new.append(entry)
+            new = [entry for entry in new if entry.name in self._slot_of]
+            pack(self._memory, new, [self._slots[self._slot_of[entry.name]] for entry in new])
+            self.bytes_used = len(self._slot_of) * self._entry_bytes
+            return len(new)
+
+    def _make_room(self, newcomer: tuple[int, int, str]) -> bool:
+        while len(self._slot_of) == self._capacity:
+            stamp, height, name = self._ranks[0]
+            if name not in self._stamps:
+                heapq.heappop(self._ranks)
+            elif self._stamps[name] != stamp:
+                heapq.heapreplace(self._ranks, (self._stamps[name], height, name))
+            elif (stamp, height) >= newcomer[:2]:
+                return False
+            else:
+                heapq.heappop(self._ranks)
+                self._remove(name)
+                self.evictions += 1
+        return True
+
+    def _remove(self, name: str) -> None:
+        self._free.append(self._slot_of.pop(name))
+        del self._stamps[name]
+        self.bytes_used = len(self._slot_of) * self._entry_bytes

@@ -1,0 +1,33 @@
+"""Which class serves which tier. A client library is imported only when its tier is asked for."""
+
+import ssl
+from importlib import import_module
+
+from kv_cache.tiers.settings import TierError, TierSettings
+from kv_cache.tiers.tier import SharedTier
+
+# By tier name or URL scheme: the module, which is also the name of its extra, and the class.
+SHARED_TIERS = {
+    "disk": ("disk", "DiskTier"),
+    **dict.fromkeys(("valkey", "valkeys", "redis", "rediss"), ("valkey", "ValkeyTier")),
+    "s3": ("s3", "S3Tier"),
+}
+
+
+def open_shared_tier(name: str, settings: TierSettings, entry_bytes: int) -> SharedTier:
+    """Make the "disk" or "remote" tier. It does not have to be reachable yet."""
+    kind = settings.remote_url.scheme if name == "remote" else name
+    module, class_name = SHARED_TIERS[kind]
+    try:
+        tier_class = getattr(import_module(f"kv_cache.tiers.{module}"), class_name)
+    except ModuleNotFoundError as error:
+        raise TierError(
+            f"A {kind}:// cache needs the package {error.name}: pip install 'kvrelay[{module}]'"
+        ) from None
+    if name == "remote" and (authorities := settings.remote_cache_ca) is not None:
+        try:
+            ssl.create_default_context(cafile=authorities)
+        except OSError as error:
+            raise TierError(f"--remote-cache-ca: cannot use {authorities} ({error})") from None
+    tier: SharedTier = tier_class(settings, entry_bytes)
+    return tier

@@ -1,0 +1,166 @@
+"""The way into a shared tier: one thread that touches, writes and deletes, in order."""
+
+import math
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from kv_cache.checksum import Bytes
+from kv_cache.memory import BlockMemory
+from kv_cache.tiers.calls import Call, Lane
+from kv_cache.tiers.entry import Entry, entry_bytes, entry_slots, pack
+from kv_cache.tiers.health import Health
+from kv_cache.tiers.source import SLOWEST_BYTES_PER_SECOND, Bans, blocks_per_batch
+from kv_cache.tiers.staging import Parcel, Staging
+from kv_cache.tiers.tier import SharedTier
+
+MAX_BACKLOG = 2**17
+"""Entries that may wait to be touched or written."""
+MAX_GAPS = 4096
+
+
+class Sink:
+    def __init__(
+        self,
+        name: str,
+        tier: SharedTier,
+        memory: BlockMemory,
+        health: Health,
+        bans: Bans,
+        staging: Staging,
+        timeout: float,
+    ) -> None:
+        self._name = name
+        self._tier = tier
+        self._memory = memory
+        self._health = health
+        self._bans = bans
+        self._staging = staging
+        self._timeout = timeout
+        self._batch = blocks_per_batch(tier, memory) * len(memory.heads)
+        self._scratch = entry_slots(self._batch, entry_bytes(memory.layout))
+        self._backlog = 0
+        # By stamp, the depth at which a request lost a block. Nothing deeper could be used.
+        self._gaps: dict[int, int] = {}
+        self._lock = threading.Lock()
+        # A write may have to wait for another writer, or to survey the tier.
+        self.lane = Lane("tier-store", 1, 10 * timeout, partial(health.failed, writing=True))
+        self._run(lambda: tier.check(writing=True))
+
+    def store(self, entries: Sequence[Entry], stamp: int) -> Parcel:
+        """Queue a best-effort store. The caller has to stage the parcel."""
+        parcel = Parcel(self._name)
+        # What is not known to be in the tier. Whatever is left at the end was dropped.
+        pending = {entry.name: entry for entry in entries}
+
+        def work(call: Call[None]) -> None:
+            if not self._health.writable:
+                return
+            missing = self._touch(call, entries, stamp)
+            for name in pending.keys() - {entry.name for entry in missing}:
+                del pending[name]
+            missing = self._before_gap(missing, stamp)
+            parcel.wanted = {entry.name for entry in missing}
+            parcel.answered.set()
+            if missing:
+                parcel.staged.wait()
+            lost = [entry for entry in missing if entry.name not in parcel.copies]
+            self._note_gap(lost, stamp)
+            ready = [e.name for e in self._before_gap(missing, stamp) if e.name in parcel.copies]
+            for start in range(0, len(ready), self._batch):
+                names = ready[start : start + self._batch]
+                if call.ended:
+                    return
+                self._write({name: parcel.copies[name] for name in names}, stamp)
+                for name in names:
+                    pending.pop(name, None)
+                call.progress()
+
+        def settle(_: Future[None]) -> None:
+            dropped = list(pending.values())
+            self._note_gap(dropped, stamp)
+            self._health.count(dropped=len(dropped))
+            self._staging.release(parcel)
+            with self._lock:
+                self._backlog -= len(entries)
+
+        # It has no deadline, since nobody waits for it and its slots are in use until it returns.
+        call = Call(work, lambda _: None, math.inf, math.inf)
+        call.future.add_done_callback(settle)
+        with self._lock:
+            behind = self._backlog >= MAX_BACKLOG
+            self._backlog += len(entries)
+        if behind or not self._health.writable:
+            call.give_up("unavailable")
+        else:
+            self.lane.submit(call)
+        return parcel
+
+    def store_confirmed(self, entries: Sequence[Entry], stamp: int) -> Future[str | None]:
+        def work(call: Call[str | None]) -> str | None:
+            if self._health.writable:
+                missing = self._touch(call, entries, stamp)
+                for start in range(0, len(missing), self._batch):
+                    batch = missing[start : start + self._batch]
+                    slots = list(self._scratch[: len(batch)])
+                    with call.gate:
+                        if call.ended:
+                            return "timeout"
+                        pack(self._memory, batch, slots)
+                    self._write({e.name: slot for e, slot in zip(batch, slots, strict=True)}, stamp)
+                    call.progress()
+            # Ask again: the tier may have refused some, or evicted them for the rest.
+            step = self._tier.look_up_batch
+            for start in range(0, len(entries), step):
+                names = [entry.name for entry in entries[start : start + step]]
+                if any(map(self._bans.get, names)) or not all(self._tier.contains(names)):
+                    return "missing" if self._health.writable else "unavailable"
+                call.progress()
+            return None
+
+        size = len(entries) * self._memory.layout.unit_bytes
+        limit = 10 * self._timeout + size / SLOWEST_BYTES_PER_SECOND
+        call: Call[str | None] = Call(work, lambda cause: cause, self._timeout, limit)
+        if not self._health.writable:
+            call.give_up("unavailable")
+            return call.future
+        return self.lane.submit(call)
+
+    def remove_damaged(self, names: Sequence[str]) -> None:
+        if self._health.writable:
+            self._run(lambda: self._bans.remove_damaged(names, self._tier))
+
+    def _run(self, action: Callable[[], None]) -> None:
+        self.lane.submit(Call(lambda _: action(), lambda _: None, math.inf, math.inf))
+
+    def _touch(self, call: Call[Any], entries: Sequence[Entry], stamp: int) -> list[Entry]:
+        """Returns the entries that the tier lacks."""
+        missing: list[Entry] = []
+        for start in range(0, len(entries), 1024):
+            batch = entries[start : start + 1024]
+            names = [entry.name for entry in batch]
+            self._bans.remove_damaged(names, self._tier)
+            there = self._tier.touch(names, stamp)
+            missing += (entry for entry, held in zip(batch, there, strict=True) if not held)
+            call.progress()
+        return missing
+
+    def _write(self, entries: Mapping[str, Bytes], stamp: int) -> None:
+        stored = self._tier.write(entries, stamp)
+        self._health.count(stores=stored, bytes_written=stored * self._scratch.shape[1])
+        self._health.succeeded(writing=True)
+
+    def _note_gap(self, lost: Sequence[Entry], stamp: int) -> None:
+        groups = self._memory.layout.groups
+        depths = [ref.depth for _, ref, _ in lost if groups[ref.group].window is None]
+        if depths:
+            with self._lock:
+                self._gaps[stamp] = min(*depths, self._gaps.get(stamp, depths[0]))
+                if len(self._gaps) > MAX_GAPS:
+                    del self._gaps[next(iter(self._gaps))]
+
+    def _before_gap(self, entries: list[Entry], stamp: int) -> list[Entry]:
+        gap = self._gaps.get(stamp)
+        return entries if gap is None else [entry for entry in entries if entry.ref.depth < gap]

@@ -1,0 +1,198 @@
+"""A tier as a source of blocks: look-ups and verified loads, beside the engine."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import TypeVar
+
+from msgspec import Struct
+
+from kv_cache.checksum import Bytes
+from kv_cache.keys import BlockRef
+from kv_cache.memory import BlockMemory
+from kv_cache.tiers.calls import Call, Lane
+from kv_cache.tiers.entry import Entry, Flaw, entries_of, entry_bytes, entry_slots, unpack
+from kv_cache.tiers.health import Health
+from kv_cache.tiers.tier import Tier
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+MAX_BANS = 2**16
+SLOWEST_BYTES_PER_SECOND = 4 * 2**20
+"""A load that is slower than this, queueing included, is given up."""
+
+
+class Loaded(Struct, frozen=True):
+    count: int
+    """How many of the leading refs are good."""
+    cause: str | None = None
+    """Why the next one is not: "missing", "corrupt", "unavailable" or "timeout"."""
+
+
+class Bans:
+    """Copies that a load refused and that are still in the tier. They are never promised."""
+
+    def __init__(self) -> None:
+        self._flaws: dict[str, Flaw] = {}
+        self._lock = threading.Lock()
+        self.get = self._flaws.get
+
+    def add(self, name: str, flaw: Flaw) -> None:
+        with self._lock:
+            self._flaws[name] = flaw
+            if len(self._flaws) > MAX_BANS:
+                del self._flaws[next(iter(self._flaws))]
+
+    def remove_damaged(self, names: Sequence[str], tier: Tier) -> None:
+        """Delete those of `names` that are damaged. Whatever is stored there next is a new copy."""
+        if damaged := [name for name in names if self.get(name) is Flaw.CORRUPT]:
+            tier.drop(damaged)
+            with self._lock:
+                for name in damaged:
+                    self._flaws.pop(name, None)
+
+
+class Source:
+    def __init__(
+        self,
+        tier: Tier,
+        memory: BlockMemory,
+        health: Health,
+        bans: Bans,
+        timeout: float,
+        remove_damaged: Callable[[Sequence[str]], object],
+    ) -> None:
+        self._tier = tier
+        self._memory = memory
+        self._health = health
+        self._bans = bans
+        self._timeout = timeout
+        self._remove_damaged = remove_damaged
+        self._entry_bytes = entry_bytes(memory.layout)
+        self._batch = blocks_per_batch(tier, memory)
+        self._local = threading.local()
+        # Apart, so that a long load delays no other request's look-up.
+        failed = partial(health.failed, writing=False)
+        self._look_ups = Lane("tier-look-up", 1, timeout, failed)
+        self._loads = Lane("tier-load", 2, timeout, failed)
+
+    def look_up(self, refs: Sequence[BlockRef]) -> Future[list[bool]]:
+        found = [False] * len(refs)
+
+        def answer(_cause: str | None = None) -> list[bool]:
+            self._health.count(misses=found.count(False) * len(self._memory.heads))
+            return list(found)
+
+        def work(call: Call[list[bool]]) -> list[bool]:
+            self._find(call, refs, found)
+            return found if call.ended else answer()
+
+        # Every request waits for its look-ups, so they give up long before a tier counts as down.
+        call = Call(work, answer, patience=self._timeout / 4, limit=self._timeout)
+        return self._submit(self._look_ups, call)
+
+    def load(self, refs: Sequence[BlockRef]) -> Future[Loaded]:
+        good: list[BlockRef] = []
+
+        def answer(cause: str | None) -> Loaded:
+            heads = len(self._memory.heads)
+            self._health.count(hits=len(good) * heads, misses=(len(refs) - len(good)) * heads)
+            return Loaded(len(good), cause)
+
+        def work(call: Call[Loaded]) -> Loaded:
+            cause = self._copy(call, refs, good)
+            return Loaded(0, cause) if call.ended else answer(cause)
+
+        limit = 3 * self._timeout + len(refs) * self._memory.block_bytes / SLOWEST_BYTES_PER_SECOND
+        return self._submit(self._loads, Call(work, answer, self._timeout, limit))
+
+    def close(self) -> None:
+        self._look_ups.close()
+        self._loads.close()
+
+    def _submit(self, lane: Lane, call: Call[T]) -> Future[T]:
+        if not self._health.readable:
+            call.give_up("unavailable")
+            return call.future
+        return lane.submit(call)
+
+    def _find(self, call: Call[list[bool]], refs: Sequence[BlockRef], found: list[bool]) -> None:
+        heads, groups = self._memory.heads, self._memory.layout.groups
+        # Nothing is of use beyond a miss in full attention, so a cold prompt costs one batch.
+        useful_depth = float("inf")
+        start, step = 0, max(1, self._tier.look_up_batch // 16 // len(heads))
+        while start < len(refs) and refs[start].depth <= useful_depth:
+            if call.ended or not self._health.readable:
+                return
+            batch = refs[start : start + step]
+            names = [entry.name for entry in entries_of(batch, heads)]
+            answers = zip(names, self._tier.contains(names), strict=True)
+            there = [held and not self._bans.get(name) for name, held in answers]
+            for index, ref in enumerate(batch):
+                found[start + index] = all(there[index * len(heads) : (index + 1) * len(heads)])
+                if not found[start + index] and groups[ref.group].window is None:
+                    useful_depth = min(useful_depth, ref.depth)
+            call.progress()
+            start, step = start + step, max(1, self._tier.look_up_batch // len(heads))
+
+    def _copy(
+        self, call: Call[Loaded], refs: Sequence[BlockRef], good: list[BlockRef]
+    ) -> str | None:
+        heads = self._memory.heads
+        cause = None
+        damaged: list[str] = []
+        try:
+            for start in range(0, len(refs), self._batch):
+                if not self._health.readable:
+                    return cause or "unavailable"
+                entries = entries_of(refs[start : start + self._batch], heads)
+                names = [entry.name for entry in entries]
+                # The tier reads into scratch, because a read that hangs cannot be called back.
+                with self._tier.read(names, self._scratch()) as stored, call.gate:
+                    if call.ended:
+                        return "timeout"
+                    flaws = unpack(self._memory, entries, stored)
+                    damaged += self._ban(entries, flaws)
+                    if cause is None:
+                        bad = next((at for at, flaw in enumerate(flaws) if flaw), len(flaws))
+                        good += refs[start : start + bad // len(heads)]
+                        if bad < len(flaws):
+                            cause = "corrupt" if flaws[bad] is Flaw.CORRUPT else "missing"
+                self._health.count(bytes_read=flaws.count(None) * self._entry_bytes)
+                call.progress()
+                # Damage seldom comes alone. Finding all of it now lets one request heal it.
+                if cause and not damaged and Flaw.FOREIGN not in flaws:
+                    break
+        finally:
+            if damaged:
+                self._health.count(errors=len(damaged))
+                where = self._tier.location
+                logger.warning("Dropping %d damaged entries from %s.", len(damaged), where)
+                self._remove_damaged(damaged)
+        self._health.succeeded(writing=False)
+        return cause
+
+    def _ban(self, entries: Sequence[Entry], flaws: Sequence[Flaw | None]) -> list[str]:
+        """Returns the newly damaged. What is missing needs no ban, as look-ups ask the store."""
+        damaged = []
+        for (name, _, _), flaw in zip(entries, flaws, strict=True):
+            if flaw in (Flaw.CORRUPT, Flaw.FOREIGN) and not self._bans.get(name):
+                self._bans.add(name, flaw)
+                if flaw is Flaw.CORRUPT:
+                    damaged.append(name)
+        return damaged
+
+    def _scratch(self) -> Bytes:
+        if not hasattr(self._local, "scratch"):
+            rows = self._batch * len(self._memory.heads)
+            self._local.scratch = entry_slots(rows, self._entry_bytes + 64)
+        scratch: Bytes = self._local.scratch
+        return scratch
+
+
+def blocks_per_batch(tier: Tier, memory: BlockMemory) -> int:
+    return max(1, min(tier.batch_bytes // memory.block_bytes, 256 // len(memory.heads)))

@@ -1,0 +1,72 @@
+"""What a tier has to do. Its methods block, and raise when the store cannot be reached.
+
+Threads, deadlines, checksums and outages are dealt with around it, in `source` and `sink`.
+A stamp is the time of an entry's last use, in microseconds. The entry with the lowest
+(stamp, -depth) is evicted first, and is not let in at the cost of one that outranks it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+from kv_cache.checksum import Bytes
+
+
+class Usage(NamedTuple):
+    entries: int
+    bytes_used: int
+
+
+class Tier(ABC):
+    location: str
+    """For people to read; it holds no password."""
+    size: int | None
+    bytes_used: int = 0
+    """As last seen, over all who share the tier."""
+    evictions: int = 0
+    look_up_batch: int = 2048
+    """The most names worth asking `contains` about before looking at the answers."""
+    batch_bytes: int = 2 * 2**20
+    """How much to read or write at a time: little enough to stay in the processor's cache."""
+
+    @abstractmethod
+    def contains(self, names: Sequence[str]) -> list[bool]: ...
+
+    @abstractmethod
+    def read(
+        self, names: Sequence[str], scratch: Bytes
+    ) -> AbstractContextManager[list[Bytes | None]]:
+        """Each entry's unverified bytes, valid inside the context. None is a missing entry.
+
+        `scratch` has a row for each name, longer than a good entry. What is longer may be cut.
+        """
+
+    @abstractmethod
+    def drop(self, names: Sequence[str]) -> None: ...
+
+    def check(self, writing: bool) -> None:  # noqa: B027
+        """Raise unless the tier can be read, or written."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of connections."""
+
+
+class SharedTier(Tier):
+    """A tier outside the process. One thread at a time touches, writes and drops."""
+
+    @abstractmethod
+    def touch(self, names: Sequence[str], stamp: int) -> list[bool]:
+        """Raise the stamps of the entries that are there, and say which those are."""
+
+    @abstractmethod
+    def write(self, entries: Mapping[str, Bytes], stamp: int) -> int:
+        """Store entries, each one atomically, evicting as needed. Returns how many were let in."""
+
+    @abstractmethod
+    def usage(self) -> Usage:
+        """Count our entries, changing nothing."""
+
+    @abstractmethod
+    def clear(self) -> Usage:
+        """Remove our entries, and nothing else. Returns what was removed."""

@@ -1,0 +1,171 @@
+"""One rank's tiers, behind futures. No method waits, and no future raises or stays pending."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+
+from kv_cache.keys import BlockRef
+from kv_cache.memory import BlockMemory
+from kv_cache.tiers.calls import Call, Lane, promise
+from kv_cache.tiers.entry import Entry, entries_of, entry_bytes
+from kv_cache.tiers.health import Health, TierStats
+from kv_cache.tiers.host import HostTier
+from kv_cache.tiers.registry import open_shared_tier
+from kv_cache.tiers.settings import TierError, TierSettings
+from kv_cache.tiers.sink import Sink
+from kv_cache.tiers.source import Bans, Loaded, Source
+from kv_cache.tiers.staging import Staging
+from kv_cache.tiers.tier import SharedTier, Tier
+
+__all__ = ["Loaded", "TierSet", "TierStats"]
+
+logger = logging.getLogger(__name__)
+
+ANSWER_SECONDS = 0.02
+"""How long blocks stay pinned for a tier to say that it has them, which saves copying them."""
+CLOSE_SECONDS = 3.0
+
+
+class TierSet:
+    def __init__(self, settings: TierSettings, memory: BlockMemory, owners: int = 1) -> None:
+        """`owners` is how many of the node's ranks have a TierSet. They split its memory."""
+        self.names = settings.tier_names
+        self._memory = memory
+        self._tiers = _open_tiers(settings, memory, owners)
+        host = self._tiers.get("host")
+        self._host = host if isinstance(host, HostTier) else None
+        shared = len(settings.shared_tier_names)
+        self._staging = Staging(memory, settings.cache_staging_size // owners, shared)
+        self._copies = Lane("tier-copy", 1, math.inf, _log_fault)
+        self._health: dict[str, Health] = {}
+        self._sources: dict[str, Source] = {}
+        self._sinks: list[Sink] = []
+        timeout = settings.cache_timeout
+        for name, tier in self._tiers.items():
+            password = settings.remote_url.password if name == "remote" else None
+            health = self._health[name] = Health(name, tier, password)
+            bans = Bans()
+            remove: Callable[[Sequence[str]], None] = partial(bans.remove_damaged, tier=tier)
+            if isinstance(tier, SharedTier):
+                self._sinks.append(Sink(name, tier, memory, health, bans, self._staging, timeout))
+                remove = self._sinks[-1].remove_damaged
+            self._sources[name] = Source(tier, memory, health, bans, timeout, remove)
+
+    def look_up(self, tier: str, refs: Sequence[BlockRef]) -> Future[list[bool]]:
+        """Whether the tier has all of this rank's heads of each block. It takes no pins.
+
+        `refs` are sorted by depth. Beyond a miss in full attention, the answer may be False.
+        """
+        return self._sources[tier].look_up(tuple(refs))
+
+    def load(self, tier: str, refs: Sequence[BlockRef]) -> Future[Loaded]:
+        """Copy blocks into the paged cache and verify them. Once resolved, it writes no more."""
+        return self._sources[tier].load(tuple(refs))
+
+    def store(self, refs: Sequence[BlockRef], stamp: float) -> Future[None]:
+        """Store or touch blocks in every tier that keeps up. Resolves once they may be reused.
+
+        `stamp` is the request's arrival time. A request's blocks come head first.
+        """
+        entries, micros = entries_of(refs, self._memory.heads), _microseconds(stamp)
+        parcels = [sink.store(entries, micros) for sink in self._sinks]
+        answer_by = time.monotonic() + ANSWER_SECONDS * (1 + len(entries) / 1024)
+
+        def copy_out(_: Call[None]) -> None:
+            self._store_in_host(entries, micros)
+            for parcel in parcels:
+                parcel.answered.wait(max(0.0, answer_by - time.monotonic()))
+            self._staging.fill(entries, parcels)
+
+        def drop(_cause: str) -> None:
+            if self._host is not None:
+                self._health["host"].count(dropped=len(entries))
+
+        def hand_over(_: Future[None]) -> None:
+            for parcel in parcels:
+                parcel.staged.set()
+
+        call = Call(copy_out, drop, math.inf, math.inf)
+        call.future.add_done_callback(hand_over)
+        return self._copies.submit(call)
+
+    def store_confirmed(self, refs: Sequence[BlockRef], stamp: float) -> Future[str | None]:
+        """Store blocks, a partial one too, in the shared tiers. They stay pinned until it resolves.
+
+        The result is None if some shared tier then has them all, and otherwise the cause.
+        """
+        result: Future[str | None] = promise()
+        entries, micros = entries_of(refs, self._memory.heads), _microseconds(stamp)
+        # Wait for all, since only one of them may be in the other node's reach.
+        futures = [sink.store_confirmed(entries, micros) for sink in self._sinks]
+        causes: list[str | None] = []
+        lock = threading.Lock()
+
+        def collect(future: Future[str | None]) -> None:
+            with lock:
+                causes.append(future.result())
+                if len(causes) < len(futures):
+                    return
+            result.set_result(None if None in causes else causes[0])
+
+        for future in futures:
+            future.add_done_callback(collect)
+        if not futures:
+            result.set_result("unavailable")
+        return result
+
+    def stats(self) -> dict[str, TierStats]:
+        return {name: health.stats() for name, health in self._health.items()}
+
+    def flush(self, seconds: float) -> bool:
+        """Block until every store so far is written or dropped, and say whether that came about."""
+        deadline = time.monotonic() + seconds
+        lanes = [self._copies, *(sink.lane for sink in self._sinks)]
+        return all(lane.flush(max(0.0, deadline - time.monotonic())) for lane in lanes)
+
+    def close(self) -> None:
+        """Finish the stores that are under way, if that is quick, and stop."""
+        self.flush(CLOSE_SECONDS)
+        for sink in self._sinks:
+            sink.lane.close()
+        self._copies.close()
+        for name, tier in self._tiers.items():
+            self._sources[name].close()
+            self._health[name].close()
+            tier.close()
+
+    def _store_in_host(self, entries: Sequence[Entry], stamp: int) -> None:
+        if self._host is not None:
+            stored = self._host.copy_in(entries, stamp)
+            size = stored * entry_bytes(self._memory.layout)
+            self._health["host"].count(stores=stored, bytes_written=size)
+
+
+def _open_tiers(settings: TierSettings, memory: BlockMemory, owners: int) -> dict[str, Tier]:
+    size = entry_bytes(memory.layout)
+    least = size * len(memory.heads) * len(memory.layout.groups) * owners
+    for flag, given in (
+        ("--cpu-cache", settings.cpu_cache),
+        ("--disk-cache-size", settings.disk_cache_size),
+        ("--remote-cache-size", settings.remote_cache_size),
+    ):
+        if given and given < least:
+            raise TierError(f"{flag} is {given} bytes, but one block of this model takes {least}")
+    tiers: dict[str, Tier] = {}
+    if settings.cpu_cache:
+        tiers["host"] = HostTier(settings.cpu_cache // owners, memory)
+    for name in settings.shared_tier_names:
+        tiers[name] = open_shared_tier(name, settings, size)
+    return tiers
+
+
+def _microseconds(stamp: float) -> int:
+    return max(0, round(stamp * 1e6))
+
+
+def _log_fault(error: Exception) -> None:
+    logger.error("Blocks could not be copied out of the paged cache.", exc_info=error)
