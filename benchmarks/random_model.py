@@ -132,16 +132,24 @@ def _draw(
     noise = torch.randn(shape, generator=generator)
     if name.endswith("e_score_correction_bias"):
         return 0.05 * noise  # fp32 in real checkpoints too
+    # Queries are scaled up to make attention sharp. Embeddings stay small beside what the layers
+    # add, or a tied head would echo its input: Gemma's own scale for them is undone.
+    gemma = config["model_type"] == "gemma3_text"
+    undone = config["hidden_size"] ** 0.5 if gemma else 1.0
+    gains = {
+        "q_proj": 2,
+        "q_b_proj": 2,
+        "q_norm": 2,
+        "embed_tokens": 1 / undone,
+        "norm": 2 * undone,
+    }
+    gain = gains.get(name.split(".")[-2], 1)
     if name.endswith("norm.weight"):
-        # Queries are scaled up, here or in their projection, to make attention sharp.
-        gain = 2.0 if "q_norm" in name else 1.0
-        values = gain * (1 + 0.1 * noise) - float(config["model_type"] == "gemma3_text")
+        values = gain * (1 + 0.1 * noise) - float(gemma)
     elif name.endswith(".bias"):
         values = 0.2 * noise
     else:
-        # Embeddings are small beside what the layers add, or a tied head would echo its input.
-        gains = {"q_proj": 2.0, "q_b_proj": 2.0, "lm_head": 2.0}
-        values = gains.get(name.split(".")[-2], 1.0) * shape[1] ** -0.5 * noise
+        values = gain * shape[1] ** -0.5 * noise
     dtype: torch.dtype = getattr(torch, config["torch_dtype"])
     return values.to(dtype)
 

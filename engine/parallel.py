@@ -48,11 +48,15 @@ class Parallel:
             return cls(rank, ranks, gloo(store, rank, ranks, options))
         except RuntimeError as error:
             raise StartupError(
-                f"rank {rank} did not meet the node's other {ranks - 1} within {timeout:g} s: {error}"
+                f"rank {rank} did not meet the other ranks within {timeout:g} s: {error}"
             ) from error
 
     def close(self) -> None:
         self._group = None
+
+    def once(self, term: torch.Tensor | None) -> torch.Tensor | None:
+        """A term that all ranks know, as this rank must add it to its part of a `sum`."""
+        return term if self.rank == 0 else None
 
     def sum(self, part: torch.Tensor) -> torch.Tensor:
         """The sum of all ranks' parts, the same on each.
@@ -62,38 +66,38 @@ class Parallel:
         """
         if self.ranks == 1:
             return part
-        total, *others = self._collect(part, range(self.ranks))
-        for other in others:
-            total = total + other
+        part = part.contiguous()
+        parts = [
+            part if peer == self.rank else torch.empty_like(part) for peer in range(self.ranks)
+        ]
+        peers = [peer for peer in range(self.ranks) if peer != self.rank]
+        # Direct sends take one hop, and skip the worker thread that runs gloo's collectives.
+        receives = [self._group.recv([parts[peer]], peer, 0) for peer in peers]
+        self.send([part], peers)
+        _wait(receives)
+        total = parts[0] + parts[1]
+        for later in parts[2:]:
+            total += later
         return total
 
     def gather_columns(self, part: torch.Tensor, columns: int) -> torch.Tensor:
         """Rank 0 gets [rows, columns] from each rank's `share_of` them; the others, their part."""
-        if self.ranks == 1:
-            return part
         if self.rank > 0:
-            self.send(part.contiguous(), range(1))
+            self.send([part.contiguous()], [0])
             return part
         parts = [part]
         for peer in range(1, self.ranks):
             parts.append(part.new_empty(len(part), len(share_of(columns, peer, self.ranks))))
-            self.receive(parts[-1], peer)
-        return torch.cat(parts, dim=1)
+            self.receive(parts[-1:], peer)
+        return torch.cat(parts, dim=1) if self.ranks > 1 else part
 
-    def send(self, tensor: torch.Tensor, peers: range) -> None:
-        for work in [self._group.send([tensor], peer, 0) for peer in peers]:
-            work.wait()
+    def send(self, tensors: list[torch.Tensor], peers: list[int]) -> None:
+        _wait([self._group.send([tensor], peer, 0) for tensor in tensors for peer in peers])
 
-    def receive(self, tensor: torch.Tensor, peer: int) -> None:
-        self._group.recv([tensor], peer, 0).wait()
+    def receive(self, tensors: list[torch.Tensor], peer: int) -> None:
+        _wait([self._group.recv([tensor], peer, 0) for tensor in tensors])
 
-    def _collect(self, part: torch.Tensor, peers: range) -> list[torch.Tensor]:
-        """Everyone's part. Direct sends take one hop, and skip gloo's worker thread."""
-        part = part.contiguous()
-        parts = [part if peer == self.rank else torch.empty_like(part) for peer in peers]
-        others = [peer for peer in peers if peer != self.rank]
-        works = [self._group.recv([parts[peer]], peer, 0) for peer in others]
-        works += [self._group.send([part], peer, 0) for peer in others]
-        for work in works:
-            work.wait()
-        return parts
+
+def _wait(works: list[Any]) -> None:
+    for work in works:
+        work.wait()

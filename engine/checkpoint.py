@@ -1,0 +1,101 @@
+"""A model on disk, checked: all that a node must know about it before any weight is read."""
+
+from functools import cached_property
+from pathlib import Path
+
+from engine.errors import StartupError
+from engine.kernels.reference import TorchKernels
+from engine.models.config import ModelConfig
+from engine.models.decoder import Decoder, LayerBuilder
+from engine.models.families import family_of
+from engine.models.files import ModelFiles, content_digest
+from engine.models.loader import Survey
+from engine.models.tensors import Tensors
+from engine.parallel import Parallel
+from kv_cache.layout import KVLayout, group_layers
+
+
+class Checkpoint:
+    def __init__(
+        self,
+        folder: Path,
+        config: ModelConfig,
+        max_model_len: int,
+        tensors: Tensors,
+        build_layer: LayerBuilder,
+    ) -> None:
+        self.folder = folder
+        self.config = config
+        self.vocab_size = config.vocab_size
+        self.max_model_len = max_model_len
+        self.tensors = tensors
+        self.build_layer = build_layer
+
+    @classmethod
+    def open(cls, model: str, revision: str | None = None) -> "Checkpoint":
+        """`model` is a hub id or a folder. Weights are downloaded only once config.json passes."""
+        files = ModelFiles(model, revision)
+        entries = files.config()
+        try:
+            family = family_of(entries)
+            spelled = family.config.read(entries)
+            config = spelled.normalise()
+        except StartupError as error:
+            raise StartupError(f"{model}: {error}") from error
+        tensors = Tensors(files.weights())
+        checkpoint = cls(
+            files.folder, config, spelled.max_position_embeddings, tensors, family.build_layer
+        )
+        checkpoint.weight_bytes(ranks=1)  # the survey checks every tensor
+        return checkpoint
+
+    def layout(self, block_size: int, quantization: str | None = None) -> KVLayout:
+        return self._layout(block_size, quantization, self._weights_digest)
+
+    def weight_bytes(self, ranks: int, quantization: str | None = None) -> int:
+        """What all ranks hold together, before the little that the kernels pad."""
+        self.check_parallel(ranks)
+        layout, total = self._layout(1, quantization, weights=""), 0
+        for rank in range(ranks):
+            place = Parallel(rank, ranks, group=None)
+            survey = Survey(
+                self.config, self.tensors, layout, TorchKernels(), place, 1, quantization
+            )
+            Decoder(survey, self.build_layer)
+            total += survey.bytes
+        return total
+
+    def check_parallel(self, ranks: int) -> None:
+        config = self.config
+        narrowest = min(config.vocab_size, config.mlp_size)
+        if config.experts is not None:
+            narrowest = min(narrowest, config.experts.size)
+        sizes = [
+            size
+            for size in range(1, min(config.heads, narrowest) + 1)
+            if config.heads % size == 0
+            and (config.kv_heads % size == 0 or size % config.kv_heads == 0)
+        ]
+        if ranks not in sizes:
+            raise StartupError(
+                f"a tensor-parallel size of {ranks} cannot evenly split this model's "
+                f"{config.heads} heads and {config.kv_heads} KV heads. "
+                f"Sizes that work: {', '.join(map(str, sizes))}"
+            )
+
+    @cached_property
+    def _weights_digest(self) -> str:
+        return content_digest(self.tensors.files)
+
+    def _layout(self, block_size: int, quantization: str | None, weights: str) -> KVLayout:
+        config = self.config
+        return KVLayout(
+            block_size=block_size,
+            kv_heads=config.kv_heads,
+            planes=1 if config.latent else 2,
+            width=config.head_dim,
+            groups=group_layers(list(config.windows)),
+            config=config.digest(),
+            weights=weights,
+            quantization=quantization,
+        )

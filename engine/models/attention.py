@@ -1,0 +1,82 @@
+"""Self-attention over the paged cache, with a rank holding some of the heads."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+
+from torch import Tensor
+
+from engine.kernels.interface import Attention
+from engine.kernels.step import Step
+from engine.models.loader import Loader
+from engine.models.tensors import Slice
+
+
+def values_of(heads: range, width: int) -> range:
+    """Where these heads lie in a projection's outputs."""
+    return range(heads.start * width, heads.stop * width)
+
+
+class SelfAttention(ABC):
+    """What all kinds share: the norm before, and the output projection after."""
+
+    attention: Attention
+
+    def __init__(self, loader: Loader, layer: int, value_dim: int, bias: bool) -> None:
+        config = loader.config
+        self.kernels = loader.kernels
+        self.parallel = loader.parallel
+        self.prefix = f"model.layers.{layer}.self_attn"
+        self.norm = loader.norm(f"model.layers.{layer}.input_layernorm")
+        output = Slice(
+            f"{self.prefix}.o_proj.weight",
+            (config.hidden_size, config.heads * value_dim),
+            columns=values_of(loader.heads, value_dim),
+        )
+        self.output = loader.matrix(output, bias=bias and self.parallel.rank == 0)
+
+    @abstractmethod
+    def attend(self, hidden: Tensor, attention: Attention, step: Step) -> Tensor:
+        """Write the step's KV, and return [tokens, this rank's heads * value_dim]."""
+
+    def __call__(self, hidden: Tensor, step: Step, residual: Tensor | None) -> Tensor:
+        heads = self.attend(hidden, self.attention, step)
+        part = self.kernels.linear(heads, self.output, residual=self.parallel.once(residual))
+        return self.parallel.sum(part)
+
+    def write_kv(self, hidden: Tensor, step: Step) -> None:
+        """Only fill the cache: with a window of one token, attending costs next to nothing."""
+        self.attend(hidden, replace(self.attention, window=1), step)
+
+
+class GroupedAttention(SelfAttention):
+    """Multi-head or grouped-query attention."""
+
+    def __init__(
+        self, loader: Loader, layer: int, *, qkv_bias: bool = False, qk_norm: bool = False
+    ) -> None:
+        config = loader.config
+        width = config.head_dim
+        super().__init__(loader, layer, width, config.attention_bias)
+
+        def projection(name: str, heads: int, own: range) -> Slice:
+            shape = (heads * width, config.hidden_size)
+            return Slice(f"{self.prefix}.{name}.weight", shape, values_of(own, width))
+
+        self.qkv = loader.matrix(
+            projection("q_proj", config.heads, loader.heads),
+            projection("k_proj", config.kv_heads, loader.kv_heads),
+            projection("v_proj", config.kv_heads, loader.kv_heads),
+            bias=qkv_bias or config.attention_bias,
+        )
+        self.k_start = len(loader.heads) * width
+        self.v_start = self.k_start + len(loader.kv_heads) * width
+        self.attention = loader.attention(
+            layer,
+            q_norm=loader.norm(f"{self.prefix}.q_norm", width) if qk_norm else None,
+            k_norm=loader.norm(f"{self.prefix}.k_norm", width) if qk_norm else None,
+        )
+
+    def attend(self, hidden: Tensor, attention: Attention, step: Step) -> Tensor:
+        qkv = self.kernels.linear(hidden, self.qkv, norm=self.norm)
+        k, v = self.k_start, self.v_start
+        return self.kernels.attention(qkv[:, :k], qkv[:, k:v], qkv[:, v:], attention, step)

@@ -1,0 +1,207 @@
+"""A model's settings: as config.json spells them, and in the one form that the engine uses."""
+
+import hashlib
+import json
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from engine.errors import StartupError
+from engine.kernels.interface import Activation
+from engine.models.rope import RopeConfig
+
+Size = Annotated[int, Meta(gt=0)]
+Positive = Annotated[float, Meta(gt=0)]
+LayerType = Literal["full_attention", "sliding_attention"]
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+
+
+class ExpertConfig(Struct, frozen=True, kw_only=True):
+    """A mixture of experts. The fields from `top_k` on are those of the kernels' `Routing`."""
+
+    layers: tuple[int, ...]
+    count: int
+    size: int
+    shared_size: int = 0
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    biased: bool = False
+    groups: int = 1
+    top_groups: int = 1
+    group_top: Literal[1, 2] = 1
+    normalize: bool = False
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.count % self.groups or self.top_groups > self.groups:
+            raise StartupError(
+                f"n_group = {self.groups} and topk_group = {self.top_groups} "
+                f"do not fit {self.count} experts"
+            )
+        if self.top_k > (eligible := self.count // self.groups * self.top_groups):
+            raise StartupError(f"num_experts_per_tok = {self.top_k} exceeds {eligible} experts")
+
+
+class LatentConfig(Struct, frozen=True, kw_only=True):
+    """Multi-head latent attention. The last three sizes are per head."""
+
+    query_rank: int | None
+    rank: int
+    interleaved: bool
+    plain_dim: int
+    rope_dim: int
+    value_dim: int
+
+
+class ModelConfig(Struct, frozen=True, kw_only=True):
+    """All that shapes the arithmetic, and nothing else: its digest roots every block's key."""
+
+    family: str
+    vocab_size: int
+    hidden_size: int
+    mlp_size: int
+    activation: Activation
+    norm_eps: float
+    tied: bool
+    heads: int
+    kv_heads: int
+    head_dim: int
+    """The width of a head in the cache."""
+    scale: float
+    windows: tuple[int | None, ...]
+    ropes: tuple[RopeConfig, ...]
+    """One of each per layer."""
+    attention_bias: bool = False
+    embedding_scale: float = 1.0
+    norm_offset: float = 0.0
+    """What is added to every stored norm weight."""
+    experts: ExpertConfig | None = None
+    latent: LatentConfig | None = None
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise StartupError(
+                f"num_attention_heads = {self.heads} is no multiple of "
+                f"num_key_value_heads = {self.kv_heads}"
+            )
+        if self.rope_dim % 2 or not self.rope_dim:
+            raise StartupError(f"rope cannot rotate a head_dim of {self.rope_dim} in pairs")
+
+    @property
+    def rope_dim(self) -> int:
+        return self.latent.rope_dim if self.latent else self.head_dim
+
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(msgspec.to_builtins(self)).encode()).hexdigest()
+
+
+class ConfigFile(Struct, kw_only=True):
+    """The entries that all families share. A family adds its own, and overrides what differs.
+
+    Defaults are those of transformers, since a saved config may leave them out.
+    """
+
+    ARCHITECTURE: ClassVar[str]
+    ONLY: ClassVar[dict[str, tuple[object, ...]]] = {
+        "quantization_config": (),
+        "compression_config": (),
+        "per_layer_config": ({},),
+        "partial_rotary_factor": (1,),
+        "mlp_bias": (False,),
+        "attn_logit_softcapping": (),
+        "final_logit_softcapping": (),
+        "use_bidirectional_attention": (False,),
+        "is_causal": (True,),
+        "dual_chunk_attention_config": (),
+        "rope_interleaved": (False,),
+        "use_mrope": (False,),
+    }
+    """Entries that may only be missing, null or one of these values: the rest is not built."""
+
+    model_type: str
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Size
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    hidden_act: str = "silu"
+    max_position_embeddings: Size = 2048
+    rms_norm_eps: Positive = 1e-6
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    layer_types: list[LayerType] | None = None
+    rope_parameters: dict[str, Any] | None = None
+    # The older spelling of rope_parameters.
+    rope_scaling: dict[str, Any] | None = None
+    rope_theta: float = 10_000.0
+
+    @classmethod
+    def read(cls, entries: dict[str, Any]) -> "ConfigFile":
+        if entries.get("quantization_config") is not None:
+            raise StartupError(
+                "quantized checkpoints (quantization_config) are not supported. "
+                "Serve the unquantized model, with --quantization int8 to halve its memory"
+            )
+        for key, allowed in cls.ONLY.items():
+            if entries.get(key) not in (None, *allowed):
+                raise StartupError(f"{key} = {json.dumps(entries[key])} is not supported")
+        try:
+            return msgspec.convert(entries, cls)
+        except msgspec.ValidationError as error:
+            raise StartupError(f"config.json is not valid: {error}") from error
+
+    def normalise(self) -> ModelConfig:
+        head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        return ModelConfig(
+            family=self.model_type,
+            vocab_size=self.vocab_size,
+            hidden_size=self.hidden_size,
+            mlp_size=self.intermediate_size,
+            activation=self.activation(),
+            norm_eps=self.rms_norm_eps,
+            tied=self.tie_word_embeddings,
+            heads=self.num_attention_heads,
+            kv_heads=self.num_key_value_heads or self.num_attention_heads,
+            head_dim=head_dim,
+            scale=max(head_dim, 1) ** -0.5,
+            windows=self.windows(),
+            ropes=tuple(self.rope(window is not None) for window in self.windows()),
+            attention_bias=self.attention_bias,
+        )
+
+    def activation(self, name: str | None = None) -> Activation:
+        name = name or self.hidden_act
+        if name not in _ACTIVATIONS:
+            raise StartupError(f"the activation {name!r} (hidden_act) is not supported")
+        return _ACTIVATIONS[name]
+
+    def rope(self, sliding: bool) -> RopeConfig:
+        parameters = self.rope_scaling or self.rope_parameters
+        return RopeConfig.read(parameters, self.rope_theta, self.max_position_embeddings)
+
+    def window(self) -> int | None:
+        """The window of the layers that slide."""
+        return None
+
+    def slides(self, layer: int) -> bool:
+        """Whether a layer slides, where there is a window and no `layer_types` to say."""
+        return True
+
+    def windows(self) -> tuple[int | None, ...]:
+        window, layers = self.window(), self.num_hidden_layers
+        if self.layer_types is None:
+            return tuple(window if self.slides(layer) else None for layer in range(layers))
+        if len(self.layer_types) != layers:
+            raise StartupError(f"layer_types has {len(self.layer_types)} entries, not {layers}")
+        if window is None and "sliding_attention" in self.layer_types:
+            raise StartupError("layer_types has sliding_attention, but no sliding_window applies")
+        return tuple(window if kind == "sliding_attention" else None for kind in self.layer_types)

@@ -1,0 +1,69 @@
+"""The frame of every family: an embedding, a stack of layers, and a head."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from engine.kernels.step import Step
+from engine.models.attention import SelfAttention
+from engine.models.loader import Loader
+from engine.models.mlp import Experts, Mlp
+from engine.models.tensors import Slice
+
+
+@dataclass
+class Layer:
+    attention: SelfAttention
+    mlp: Mlp | Experts
+
+    def __call__(self, hidden: Tensor, step: Step) -> Tensor:
+        hidden = self.attention(hidden, step, residual=hidden)
+        return self.mlp(hidden, residual=hidden)
+
+
+LayerBuilder = Callable[[Loader, int], Layer]
+
+
+class Decoder:
+    """One rank's share of a model. Hidden states are fp32 [tokens, hidden_size] on every rank."""
+
+    def __init__(self, loader: Loader, build_layer: LayerBuilder) -> None:
+        config = self._config = loader.config
+        self._kernels = loader.kernels
+        self._parallel = loader.parallel
+        self._vocab = loader.share(config.vocab_size)
+        # The largest matrices first: a file's pages then top a memory that is still mostly empty.
+        shape = (config.vocab_size, config.hidden_size)
+        self._embedding = loader.matrix(Slice("model.embed_tokens.weight", shape, self._vocab))
+        self._head = self._embedding
+        if not config.tied:
+            self._head = loader.matrix(Slice("lm_head.weight", shape, self._vocab))
+        self._norm = loader.norm("model.norm")
+        layers = [build_layer(loader, layer) for layer in range(len(config.windows))]
+        self._layers, self.last_layer = layers[:-1], layers[-1]
+
+    def forward(self, step: Step) -> Tensor:
+        return self.last_layer(self.forward_but_last(step), step)
+
+    def forward_but_last(self, step: Step) -> Tensor:
+        hidden = self._embed(step)
+        for layer in self._layers:
+            hidden = layer(hidden, step)
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[tokens, vocab] on rank 0."""
+        part = self._kernels.linear(hidden, self._head, norm=self._norm)
+        return self._parallel.gather_columns(part, self._config.vocab_size)
+
+    def _embed(self, step: Step) -> Tensor:
+        scale = self._config.embedding_scale
+        if self._parallel.ranks == 1:
+            return self._kernels.embed(step, self._embedding, scale)
+        # Each token's row is on one rank. The others add zeros, so the sum is exact.
+        rows = step.tokens - self._vocab.start
+        held = rows.clip(0, len(self._vocab) - 1)
+        part = self._kernels.embed(replace(step, tokens=held), self._embedding, scale)
+        return self._parallel.sum(part.masked_fill(torch.from_numpy(held != rows)[:, None], 0.0))

@@ -1,0 +1,88 @@
+"""Drives a runner without a scheduler, and asks transformers for the same logits."""
+
+import random
+from array import array
+
+import torch
+
+from engine.checkpoint import Checkpoint
+from engine.kernels.select import available_kernels, select_kernels
+from engine.parallel import Parallel
+from engine.plan import Row, StepPlan
+from engine.runner import Runner
+from kv_cache.memory import BlockMemory
+
+NATIVE_KERNELS = [name for name in available_kernels() if name != "torch"]
+
+
+def random_tokens(count, seed=0, vocab_size=512):
+    return random.Random(seed).choices(range(vocab_size), k=count)
+
+
+class Bench:
+    """A runner whose cache is dealt out, shuffled, to a fixed number of sequences."""
+
+    def __init__(
+        self,
+        model,
+        kernels="auto",
+        *,
+        parallel=None,
+        sequences=3,
+        length=128,
+        block_size=16,
+        threads=1,
+        quantization=None,
+    ):
+        parallel = parallel or Parallel.single()
+        checkpoint = Checkpoint.open(str(model), None)
+        self.layout = checkpoint.layout(block_size, quantization)
+        groups, per_table = len(self.layout.groups), -(-length // block_size)
+        blocks = list(range(sequences * groups * per_table))
+        random.Random(0).shuffle(blocks)
+        heads = self.layout.heads_of(parallel.rank, parallel.ranks)
+        self.memory = BlockMemory(self.layout, heads, len(blocks))
+        self.tables = [
+            [[blocks.pop() for _ in range(per_table)] for _ in range(groups)]
+            for _ in range(sequences)
+        ]
+        ops = select_kernels(kernels, threads)
+        self.runner = Runner(checkpoint, self.memory, ops, parallel, length, quantization)
+
+    def row(self, sequence, tokens, start=0, logits=None):
+        tables = [array("i", table).tobytes() for table in self.tables[sequence]]
+        return Row(tokens, start, tables, len(tokens) if logits is None else logits)
+
+    def run(self, *rows, **plan):
+        return self.runner.run(StepPlan(list(rows), **plan))
+
+    def logits(self, tokens, chunk=None, sequence=0):
+        """The logits after every token, computed `chunk` tokens at a time."""
+        chunk = chunk or len(tokens)
+        starts = range(0, len(tokens), chunk)
+        return torch.cat([self.run(self.row(sequence, tokens[s : s + chunk], s)) for s in starts])
+
+    def kv(self, sequence):
+        """A copy of a sequence's blocks, as bytes [groups, blocks, local heads, unit]."""
+        return torch.from_numpy(self.memory.data[self.tables[sequence]])
+
+
+def load_reference(model):
+    """The model in transformers, in fp32. It must find exactly the tensors that it expects."""
+    from transformers import AutoModelForCausalLM
+
+    reference, report = AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return reference
+
+
+def reference_logits(model, tokens):
+    with torch.no_grad():
+        return load_reference(model)(torch.tensor([tokens])).logits[0]
+
+
+def errors(logits, expected):
+    """Per token: the root mean square of the difference, relative to the logits' spread."""
+    return (logits - expected).square().mean(-1).sqrt() / expected.std(-1)
