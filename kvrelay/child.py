@@ -34,7 +34,7 @@ class Exit:
 class Child:
     name: str
     kind: str
-    """The word "proxy", or a node's role."""
+    """A node's role, "proxy", or "fetch" for the download of the model."""
     environment: dict[str, str] = field(repr=False)
     cores: frozenset[int] | None = None
     listener: socket.socket | None = None

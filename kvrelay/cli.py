@@ -11,9 +11,11 @@ import typer
 from api.logs import configure_logging
 from api.settings import ServiceSettings
 from api.wire import Role
-from kvrelay import secret, service
+from benchmarks.cli import app as bench
+from kvrelay import cache, fleet, secret, service
 from kvrelay.listening import listen
 from kvrelay.options import with_settings
+from kvrelay.output import CommandError, printable
 from kvrelay.settings import ClusterSettings, ProcessSettings
 from node.settings import NodeSettings
 from proxy.settings import ProxySettings
@@ -27,6 +29,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+app.add_typer(fleet.app)
+app.add_typer(cache.app, name="cache")
+app.add_typer(bench, name="bench")
 
 
 def main() -> None:
@@ -38,6 +43,8 @@ def main() -> None:
         else:
             print(f"kvrelay: {error}", file=sys.stderr)
         sys.exit(service.USER_ERROR_STATUS)
+    except CommandError as error:
+        sys.exit(f"kvrelay: {printable(str(error))}")
 
 
 def _print_version(asked: bool) -> None:

@@ -16,9 +16,10 @@ from pathlib import Path
 import httpx
 from pydantic import SecretStr
 
-from api.model_files import ModelError, ModelFiles
+from api.model_files import ModelFiles
 from api.wire import Role
 from engine.errors import StartupError
+from engine.models.files import ModelFiles as WeightFiles
 from kvrelay import secret
 from kvrelay.child import Child
 from kvrelay.cores import allowed_cores, share_out
@@ -34,7 +35,6 @@ log = logging.getLogger(__name__)
 
 NODES_MEMORY_SHARE = 0.9
 """Of free memory; the rest is for the proxy and whatever else the machine does."""
-_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
 
 @dataclass(frozen=True)
@@ -93,8 +93,7 @@ class Launch:
         return Child("proxy", "proxy", common | own, listener=listener), nodes
 
     def _check(self) -> None:
-        shared_tier = self.node.disk_cache or self.node.remote_cache
-        if self.proxy.transfer == "store" and not shared_tier:
+        if self.proxy.transfer == "store" and not self.node.shared_tier_names:
             raise StartupError(
                 "--transfer store needs a tier that the nodes share: "
                 "add --disk-cache DIR or --remote-cache URL"
@@ -107,14 +106,15 @@ class Launch:
         model = self.proxy.model
         log.info("Checking %s", model)
         files = ModelFiles.load(self.proxy)
-        if not os.path.isdir(os.path.expanduser(model)):
-            from huggingface_hub import snapshot_download
-
-            try:
-                snapshot_download(model, revision=self.proxy.revision, allow_patterns=_WEIGHT_FILES)
-            except Exception as error:  # the hub's, its HTTP client's or the file system's
-                cause = str(error).strip().partition("\n")[0]
-                raise ModelError(f"cannot download the weights of {model}: {cause}") from error
+        weights = WeightFiles(model, self.proxy.revision)
+        if not any(weights.folder.glob("*.safetensors")):
+            # An architecture that cannot be served must cost no download. Knowing takes torch.
+            log.info("Fetching its weights")
+            fetch = Child("fetch", "fetch", os.environ | environment(self.proxy))
+            end = asyncio.run(fetch.run())
+            if end.status != 0:
+                raise StartupError(end.report or f"the download {end}")
+        weights.weights()  # completes a download that was cut short
         return files.chat_template is not None
 
     def _announce(self, url: str, can_chat: bool, began: float) -> None:

@@ -11,12 +11,14 @@ import sys
 
 from api.logs import configure_logging
 from api.model_files import ModelError
+from api.settings import ServiceSettings
 from api.wire import Role
 from engine.errors import StartupError
+from kv_cache.tiers.settings import TierError
 from node.settings import NodeSettings
 from proxy.settings import ProxySettings
 
-USER_ERRORS = (StartupError, ModelError)
+USER_ERRORS = (StartupError, ModelError, TierError)
 USER_ERROR_STATUS = 2
 
 
@@ -44,6 +46,13 @@ def run_node(settings: NodeSettings, role: Role, listener: socket.socket) -> int
     return run(settings, role, listener, [PrefillService, DecodeService])
 
 
+def _fetch(settings: ServiceSettings) -> int:
+    from engine.checkpoint import Checkpoint
+
+    Checkpoint.open(settings.model, settings.revision)
+    return 0
+
+
 def _end_on_signals() -> None:
     """Until a service installs its own handlers it has nothing to drain.
 
@@ -59,6 +68,8 @@ def _run_for_launcher(name: str, kind: str, listener_fd: str, report_fd: str) ->
     listener = socket.socket(fileno=int(listener_fd))
     listener.set_inheritable(False)
     try:
+        if kind == "fetch":
+            return _fetch(ServiceSettings())
         if kind == "proxy":
             return run_proxy(ProxySettings(), listener)
         return run_node(NodeSettings(), "prefill" if kind == "prefill" else "decode", listener)

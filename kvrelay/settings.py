@@ -71,3 +71,4 @@ class ControlSettings(_Settings):
     cluster_secret_file: Path | None = Field(
         None, description="A file that holds the cluster secret."
     )
+    api_key: SecretStr | None = Field(None, description="Enough for `status`, without the secret.")

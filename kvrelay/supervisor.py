@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import httpx
 
@@ -91,7 +92,8 @@ class Supervisor:
                 delay = next_delay(delay, time.monotonic() - born)
                 log.warning("%s %s; starting it again in %g s", child.name, end, delay)
                 if child is not self._proxy:  # its role may have been switched
-                    child.kind = (await self._roles()).get(child.name, child.kind)
+                    roles = {node["id"]: node["role"] for node in await self._listed()}
+                    child.kind = roles.get(child.name, child.kind)
                 await asyncio.sleep(delay)
             elif child is self._proxy:
                 log.info("The proxy was stopped, so the cluster ends")
@@ -105,7 +107,7 @@ class Supervisor:
         reminder = time.monotonic() + 10
         while not await self._healthy():
             if time.monotonic() > reminder:
-                waiting -= (await self._roles()).keys()
+                waiting -= {node["id"] for node in await self._listed() if node["state"] == "ready"}
                 log.info("Still waiting for %s", ", ".join(sorted(waiting)) or "the proxy")
                 reminder += 10
             await asyncio.sleep(0.1)
@@ -118,9 +120,9 @@ class Supervisor:
             return (await self._http.get("/health")).is_success
         return False
 
-    async def _roles(self) -> dict[str, str]:
-        """Of the nodes that the proxy knows, alive or lately dead."""
+    async def _listed(self) -> list[dict[str, Any]]:
+        """The nodes that the proxy knows, alive or lately dead."""
         with suppress(httpx.HTTPError):
             answer = (await self._http.get("/cluster")).raise_for_status()
-            return {node["id"]: node["role"] for node in answer.json()["nodes"]}
-        return {}
+            return list(answer.json()["nodes"])
+        return []

@@ -75,7 +75,7 @@ def plan_memory(
     """Size the KV buffers, and claim the node's memory for as long as this process lives."""
     ranks = settings.tensor_parallel_size
     block_bytes = len(layout.heads_of(0, ranks)) * layout.unit_bytes * ranks
-    fixed = weight_bytes + (settings.cpu_cache or 0) + ranks * RANK_BYTES
+    fixed = weight_bytes + settings.tier_memory + ranks * RANK_BYTES
     with _claims_locked() as folder:
         while _own_claims:
             _own_claims.pop().close()
@@ -86,7 +86,7 @@ def plan_memory(
             limit, source = settings.memory_budget, "are this node's share of --memory-budget"
         account = (
             f"{_size(limit)} {source}; the weights take {_size(weight_bytes)}, "
-            + (f"--cpu-cache {_size(settings.cpu_cache)}, " if settings.cpu_cache else "")
+            + (f"the cache tiers {_size(settings.tier_memory)}, " if settings.tier_memory else "")
             + f"the runtime {_size(ranks * RANK_BYTES)}"
         )
         sizes = _Sizes(settings, layout, max_model_len, block_bytes)

@@ -1,0 +1,130 @@
+"""`kvrelay status`, `drain` and `switch`: a running cluster, through its proxy."""
+
+import json
+import socket
+import time
+from contextlib import suppress
+from typing import Annotated, Any
+from urllib.parse import quote
+
+import httpx
+import typer
+from pydantic import SecretStr
+
+from api.wire import Role
+from kvrelay import secret
+from kvrelay.options import with_settings
+from kvrelay.output import AsJson, CommandError, print_table
+from kvrelay.settings import ControlSettings
+
+Node = Annotated[str, typer.Argument(metavar="NODE", help="An id that `kvrelay status` lists.")]
+
+app = typer.Typer()
+
+
+@app.command()
+@with_settings()
+def status(settings: ControlSettings, as_json: AsJson = False) -> None:
+    """Show the nodes of a running cluster."""
+    cluster = _Proxy(settings).cluster()
+    if as_json:
+        print(json.dumps(cluster, indent=2))
+    elif not cluster["nodes"]:
+        print("No node has joined.")
+    else:
+        heads = ("node", "role", "state", "running", "waiting", "kv blocks", "ranks", "kernels")
+        print_table((*heads, "links", "url"), map(_row, cluster["nodes"]))
+
+
+@app.command()
+@with_settings()
+def drain(
+    node: Node,
+    settings: ControlSettings,
+    wait: Annotated[bool, typer.Option(help="Return only once the node has gone.")] = True,
+) -> None:
+    """Move a node's streams to other nodes, and end it."""
+    proxy = _Proxy(settings)
+    draining = proxy.call("POST", f"/cluster/nodes/{quote(node, safe='')}/drain")
+    print(f"{node} is draining.", flush=True)
+    if wait:
+        while any(
+            each.get("incarnation") == draining["incarnation"] and each["state"] != "down"
+            for each in proxy.cluster()["nodes"]
+        ):
+            time.sleep(0.2)
+        print(f"{node} has gone.")
+
+
+@app.command()
+@with_settings()
+def switch(
+    node: Node, role: Annotated[Role, typer.Argument(metavar="ROLE")], settings: ControlSettings
+) -> None:
+    """Make a node a prefill or a decode node, without reloading its weights."""
+    _Proxy(settings).call("POST", f"/cluster/nodes/{quote(node, safe='')}/role", {"role": role})
+    print(f"{node} is now a {role} node.")
+
+
+class _Proxy:
+    def __init__(self, settings: ControlSettings) -> None:
+        try:
+            url = httpx.URL(settings.url)
+        except httpx.InvalidURL as error:
+            raise CommandError(f"--url is not valid: {error}") from error
+        self._url = str(url.copy_with(userinfo=b"")).rstrip("/").removesuffix("/v1")
+        key = secret.resolve(settings.cluster_secret, settings.cluster_secret_file, create=False)
+        key = key or _saved_secret(url) or settings.api_key
+        headers = {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}
+        self._http = httpx.Client(headers=headers, timeout=30, trust_env=False)
+
+    def cluster(self) -> dict[str, Any]:
+        answer = self.call("GET", "/cluster")
+        if "nodes" not in answer:
+            raise CommandError(f"{self._url} is no kvrelay proxy")
+        return answer
+
+    def call(self, method: str, path: str, body: object = None) -> dict[str, Any]:
+        try:
+            response = self._http.request(method, self._url + path, json=body)
+        except httpx.HTTPError as error:
+            raise CommandError(
+                f"no proxy answers at {self._url} ({error}): start one, or give its --url"
+            ) from error
+        if response.status_code in (401, 403):
+            raise CommandError(
+                f"{self._url} wants its cluster secret: "
+                "set KVRELAY_CLUSTER_SECRET, or give --cluster-secret-file"
+            )
+        with suppress(ValueError, KeyError, TypeError):
+            answer = dict(response.json())
+            if response.is_success:
+                return answer
+            raise CommandError(f"{self._url}: {answer['error']['message']}")
+        raise CommandError(f"{self._url} is no kvrelay proxy: it answered {response.status_code}")
+
+
+def _saved_secret(url: httpx.URL) -> SecretStr | None:
+    """What `serve` left for this port. It is never sent to another machine."""
+    with suppress(OSError, UnicodeError, OverflowError):
+        for family, _, _, _, address in socket.getaddrinfo(url.host, 0, type=socket.SOCK_STREAM):
+            with socket.socket(family) as probe:
+                probe.bind(address)  # fails unless the address is ours
+        return SecretStr(secret.saved_for(url.port or 80).read_text().strip())
+    return None
+
+
+def _row(node: dict[str, Any]) -> list[object]:
+    blocks = node.get("kv_blocks")
+    return [
+        node["id"],
+        node["role"],
+        node["state"] + (f" ({node['reason']})" if node.get("reason") else ""),
+        node["running"],
+        node["waiting"],
+        f"{node['kv_blocks_in_use']}/{blocks}" if blocks else None,
+        node.get("tensor_parallel_size"),
+        node.get("kernels"),
+        ",".join(sorted(set(node.get("links", {}).values()))) or None,
+        node["url"],
+    ]
