@@ -1,0 +1,29 @@
+FROM python:3.11-slim AS build
+RUN apt-get update && apt-get install -y --no-install-recommends build-essential
+WORKDIR /src
+RUN python -m venv /opt/kvrelay
+# PyTorch's index of CPU builds makes the image several GB smaller than the default build does.
+ARG TORCH_INDEX_URL=
+COPY constraints.txt .
+RUN /opt/kvrelay/bin/pip install --no-cache-dir ${TORCH_INDEX_URL:+--index-url $TORCH_INDEX_URL} \
+    "$(grep '^torch==' constraints.txt)"
+ARG EXTRAS=valkey,s3
+COPY . .
+RUN /opt/kvrelay/bin/pip install --no-cache-dir -c constraints.txt ".[$EXTRAS]"
+
+FROM python:3.11-slim
+RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 \
+    && rm -rf /var/lib/apt/lists/*
+# A new volume takes the owner and mode of the folder that it covers.
+RUN useradd --uid 10001 --create-home kvrelay \
+    && install -d -o kvrelay -g kvrelay -m 700 /data/models /data/kv /data/run
+COPY --from=build /opt/kvrelay /opt/kvrelay
+ENV PATH=/opt/kvrelay/bin:$PATH \
+    HF_HOME=/data/models \
+    KVRELAY_RUNTIME_DIR=/data/run \
+    KVRELAY_HOST=0.0.0.0
+USER 10001
+WORKDIR /home/kvrelay
+EXPOSE 8000 8100
+ENTRYPOINT ["kvrelay"]
+CMD ["--help"]

@@ -1,0 +1,83 @@
+{{- define "kvrelay.name" -}}
+{{ (contains "kvrelay" .Release.Name) | ternary .Release.Name (printf "%s-kvrelay" .Release.Name) | trunc 54 | trimSuffix "-" }}
+{{- end }}
+
+{{- define "kvrelay.labels" -}}
+app.kubernetes.io/name: kvrelay
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{/* The templates below take the chart's context with "kind" added: proxy, prefill or decode. */}}
+
+{{- define "kvrelay.selector" -}}
+{{ include "kvrelay.labels" . }}
+app.kubernetes.io/component: {{ .kind }}
+{{- end }}
+
+{{- define "kvrelay.annotations" -}}
+prometheus.io/scrape: "true"
+prometheus.io/port: {{ eq .kind "proxy" | ternary "8000" "8100" | quote }}
+# Pods read the Secret only as they start, so a change to it must replace them.
+checksum/secret: {{ toJson .Values.secret | sha256sum | quote }}
+{{- end }}
+
+{{- define "kvrelay.pod" -}}
+{{- $own := index .Values .kind -}}
+# A Service named kvrelay would otherwise set KVRELAY_PORT.
+enableServiceLinks: false
+automountServiceAccountToken: false
+imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+nodeSelector: {{ toJson $own.nodeSelector }}
+tolerations: {{ toJson $own.tolerations }}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: { type: RuntimeDefault }
+topologySpreadConstraints:
+  - maxSkew: 1
+    topologyKey: kubernetes.io/hostname
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels: {{- include "kvrelay.selector" . | nindent 8 }}
+{{- end }}
+
+{{- define "kvrelay.models" -}}
+{{- if .Values.claims.models -}}
+{ name: models, persistentVolumeClaim: { claimName: {{ .Values.claims.models | quote }} } }
+{{- else -}}
+{ name: models, emptyDir: {} }
+{{- end }}
+{{- end }}
+
+{{/* Ends with the list `env`, which the caller may add to. "defaults" are options that values may replace. */}}
+{{- define "kvrelay.container" -}}
+name: {{ .kind }}
+image: "{{ required "image.repository is required: push the image, and name it here" .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+args: [{{ .kind }}]
+ports:
+  - { name: http, containerPort: {{ eq .kind "proxy" | ternary 8000 8100 }} }
+securityContext:
+  allowPrivilegeEscalation: false
+  capabilities:
+    drop: [ALL]
+    {{- if and .Values.rdma.resource (ne .kind "proxy") }}
+    add: [IPC_LOCK]
+    {{- end }}
+envFrom:
+  - secretRef: { name: {{ .Values.secret.existing | default (include "kvrelay.name" .) | quote }} }
+env:
+  {{- $options := dict "model" .Values.model }}
+  {{- range $layer := list .defaults .Values.options (index .Values .kind).options }}
+  {{- range $name, $value := $layer }}
+  {{- $_ := set $options ($name | replace "-" "_") $value }}
+  {{- end }}
+  {{- end }}
+  {{- range $name, $value := $options }}
+  - name: KVRELAY_{{ upper $name }}
+    {{- /* toJson keeps a large number out of exponent form. */}}
+    value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}
+  {{- end }}
+{{- end }}

@@ -1,0 +1,98 @@
+{{- $name := include "kvrelay.name" . }}
+{{- $defaults := dict "proxy" (printf "http://%s-proxies:8000" $name) }}
+{{- if .Values.rdma.resource }}
+{{- $_ := set $defaults "require_rdma" .Values.rdma.required }}
+{{- else }}
+{{- $_ := set $defaults "nixl_devices" "eth0" }}
+{{- end }}
+{{- if .Values.claims.kv }}
+{{- $_ := set $defaults "disk_cache" "/data/kv" }}
+{{- end }}
+
+{{- range $kind := list "prefill" "decode" }}
+{{- $pool := index $.Values $kind }}
+{{- $context := dict "Values" $.Values "Release" $.Release "Chart" $.Chart "kind" $kind "defaults" $defaults }}
+{{- $limits := deepCopy ($pool.resources.limits | default dict) }}
+{{- if $pool.gpus }}
+{{- $_ := set $limits $.Values.gpuResource $pool.gpus }}
+{{- end }}
+{{- if $.Values.rdma.resource }}
+{{- $_ := set $limits $.Values.rdma.resource 1 }}
+{{- end }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}-{{ $kind }}
+  labels: {{- include "kvrelay.selector" $context | nindent 4 }}
+spec:
+  {{- if not $pool.autoscaling.enabled }}
+  replicas: {{ $pool.replicas }}
+  {{- end }}
+  selector:
+    matchLabels: {{- include "kvrelay.selector" $context | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "kvrelay.selector" $context | nindent 8 }}
+      annotations:
+        {{- include "kvrelay.annotations" $context | nindent 8 }}
+        {{- with $.Values.rdma.annotations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+    spec:
+      {{- include "kvrelay.pod" $context | nindent 6 }}
+      terminationGracePeriodSeconds: {{ $.Values.nodeDrainSeconds }}
+      volumes:
+        - {{ include "kvrelay.models" $ }}
+        - { name: shm, emptyDir: { medium: Memory, sizeLimit: {{ $.Values.sharedMemory }} } }
+        {{- with $.Values.claims.kv }}
+        - { name: kv, persistentVolumeClaim: { claimName: {{ quote . }} } }
+        {{- end }}
+      containers:
+        - {{- include "kvrelay.container" $context | nindent 10 }}
+            - name: KVRELAY_NODE_ID
+              valueFrom: { fieldRef: { fieldPath: metadata.name } }
+          resources:
+            requests: {{ toJson ($pool.resources.requests | default dict) }}
+            limits: {{ toJson $limits }}
+          volumeMounts:
+            - { name: models, mountPath: /data/models }
+            - { name: shm, mountPath: /dev/shm }
+            {{- if $.Values.claims.kv }}
+            - { name: kv, mountPath: /data/kv }
+            {{- end }}
+          startupProbe:
+            httpGet: { path: /health, port: http }
+            periodSeconds: 2
+            failureThreshold: {{ div $.Values.nodeStartSeconds 2 }}
+          readinessProbe:
+            httpGet: { path: /health, port: http }
+            timeoutSeconds: 5
+          # Red means that work waits and nothing progresses; a long prompt keeps it green.
+          livenessProbe:
+            httpGet: { path: /health, port: http }
+            timeoutSeconds: 5
+            failureThreshold: 6
+{{- if $pool.autoscaling.enabled }}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: {{ $name }}-{{ $kind }}
+  labels: {{- include "kvrelay.selector" $context | nindent 4 }}
+spec:
+  scaleTargetRef: { apiVersion: apps/v1, kind: Deployment, name: {{ $name }}-{{ $kind }} }
+  minReplicas: {{ $pool.autoscaling.minReplicas }}
+  maxReplicas: {{ $pool.autoscaling.maxReplicas }}
+  metrics:
+    - type: Pods
+      pods:
+        metric: { name: {{ $pool.autoscaling.metric }} }
+        target: { type: AverageValue, averageValue: {{ quote $pool.autoscaling.target }} }
+  behavior:
+    # A node that leaves takes its prefix cache with it.
+    scaleDown:
+      policies:
+        - { type: Pods, value: 1, periodSeconds: 120 }
+{{- end }}
+{{- end }}

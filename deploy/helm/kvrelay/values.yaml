@@ -1,0 +1,100 @@
+model: HuggingFaceTB/SmolLM2-360M-Instruct
+
+image:
+  # Required: where you pushed the image built from the Dockerfile.
+  repository: ""
+  tag: "" # the chart's appVersion
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Options for every service, named as on the command line, such as `max-model-len: 4096`.
+# The proxy and each pool have `options` of their own, which take precedence.
+options: {}
+
+secret:
+  # A Secret of yours, in place of the chart's. Its keys become environment variables, and must
+  # include KVRELAY_CLUSTER_SECRET. Use one with tools that only render the chart, such as Argo CD.
+  existing: ""
+  # Empty: made at the first install, and kept by upgrades.
+  clusterSecret: ""
+  apiKey: ""
+  hfToken: ""
+  # The remote tier's URL, which may hold a password.
+  remoteCache: ""
+
+# Names of PersistentVolumeClaims that all pods can mount at once. Without `models`, each pod
+# downloads the model for itself; without `kv` there is no disk tier.
+claims:
+  models: ""
+  kv: ""
+
+proxy:
+  replicas: 2
+  options: {}
+  # How long running requests get to finish when a proxy is stopped.
+  drainSeconds: 300
+  resources:
+    requests: { cpu: "1", memory: 512Mi }
+    limits: { memory: 1Gi }
+  service: { type: ClusterIP, port: 8000 }
+  maxUnavailable: 1
+  nodeSelector: {}
+  tolerations: []
+
+prefill:
+  replicas: 1
+  options: {}
+  # A node sizes its threads and its cache to these limits.
+  resources:
+    limits: { cpu: "4", memory: 8Gi }
+  gpus: 0
+  maxUnavailable: 1
+  nodeSelector: {}
+  tolerations: []
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 8
+    # Prompt tokens that wait to be computed, per node.
+    metric: kvrelay_queued_tokens
+    target: "4096"
+
+decode:
+  replicas: 1
+  options: {}
+  resources:
+    limits: { cpu: "4", memory: 8Gi }
+  gpus: 0
+  maxUnavailable: 1
+  nodeSelector: {}
+  tolerations: []
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 8
+    # Requests being answered, per node.
+    metric: kvrelay_running_requests
+    target: "32"
+
+gpuResource: nvidia.com/gpu
+sharedMemory: 1Gi
+# How long a node may take to download and load the model, and to hand its streams over.
+nodeStartSeconds: 1800
+nodeDrainSeconds: 120
+
+rdma:
+  # The resource that your device plugin offers, such as rdma/hca. Empty: KV moves over TCP.
+  resource: ""
+  # For the nodes' pods, such as k8s.v1.cni.cncf.io/networks.
+  annotations: {}
+  # Refuse a fall-back to TCP.
+  required: true
+
+networkPolicy:
+  enabled: true
+  # NetworkPolicy peers that may call the proxy. Empty: anyone.
+  clients: []
+  # Peers that may scrape /metrics, on the proxies and the nodes.
+  scrapers:
+    - namespaceSelector:
+        matchLabels: { kubernetes.io/metadata.name: monitoring }

@@ -1,0 +1,147 @@
+# docker compose up [--scale prefill=2 --scale decode=3]. The settings are in .env.example.
+name: kvrelay
+
+x-environment: &environment
+  KVRELAY_MODEL: ${KVRELAY_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
+  KVRELAY_HOST: 0.0.0.0
+  # The first service to start makes the secret, unless KVRELAY_CLUSTER_SECRET gives one.
+  KVRELAY_CLUSTER_SECRET_FILE: /data/run/cluster.secret
+
+x-service: &service
+  build:
+    context: .
+    args:
+      TORCH_INDEX_URL: ${TORCH_INDEX_URL:-}
+  env_file:
+    - path: .env
+      required: false
+  init: true
+  restart: unless-stopped
+  cap_drop: [ALL]
+  security_opt: [no-new-privileges:true]
+  healthcheck:
+    test:
+      - CMD
+      - python
+      - -c
+      - >-
+        import http.client, os, sys;
+        link = http.client.HTTPConnection('127.0.0.1', int(os.environ['KVRELAY_PORT']));
+        link.request('GET', '/health');
+        sys.exit(link.getresponse().status != 200)
+    interval: 10s
+    timeout: 5s
+    start_period: 15m # the first start downloads the model
+
+x-node: &node
+  <<: *service
+  environment:
+    <<: *environment
+    KVRELAY_PORT: 8100
+    KVRELAY_PROXY: http://proxy:8000
+    KVRELAY_NIXL_DEVICES: ${KVRELAY_NIXL_DEVICES:-eth0}
+    KVRELAY_DISK_CACHE: ${KVRELAY_DISK_CACHE-/data/kv}
+    KVRELAY_REMOTE_CACHE: ${KVRELAY_REMOTE_CACHE-valkey://valkey:6379}
+  volumes:
+    - models:/data/models
+    - kv:/data/kv
+    - run:/data/run
+  depends_on: [valkey]
+  # A node sizes its threads and its cache to these two limits.
+  cpus: ${NODE_CPUS:-2}
+  mem_limit: ${NODE_MEMORY:-4g}
+  # UCX keeps its queues in shared memory, and RDMA locks what NIXL registers.
+  shm_size: 1g
+  ulimits:
+    memlock: -1
+  stop_grace_period: 1m
+
+services:
+  proxy:
+    <<: *service
+    command: [proxy]
+    environment:
+      <<: *environment
+      KVRELAY_PORT: 8000
+    ports:
+      - ${PUBLISH:-127.0.0.1:8000}:8000
+    volumes:
+      - models:/data/models
+      - run:/data/run
+    # Services stop in the reverse order, so the proxy drains while the nodes still answer.
+    depends_on: [prefill, decode]
+    ulimits:
+      nofile: 65536
+    stop_grace_period: 310s
+
+  prefill:
+    <<: *node
+    command: [prefill]
+
+  decode:
+    <<: *node
+    command: [decode]
+
+  valkey:
+    image: valkey/valkey:8-alpine
+    command:
+      - valkey-server
+      - --maxmemory
+      - ${VALKEY_MEMORY:-1gb}
+      - --maxmemory-policy
+      - allkeys-lru
+      - --save
+      - ""
+      - --protected-mode
+      - "no" # its port is not published
+    restart: unless-stopped
+    healthcheck:
+      test: [CMD, valkey-cli, ping]
+      interval: 10s
+
+  # Prometheus publishes no port. Grafana shows its data, on this machine only.
+  prometheus:
+    profiles: [monitoring]
+    image: prom/prometheus:v3.5.0
+    volumes:
+      - ./deploy/monitoring:/etc/prometheus:ro
+      - prometheus:/prometheus
+    restart: unless-stopped
+
+  grafana:
+    profiles: [monitoring]
+    image: grafana/grafana:12.1.0
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_USERS_VIEWERS_CAN_EDIT: "true"
+    volumes:
+      - ./deploy/monitoring/grafana:/etc/grafana/provisioning:ro
+    ports:
+      - 127.0.0.1:3000:3000
+    depends_on: [prometheus]
+    restart: unless-stopped
+
+  bench:
+    profiles: [bench]
+    build:
+      context: .
+      args:
+        TORCH_INDEX_URL: ${TORCH_INDEX_URL:-}
+        EXTRAS: bench
+    command: [bench, --base-url, "http://proxy:8000"]
+    env_file:
+      - path: .env
+        required: false
+    volumes:
+      - models:/data/models
+    depends_on:
+      proxy:
+        condition: service_healthy
+
+volumes:
+  models:
+  kv:
+  run:
+  prometheus:
