@@ -1,0 +1,105 @@
+"""The cluster as the OpenAI layer's `Backend`: the dispatcher, with a clock and an event loop."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from time import monotonic
+
+from api.errors import ApiError, Failure
+from api.jobs import Job, Served, Token
+from api.wire import Beat
+from proxy.dispatcher import TICK_SECONDS, Dispatcher
+from proxy.prefixes import Mark, marks_of
+from proxy.ticket import Ticket
+
+INLINE_HASH_TOKENS = 16384
+"""Up to here, hashing a prompt is quicker than handing it to a thread."""
+
+SHUTTING_DOWN = Failure(503, "The proxy is shutting down.", "shutting_down", retry_after=1)
+
+
+class Stream:
+    def __init__(self, dispatcher: Dispatcher, job: Job, marks: list[Mark]) -> None:
+        self._dispatcher = dispatcher
+        self._waiter: asyncio.Future[None] | None = None
+        self.ticket = Ticket(job, marks, monotonic(), self._wake)
+
+    @property
+    def served(self) -> Served:
+        assert self.ticket.served is not None, "a node sends `served` before any token"
+        return self.ticket.served
+
+    async def __aiter__(self) -> AsyncIterator[list[Token]]:
+        ticket = self.ticket
+        while True:
+            if ticket.unread:
+                yield ticket.read()
+            elif ticket.failure:
+                raise ApiError(ticket.failure)
+            elif ticket.ended:
+                return
+            else:
+                await self.news()
+
+    def stop(self, choice: int) -> None:
+        self._dispatcher.stop(self.ticket, choice, monotonic())
+
+    def close(self) -> None:
+        self._dispatcher.release(self.ticket, monotonic())
+
+    def news(self) -> asyncio.Future[None]:
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+class ClusterBackend:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.dispatcher = dispatcher
+        self.draining = False
+
+    @property
+    def max_model_len(self) -> int | None:
+        return self.dispatcher.fleet.max_model_len
+
+    async def start(self, job: Job) -> Stream:
+        if len(job.prompt) <= INLINE_HASH_TOKENS:
+            marks = marks_of(job.prompt, job.cache_salt)
+        else:
+            marks = await asyncio.to_thread(marks_of, job.prompt, job.cache_salt)
+        if self.draining:
+            raise ApiError(SHUTTING_DOWN)
+        stream = Stream(self.dispatcher, job, marks)
+        ticket = stream.ticket
+        try:
+            self.dispatcher.admit(ticket, ticket.arrived)
+            # With no node at all the response is held back, so that it can still be a 503.
+            while not (self.dispatcher.fleet.ready or ticket.attempts or ticket.ended):
+                await stream.news()
+            if ticket.failure and not ticket.attempts:
+                raise ApiError(ticket.failure)
+        except BaseException:
+            stream.close()
+            raise
+        return stream
+
+    async def keep_time(self) -> None:
+        """Drive the dispatcher's time-outs and the heartbeats, until cancelled."""
+        while True:
+            for _ in range(2):
+                await asyncio.sleep(TICK_SECONDS)
+                self.dispatcher.tick(monotonic())
+            for member in self.dispatcher.fleet.members.values():
+                member.link.send(Beat())
+
+    async def drain(self, timeout_seconds: float) -> None:
+        """Refuse new requests, and wait for the others. What is left by then gets an error."""
+        self.draining = True
+        deadline = monotonic() + timeout_seconds
+        while not all(ticket.ended for ticket in self.dispatcher.tickets):
+            if monotonic() >= deadline:
+                self.dispatcher.fail_all(SHUTTING_DOWN)
+            else:
+                await asyncio.sleep(0.05)

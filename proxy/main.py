@@ -1,0 +1,71 @@
+"""The proxy's process."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+
+import uvloop
+from api.app import create_app
+
+from api.model_files import ModelFiles
+from api.server import Server
+from proxy.backend import ClusterBackend
+from proxy.dispatcher import Dispatcher
+from proxy.routes import cluster_routes
+from proxy.settings import ProxySettings
+
+logger = logging.getLogger(__name__)
+
+LAST_WRITE_SECONDS = 5.0
+"""For clients to read the end of answers that are complete."""
+
+
+class Proxy:
+    def __init__(self, settings: ProxySettings, files: ModelFiles, listener: socket.socket) -> None:
+        self._settings = settings
+        self._draining = asyncio.Event()
+        self.backend = ClusterBackend(Dispatcher(settings, files.digest))
+        app = create_app(settings, files, self.backend)
+        app.include_router(cluster_routes(settings, self.backend))
+        self._server = Server(app, listener, stall_seconds=settings.slow_client_timeout)
+
+    async def serve(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            chores = [group.create_task(self.backend.keep_time()), group.create_task(self._drain())]
+            await self._server.serve()
+            for chore in chores:
+                chore.cancel()
+
+    def drain(self) -> None:
+        """End once the running requests have."""
+        self._draining.set()
+
+    def stop(self) -> None:
+        """End at once."""
+        self._server.stop(0)
+
+    async def _drain(self) -> None:
+        await self._draining.wait()
+        logger.info("Draining: new requests are refused")
+        # Stopping the server closes the nodes' links, so the streams must end first.
+        await self.backend.drain(self._settings.drain_timeout)
+        self._server.stop(LAST_WRITE_SECONDS)
+
+
+def run(settings: ProxySettings, listener: socket.socket) -> int:
+    files = ModelFiles.load(settings)
+
+    async def main() -> None:
+        proxy = Proxy(settings, files, listener)
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, proxy.drain)
+        loop.add_signal_handler(signal.SIGINT, proxy.stop)
+        # A full collection stalls every stream, so it skips what start-up made, and runs rarely.
+        gc.freeze()
+        gc.set_threshold(20_000)
+        await proxy.serve()
+
+    uvloop.run(main())
+    return 0

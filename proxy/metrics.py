@@ -1,0 +1,68 @@
+"""The proxy's Prometheus metrics. No label holds a node's id or a client's text."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from api.jobs import Served
+
+WAITS = (0.001, 0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+GAPS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
+OUTCOMES = ("ok", "cancelled", "rejected", "unavailable", "slow_client", "error")
+CAUSES = ("link_closed", "silent", "unhealthy", "node_error", "drain")
+SOURCES = ("local", "pushed", "pulled", "offloaded", "computed")
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(namespace="kvrelay", registry=self.registry)
+        self.requests = self._counters("requests", "Requests that ended.", "outcome", OUTCOMES)
+        self.failovers = self._counters("failovers", "Streams that were moved.", "cause", CAUSES)
+        self.prompt_tokens = self._counters(
+            "prompt_tokens", "Where decode nodes got each prompt token's KV.", "source", SOURCES
+        )
+        self.routes = self._counters(
+            "routes", "Routing decisions.", "kind", ("disaggregated", "colocated")
+        )
+        self.cached_tokens = self._counter("cached_tokens", "Prompt tokens that no node computed.")
+        self.output_tokens = self._counter("output_tokens", "Tokens received for clients.")
+        self.store_fallbacks = self._counter(
+            "store_fallbacks", "Hand-offs through a shared tier that were recomputed instead."
+        )
+        self.refused_joins = self._counter("refused_joins", "Nodes that were turned away.")
+        self.queue = self._histogram("queue", "Waiting in the proxy and on the node.", WAITS)
+        self.prefill = self._histogram("prefill", "Computing the prompt.", WAITS)
+        self.transfer = self._histogram("transfer", "Waiting for KV once it was computed.", WAITS)
+        self.first_token = self._histogram("first_token", "Admission to first token.", WAITS)
+        self.token_gap = self._histogram("token_gap", "Between a stream's steps.", GAPS)
+        self.duration = self._histogram("request", "Admission to last token.", WAITS)
+        self.active = self._gauge("active_requests", "Requests admitted and not yet ended.")
+        self.queued = self._gauge("queued_requests", "Requests that wait in the proxy.")
+        self.queued_tokens = self._gauge("queued_tokens", "Prompt tokens that wait in the proxy.")
+        self.nodes = self._gauge("nodes", "Nodes in the fleet.", "role", "state")
+
+    def count_prompt(self, served: Served) -> None:
+        account = served.account
+        for source, counter in self.prompt_tokens.items():
+            if tokens := getattr(account.prompt_tokens, source):
+                counter.inc(tokens)
+        self.cached_tokens.inc(served.cached_tokens)
+        self.queue.observe(account.seconds.queue)
+        self.prefill.observe(account.seconds.prefill)
+        if account.transport:
+            self.transfer.observe(account.seconds.transfer)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"kvrelay_{name}", meaning, labels, registry=self.registry)
+
+    def _counters(
+        self, name: str, meaning: str, label: str, values: tuple[str, ...]
+    ) -> dict[str, Counter]:
+        counter = self._counter(name, meaning, label)
+        return {value: counter.labels(value) for value in values}
+
+    def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
+        name = f"kvrelay_{name}_seconds"
+        return Histogram(name, meaning, buckets=buckets, registry=self.registry)
+
+    def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
+        return Gauge(f"kvrelay_{name}", meaning, labels, registry=self.registry)

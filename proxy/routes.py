@@ -1,0 +1,160 @@
+"""The proxy's routes beside OpenAI's: health, metrics, the fleet, and changes to it."""
+
+import asyncio
+from collections import Counter
+from time import monotonic
+from typing import Any, get_args
+
+import msgspec
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from api.auth import require_api_key_or_cluster_secret, require_cluster_secret
+from api.errors import ApiError, Failure, bad_request
+from api.wire import LINK_PATH, NodeStatus, Role, Switch
+from proxy.backend import ClusterBackend
+from proxy.fleet import Fleet
+from proxy.link import NodeLinks
+from proxy.member import Member, State
+from proxy.settings import ProxySettings
+
+MAX_CONTROL_BYTES = 4096
+
+
+class _RoleChange(msgspec.Struct):
+    role: Role
+
+
+def cluster_routes(settings: ProxySettings, backend: ClusterBackend) -> APIRouter:
+    routes = APIRouter(tags=["cluster"])
+    dispatcher = backend.dispatcher
+    fleet, metrics = dispatcher.fleet, dispatcher.metrics
+    readers = [Depends(require_api_key_or_cluster_secret(settings))] if settings.api_key else []
+    # Where there is no secret, the API key must not leave the control routes open.
+    guard = require_cluster_secret if settings.cluster_secret else require_api_key_or_cluster_secret
+    operators = [Depends(guard(settings))]
+    routes.add_api_websocket_route(LINK_PATH, NodeLinks(settings, dispatcher).serve)
+
+    @routes.get("/health", responses={503: {"description": "No request can be served."}})
+    async def health() -> JSONResponse:
+        """200 once requests can be served."""
+        if backend.draining:
+            status, reason = "draining", "the proxy is shutting down"
+        elif fleet.awaited:
+            status, reason = "starting", f"waiting for {', '.join(fleet.awaited)}"
+        elif not fleet.ready:
+            status, reason = "unavailable", "no node is ready"
+        else:
+            return JSONResponse({"status": "ok"})
+        return JSONResponse({"status": status, "reason": reason}, 503)
+
+    @routes.get("/metrics", response_class=Response)
+    async def prometheus() -> Response:
+        """The proxy's metrics, in Prometheus's format."""
+        counts = Counter((node["role"], node["state"]) for node in _nodes(fleet))
+        for role in get_args(Role):
+            for state in get_args(State):
+                metrics.nodes.labels(role, state).set(counts[role, state])
+        metrics.active.set(sum(not ticket.ended for ticket in dispatcher.tickets))
+        metrics.queued.set(len(dispatcher.line))
+        metrics.queued_tokens.set(dispatcher.line.tokens)
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @routes.get("/cluster", dependencies=readers)
+    async def cluster() -> JSONResponse:
+        """Every node, with figures that are under a second old."""
+        return JSONResponse(
+            {
+                "model": settings.model,
+                "transfer": settings.transfer,
+                "disaggregate": settings.disaggregate,
+                "routing_policy": settings.routing_policy,
+                "queued_requests": len(dispatcher.line),
+                "nodes": _nodes(fleet),
+            }
+        )
+
+    @routes.post("/cluster/nodes/{node_id}/drain", dependencies=operators, status_code=202)
+    async def drain(node_id: str) -> JSONResponse:
+        """Move a node's streams away. It ends when it has none left."""
+        member = _linked(fleet, node_id)
+        dispatcher.drain(member, monotonic())
+        return JSONResponse(_describe(fleet, member), 202)
+
+    @routes.post("/cluster/nodes/{node_id}/role", dependencies=operators)
+    async def switch(node_id: str, request: Request) -> JSONResponse:
+        """Give a node the role in `{"role": "prefill" | "decode"}`, and wait until it has it."""
+        role = await _requested_role(request)
+        member = _linked(fleet, node_id)
+        member.link.send(Switch(role))
+        deadline = monotonic() + settings.peer_timeout
+        while member.status.role != role:
+            if monotonic() > deadline:
+                message = f"{member.id} has not confirmed its new role."
+                raise ApiError(Failure(504, message, "node_silent"))
+            await asyncio.sleep(0.02)
+        return JSONResponse(_describe(fleet, member))
+
+    return routes
+
+
+async def _requested_role(request: Request) -> Role:
+    body = b""
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_CONTROL_BYTES:
+            raise ApiError(Failure(413, f"The body is over {MAX_CONTROL_BYTES} bytes."))
+    try:
+        return msgspec.json.decode(body, type=_RoleChange).role
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        message = f'The body must be {{"role": "prefill"}} or {{"role": "decode"}}: {error}'
+        raise bad_request(message, "role") from error
+
+
+def _linked(fleet: Fleet, node_id: str) -> Member:
+    member = fleet.members.get(node_id)
+    if member is None:
+        raise ApiError(Failure(404, f"No node named {node_id!r} has joined.", "node_not_found"))
+    if not member.linked:
+        raise ApiError(Failure(409, f"{node_id} is down: its link closed.", "node_down"))
+    return member
+
+
+def _nodes(fleet: Fleet) -> list[dict[str, Any]]:
+    nodes = [_describe(fleet, member) for member in fleet.members.values()]
+    for name in fleet.awaited:
+        if name not in fleet.members:
+            # Until it joins, only its name says what it will be.
+            role: Role = "prefill" if name.startswith("prefill") else "decode"
+            entry = {"id": name, "url": None, "pid": None, "state": "starting"}
+            nodes.append(entry | _figures(NodeStatus(role=role)))
+    return sorted(nodes, key=lambda node: (node["role"] == "decode", node["id"]))
+
+
+def _describe(fleet: Fleet, member: Member) -> dict[str, Any]:
+    info, trouble = member.info, fleet.trouble(member)
+    # The last figures of a node that no longer reports would look current.
+    reporting = trouble is None or trouble == member.status.unhealthy
+    return {
+        "id": member.id,
+        "url": info.url,
+        "pid": info.pid,
+        "state": member.state,
+        "reason": trouble,
+        **_figures(member.status if reporting else NodeStatus(role=member.status.role)),
+        "kv_blocks": info.kv_blocks,
+        "block_size": member.block_size,
+        "max_model_len": info.max_model_len,
+        "max_num_seqs": info.max_num_seqs,
+        "kernels": info.kernels,
+        "tensor_parallel_size": info.tensor_parallel_size,
+        "tiers": info.tiers,
+        "incarnation": info.incarnation,
+    }
+
+
+def _figures(status: NodeStatus) -> dict[str, Any]:
+    figures = msgspec.structs.asdict(status)
+    del figures["draining"], figures["unhealthy"]
+    return figures
