@@ -1,0 +1,141 @@
+import random
+
+import pytest
+
+from api import wire
+from proxy.prefixes import extended, marks_of
+from proxy.routing import POLICIES
+from tests.support.dispatch import Rig
+
+SPEED = {"prefill_rate": 700.0, "step_seconds": 0.025, "transfer_rate": 1e5}
+
+
+def fleet(*names, **settings):
+    rig = Rig(**settings)
+    for name in names:
+        rig.join(name, SPEED)
+    return rig
+
+
+def text(seed, length):
+    return random.Random(seed).choices(range(50_000), k=length)
+
+
+def nodes_of(ticket):
+    return ticket.attempt.prefill and ticket.attempt.prefill.id, ticket.attempt.decode.id
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_burst_is_spread_evenly(policy):
+    rig = fleet("p0", "p1", "d0", "d1", routing_policy=policy)
+    chosen = [name for seed in range(20) for name in nodes_of(rig.ask(text(seed, 200)))]
+    assert [chosen.count(name) for name in rig.nodes] == [10] * 4
+
+
+@pytest.mark.parametrize("size", [2, 100])
+def test_a_chat_returns_to_the_nodes_that_hold_it(size):
+    rig = fleet(*(f"{role}{number}" for role in "pd" for number in range(size)))
+    chats, homes = [text(seed, 300) for seed in range(5)], {}
+    for turn in range(4):
+        for number, chat in enumerate(chats):
+            ticket = rig.ask(chat)
+            assert nodes_of(ticket) == homes.setdefault(number, nodes_of(ticket))
+            rig.finish(ticket, reply := text(turn, 50))
+            chat += reply + text(100 + number, 30)
+    assert len(set(homes.values())) > 1
+
+
+def test_a_cached_prefix_is_worth_a_short_queue_but_not_a_long_one():
+    rig = fleet("p0", "p1", "d0")
+    rig.finish(rig.ask(text(0, 1000)))
+    rig.nodes["p0"].report(queued_tokens=500)
+    assert nodes_of(rig.ask(text(0, 1000)))[0] == "p0"
+    rig.nodes["p0"].report(queued_tokens=5000)
+    assert nodes_of(rig.ask(text(0, 1000)))[0] == "p1"
+
+
+def test_a_faster_node_gets_more_of_the_prompts():
+    rig = fleet("p0", "d0")
+    rig.join("p1", SPEED | {"prefill_rate": 7000.0})
+    chosen = [nodes_of(rig.ask(text(seed, 500)))[0] for seed in range(44)]
+    assert 2 <= chosen.count("p0") <= 5
+
+
+@pytest.mark.parametrize("load", [{"kv_blocks_free": 0}, {"running": 5}])
+def test_a_node_without_blocks_or_busy_for_another_proxy_is_avoided(load):
+    rig = fleet("d0", "d1")
+    rig.nodes["d0"].report(**load)
+    for seed in range(3):
+        ticket = rig.ask(text(seed, 100))
+        assert nodes_of(ticket)[1] == "d1"
+        rig.finish(ticket)
+
+
+def test_a_request_goes_only_where_its_length_fits():
+    rig = Rig()
+    rig.join("d0", max_model_len=128), rig.join("d1", max_model_len=4096)
+    assert {nodes_of(rig.ask(text(seed, 200)))[1] for seed in range(3)} == {"d1"}
+
+
+def test_always_hands_off_whatever_can_be():
+    rig = fleet("p0", "d0", transfer="pull")
+    assert nodes_of(rig.ask([1]))[0] is None
+    assert nodes_of(rig.ask(prompt_logprobs=0))[0] is None
+    rig.nodes["p0"].report(queued_tokens=10**6)
+    rig.ask([1, 2])
+    assert rig.nodes["d0"].sent[-1].handoff == wire.FromPeer("p0", "http://p0.invalid", "pull")
+
+
+@pytest.mark.parametrize(
+    ("length", "streams", "cached", "prefill_queue", "transfer_rate", "handed_off"),
+    [
+        pytest.param(2000, 8, False, 0, 1e5, True, id="long, beside streams"),
+        pytest.param(20, 8, False, 0, 1e5, False, id="short"),
+        pytest.param(2000, 8, True, 0, 1e5, False, id="cached"),
+        pytest.param(2000, 0, False, 0, 1e5, False, id="nobody to disturb"),
+        pytest.param(2000, 1, False, 50_000, 1e5, False, id="prefill node swamped"),
+        pytest.param(2000, 1, False, 0, 100, False, id="slow link"),
+    ],
+)
+def test_auto_weighs_the_costs(length, streams, cached, prefill_queue, transfer_rate, handed_off):
+    rig = Rig(disaggregate="auto")
+    decode = rig.join("d0", SPEED | {"transfer_rate": transfer_rate})
+    if cached:
+        rig.finish(rig.ask(text(0, length)))
+    rig.join("p0", SPEED | {"queued_tokens": prefill_queue, "transfer_rate": None})
+    decode.report(running=streams)
+    assert bool(nodes_of(rig.ask(text(0, length)))[0]) == handed_off
+
+
+@pytest.mark.parametrize("shared", [15, 16, 1000, 5000, 150_000])
+def test_a_shared_prefix_is_found_to_within_a_few_percent(shared):
+    rig = fleet("d0")
+    rig.ask(text(0, shared) + text(1, 500))
+    prefixes, prompt = rig.dispatcher.router.prefixes, text(0, shared) + text(2, 500)
+    held = prefixes.held(marks_of(prompt, None)).get(rig.nodes["d0"].member, 0)
+    assert shared - max(15, shared / 32) <= held <= shared
+    assert not prefixes.held(marks_of(prompt, "salt"))
+
+
+def test_marks_can_be_extended_by_an_answer():
+    prompt, output = text(0, 2999), text(1, 700)
+    assert extended(marks_of(prompt, "s"), prompt, output, "s") == marks_of(prompt + output, "s")
+
+
+def test_the_picture_is_bounded_and_forgets_a_dead_node():
+    rig = fleet("p0", "d0", "d1", prefix_entries=300)
+    prefixes = rig.dispatcher.router.prefixes
+    for seed in range(50):
+        rig.finish(rig.ask(text(seed, 500)))
+        assert 0 < len(prefixes) <= 300
+    for node in rig.nodes.values():
+        node.die()
+    assert len(prefixes) == 0
+
+
+def test_a_node_is_not_thought_to_hold_more_than_its_cache():
+    rig = Rig()
+    member = rig.join("d0", kv_blocks=30).member
+    rig.finish(rig.ask(text(0, 320)))
+    rig.finish(rig.ask(text(1, 320)))
+    assert rig.dispatcher.router.prefixes.held(marks_of(text(0, 320), None)) == {member: 160}
