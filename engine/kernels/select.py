@@ -6,26 +6,53 @@ import torch
 
 from engine.errors import StartupError
 from engine.kernels.interface import Kernels
+from engine.kernels.library import VNNI_OF_SET, Library, cpu_has, is_built
+from engine.kernels.native import NativeKernels
 from engine.kernels.reference import TorchKernels
 
 logger = logging.getLogger(__name__)
 
+REBUILD = "Install a C++ compiler, then reinstall kvrelay."
+
 
 def available_kernels() -> list[str]:
     """The sets that this machine runs, best first. The last is always "torch"."""
-    return ["torch"]
+    return [*filter(is_built, _supported()), "torch"]
 
 
-def select_kernels(name: str, threads: int) -> Kernels:
-    """The named set, or the best one for "auto", computing on `threads` threads."""
+def resolve_kernels(name: str) -> str:
+    """The set that a name or "auto" stands for here."""
     available = available_kernels()
     if name == "auto":
         name = available[0]
         if name == "torch":
-            logger.warning("The native kernels were not built; computing with torch, slowly.")
-    if name not in available:
-        raise StartupError(
-            f"The {name} kernels cannot run here. Choose --kernels from: {', '.join(available)}."
-        )
-    torch.set_num_threads(threads)
-    return TorchKernels()
+            logger.warning(
+                "The native kernels were not built. Falling back to torch, which is slow and "
+                "whose tokens may depend on the batch. %s",
+                REBUILD,
+            )
+        elif name != (best := _supported()[0]):
+            logger.warning("The faster %s kernels were not built; using %s.", best, name)
+    if name in available:
+        return name
+    if name not in VNNI_OF_SET:
+        cause = f"There are no kernels named {name!r}."
+    elif name in _supported() or not is_built("portable"):
+        cause = f"The {name} kernels were not built. {REBUILD}"
+    else:
+        cause = f"This processor cannot run the {name} kernels."
+    raise StartupError(f"{cause} --kernels can be: auto, {', '.join(available)}.")
+
+
+def select_kernels(name: str, threads: int) -> Kernels:
+    """The named set, or the best one for "auto", computing on `threads` threads."""
+    name = resolve_kernels(name)
+    if name == "torch":
+        torch.set_num_threads(threads)
+        return TorchKernels()
+    torch.set_num_threads(1)  # or its threads would spin on the cores that ours need
+    return NativeKernels(Library(name, threads))
+
+
+def _supported() -> list[str]:
+    return list(filter(cpu_has, VNNI_OF_SET)) if is_built("portable") else []

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -31,6 +32,12 @@ class Step:
     """All block tables, end to end."""
     table_starts: NDArray[np.int64]
     """[rows, groups]: where each table begins in `tables`."""
+
+    @cached_property
+    def addresses(self) -> tuple[int, ...]:
+        """Of the four arrays, in order."""
+        arrays = self.tokens, self.rows, self.tables, self.table_starts
+        return tuple(array.ctypes.data for array in arrays)
 
     @classmethod
     def of(cls, rows: Sequence[Row], cache: Tensor) -> "Step":

@@ -1,0 +1,123 @@
+// How weights and activations are laid out for a matmul, and the loops that multiply them.
+//
+// Weights are Word [count][panels][words][PANEL]: a word holds 2 (bf16) or 4 (int8, plus 128)
+// consecutive inputs of one output. A gated panel is a vector of gates and a vector of ups.
+// A tile of activations is [chunks][ROWS][ROW_WORDS]: a chunk faces CHUNK words of weights.
+//
+// A lane is one output, summed over the inputs in order. No shape of tile can change that sum.
+#pragma once
+
+#include "simd.h"
+
+constexpr int PANEL = 2 * LANES;
+constexpr int CHUNK = 16;
+
+// A tile's way through some neighbouring panels, and through those that come after them.
+struct Stream {
+  const Word* weights;
+  i64 panel_words;
+  const char* ahead;
+  i64 ahead_step;
+
+  INLINE Words vector(int index) const {
+    return load<Words>(weights + index / 2 * panel_words + index % 2 * LANES);
+  }
+
+  template <int VECTORS>
+  INLINE void advance() {
+    UNROLL for (int panel = 0; panel < VECTORS / 2; panel++) {
+      prefetch(ahead + panel * panel_words * 4);
+      if (PANEL * 4 > CACHE_LINE) prefetch(ahead + panel * panel_words * 4 + CACHE_LINE);
+    }
+    ahead += ahead_step;
+    weights += PANEL;
+  }
+};
+
+struct Bf16Format {
+  static constexpr int VALUES = 2 * CHUNK, ROWS = ACCUMULATORS / 2;
+  static constexpr int ROW_WORDS = VALUES / OPERAND_VALUES;
+
+  static INLINE void pack(Word* to, const Floats* x) {
+    UNROLL for (int i = 0; i < ROW_WORDS / LANES; i++)
+      store(to + i * LANES, to_operands(x + i * OPERAND_VALUES));
+  }
+
+  template <int R, int V>
+  static INLINE void multiply(Floats (&sums)[R][V], const Word* x, Stream& stream) {
+    constexpr int STEPS = 2 / OPERAND_VALUES;
+    _Pragma("GCC unroll 2") for (int word = 0; word < CHUNK; word++) {
+      UNROLL for (int step = 0; step < STEPS; step++) {
+        Words w[V];
+        UNROLL for (int v = 0; v < V; v++) {
+          w[v] = stream.vector(v);
+          if (STEPS == 2) w[v] = Words(step ? widen_odd(w[v]) : widen_even(w[v]));
+        }
+        UNROLL for (int r = 0; r < R; r++) {
+          Words a = splat_word(x[r * ROW_WORDS + word * STEPS + step]);
+          UNROLL for (int v = 0; v < V; v++) sums[r][v] = dot(sums[r][v], w[v], a);
+        }
+        // Without this the compiler keeps the pairs in registers, and spills the sums instead.
+        if (STEPS == 2 && R * V == ACCUMULATORS) asm("" : "+r"(stream.weights));
+      }
+      stream.advance<V>();
+    }
+  }
+};
+
+// Each chunk of a token's activations has its own scale, which confines the harm of an outlier.
+// The integer sums are exact, so the result is the same with and without VNNI.
+template <bool VNNI>
+struct Int8Format {
+  static constexpr int VALUES = 4 * CHUNK, ROWS = LANES == 16 ? 6 : 4;
+  // The values (bytes, or else int16), then the scale, then what cancels the weights' 128.
+  static constexpr int SCALE = VNNI ? CHUNK : 2 * CHUNK, OFFSET = SCALE + 1, ROW_WORDS = SCALE + 2;
+
+  static INLINE void pack(Word* to, const Floats* x) {
+    using Value = std::conditional_t<VNNI, int8_t, int16_t>;
+    Floats top{}, sum{};
+    UNROLL for (int i = 0; i < VALUES / LANES; i++) top = max(top, max(x[i], -x[i]));
+    float scale = std::max(largest(top) / 127, 1e-30f), inverse = 1 / scale;
+    int32_t whole[VALUES];
+    UNROLL for (int i = 0; i < VALUES / LANES; i++) {
+      Floats rounded = fma(x[i], splat(inverse), splat(ROUNDER)) - ROUNDER;
+      sum += rounded;
+      Ints ints = __builtin_convertvector(rounded, Ints);
+      if (!VNNI) {  // even bytes of the weights are multiplied first, then odd ones
+        Ints plain = ints;
+        UNROLL for (int j = 0; j < LANES; j += 4) ints[j + 1] = plain[j + 2], ints[j + 2] = plain[j + 1];
+      }
+      store(whole + i * LANES, ints);
+    }
+    for (int i = 0; i < VALUES; i++) reinterpret_cast<Value*>(to)[i] = whole[i];
+    store(to + SCALE, scale);
+    store(to + OFFSET, -128 * int32_t(total(sum)));
+  }
+
+  template <int R, int V>
+  static INLINE void multiply(Floats (&sums)[R][V], const Word* x, Stream& stream) {
+    constexpr int STEPS = VNNI ? 1 : 2;
+    Ints exact[R][V];
+    UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++)
+      exact[r][v] = Ints(splat_word(x[r * ROW_WORDS + OFFSET]));
+    _Pragma("GCC unroll 16") for (int word = 0; word < CHUNK; word++) {
+      UNROLL for (int step = 0; step < STEPS; step++) {
+        Words w[V];
+        UNROLL for (int v = 0; v < V; v++)
+          w[v] = VNNI ? stream.vector(v) : stream.vector(v) >> 8 * step & 0x00ff00ff;
+        UNROLL for (int r = 0; r < R; r++) {
+          Words a = splat_word(x[r * ROW_WORDS + word * STEPS + step]);
+          UNROLL for (int v = 0; v < V; v++) {
+            exact[r][v] = VNNI ? dot_int8(exact[r][v], w[v], a) : exact[r][v] + dot_int16(w[v], a);
+            keep_in_register(exact[r][v]);
+          }
+        }
+      }
+      stream.advance<V>();
+    }
+    UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) {
+      Floats scale = Floats(splat_word(x[r * ROW_WORDS + SCALE]));
+      sums[r][v] = fma(__builtin_convertvector(exact[r][v], Floats), scale, sums[r][v]);
+    }
+  }
+};

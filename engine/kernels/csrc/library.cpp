@@ -1,0 +1,75 @@
+// What a kernel set exports. This file is compiled once per set, each time with that set's flags.
+
+#include <string>
+
+#include "attention.h"
+#include "experts.h"
+#include "probes.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+template <class Op>
+static const char* run_record(Context& context, const char* record, i64 tokens, const Step* step) {
+  run(context, load<Op>(record), tokens, step);
+  return record + sizeof(Op);
+}
+
+EXPORT i64 kernels_lanes() { return LANES; }
+
+// Asked of the portable library, before any other is loaded.
+EXPORT bool kernels_cpu_has([[maybe_unused]] const char* feature) {
+#if defined(__x86_64__)
+  std::string name = feature;
+  unsigned eax = 0, unused;
+  __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused);
+  bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (name == "avx2") return avx2;
+  if (name == "avx_vnni") return avx2 && eax >> 4 & 1;
+  if (name == "avx512") return avx512;
+  if (name == "avx512_vnni") return avx512 && __builtin_cpu_supports("avx512vnni");
+  if (name == "avx512_bf16") return avx512 && eax >> 5 & 1;
+#endif
+  return false;
+}
+
+// Null if the threads cannot be started.
+EXPORT Context* kernels_open(i64 threads, bool vnni) {
+  try {
+    return new Context(threads, vnni);
+  } catch (const std::exception&) {
+    return nullptr;
+  }
+}
+
+EXPORT void kernels_close(Context* context) { delete context; }
+
+// Runs a program, which is records that each follow their Kind. Returns null, or what went wrong.
+EXPORT const char* kernels_run(Context* context, const char* program, i64 bytes, i64 tokens,
+                               const Step* step) {
+  static constexpr decltype(&run_record<EmbedOp>) by_kind[] = {
+      run_record<EmbedOp>,   run_record<LinearOp>,    run_record<LinearHeadsOp>,
+      run_record<RmsNormOp>, run_record<AttentionOp>, run_record<ExpertsOp>};
+  [[maybe_unused]] FloatMode mode;
+  try {
+    for (const char* at = program; tokens > 0 && at < program + bytes;)
+      at = by_kind[load<Kind>(at)](*context, at + sizeof(Kind), tokens, step);
+    return nullptr;
+  } catch (const std::exception& error) {
+    static thread_local std::string message;
+    return (message = error.what()).c_str();
+  }
+}
+
+EXPORT i64 kernels_spin(Context* context, i64 rounds, bool int8) {
+  return spin_arithmetic(*context, rounds, int8);
+}
+
+EXPORT i64 kernels_read(Context* context, const char* data, i64 bytes, i64 streams, i64 ahead) {
+  return read_memory(context->pool, data, bytes, streams, ahead);
+}

@@ -1,0 +1,203 @@
+// Matmuls on packed weights, with the norm before and the bias, gate and residual after them fused.
+#pragma once
+
+#include <stdexcept>
+
+#include "formats.h"
+#include "norm.h"
+
+// Consecutive rows that meet one matrix of a stack.
+struct Slice {
+  i64 index, first, count;
+  i64 x_column = 0, y_column = 0;
+};
+
+struct Product {
+  LinearOp op;
+  std::vector<Slice> slices;
+  const i64* sources = nullptr;  // the row of x behind each row of y, if they differ
+};
+
+INLINE Floats activate(Floats x, Activation activation) {
+  // Both are x * sigmoid(z), since 1 + tanh(z / 2) = 2 sigmoid(z).
+  Floats z = activation == SILU ? x : x * fma(x * x, splat(0.0713548163f), splat(1.59576912f));
+  return x / (1 + exp2(z * -LOG2_E));
+}
+
+template <class Format>
+class Matmul {
+  static constexpr int ROWS = Format::ROWS, CHUNK_WORDS = ROWS * Format::ROW_WORDS;
+  // The packed rows that meet each panel stay in the L2 cache.
+  static constexpr i64 BLOCK_BYTES = (LANES == 16 ? 320 : 192) << 10;
+  // One or two rows take panels in pairs, or they would wait on their own sums.
+  static constexpr int FEW_ROWS = 2, PAIR = 2;
+  // How far ahead the weights are fetched when they are used only once.
+  static constexpr i64 NEAR_BYTES = 2048;
+
+  const LinearOp& op;
+  const Matrix& matrix;
+  const i64* sources;
+  i64 chunks, panel_words, panels;
+
+ public:
+  explicit Matmul(const Product& product)
+      : op(product.op), matrix(op.matrix), sources(product.sources),
+        chunks(ceil_div(matrix.inputs, Format::VALUES)), panel_words(chunks * CHUNK * PANEL),
+        panels(ceil_div(matrix.outputs, matrix.activation ? LANES : PANEL)) {}
+
+  void run(Pool& pool, const std::vector<Slice>& slices) const {
+    i64 tile_bytes = chunks * CHUNK_WORDS * 4;
+    i64 most_tiles = std::max(BLOCK_BYTES / tile_bytes, ceil_div(48, ROWS)), tallest = 0;
+    std::vector<Slice> blocks;
+    for (Slice slice : slices) {
+      i64 count = ceil_div(slice.count, most_tiles * ROWS);
+      if (count > 1 && slice.count >= 48 * pool.size()) count = round_up(count, pool.size());
+      i64 height = round_up(ceil_div(slice.count, count), ROWS);
+      for (i64 end = slice.first + slice.count; slice.first < end; slice.first += height) {
+        slice.count = std::min(height, end - slice.first);
+        blocks.push_back(slice);
+      }
+      tallest = std::max(tallest, height);
+    }
+    i64 packed_bytes = round_up(tallest / ROWS * tile_bytes, CACHE_LINE);
+    i64 width = blocks[0].count <= FEW_ROWS ? PAIR : 1, across = ceil_div(panels, width);
+    // Each thread packs the rows for itself, which costs less than waiting for another to do it.
+    pool.run(blocks.size() * across, packed_bytes + matrix.inputs * 4, [&](i64 task, Worker& worker) {
+      i64 block = task / across, panel = task % across * width;
+      Word* packed = worker.scratch.as<Word>();
+      if (worker.holds != block) pack(blocks[block], packed, (float*)packed + packed_bytes / 4);
+      worker.holds = block;
+      multiply(blocks[block], packed, panel, std::min(panel + width, panels));
+    });
+  }
+
+ private:
+  // Tiles share the rows evenly: two of 8 rows run faster than one of 12 and one of 4.
+  static i64 tile_start(const Slice& block, i64 tile) {
+    return uint32_t(block.count * tile) / uint32_t(ceil_div(block.count, ROWS));
+  }
+
+  void pack(const Slice& block, Word* packed, float* normalized) const {
+    i64 inputs = matrix.inputs;
+    for (i64 tile = 0; tile * ROWS < block.count; tile++) {
+      i64 first = block.first + tile_start(block, tile);
+      i64 end = block.first + tile_start(block, tile + 1);
+      for (i64 row = first; row < end; row++) {
+        const float* x = op.x[sources ? sources[row] : row] + block.x_column;
+        if (op.norm.weight) normalize(normalized, x, op.norm), x = normalized;
+        Word* to = packed + tile * chunks * CHUNK_WORDS + (row - first) * Format::ROW_WORDS;
+        for (i64 at = 0; at < inputs; at += Format::VALUES, to += CHUNK_WORDS) {
+          Floats values[Format::VALUES / LANES];
+          UNROLL for (int i = 0; i < Format::VALUES / LANES; i++)
+            values[i] = load_some(x + at + i * LANES, inputs - at - i * LANES);
+          Format::pack(to, values);
+        }
+      }
+    }
+  }
+
+  void multiply(const Slice& block, const Word* packed, i64 panel, i64 end) const {
+    i64 tiles = ceil_div(block.count, ROWS);
+    Floats sums[2 * ROWS];
+    for (i64 width; panel < end; panel += width) {
+      width = block.count <= FEW_ROWS && panel + PAIR <= end ? PAIR : 1;
+      const Word* weights = matrix.data + (block.index * panels + panel) * panel_words;
+      Stream stream{weights, panel_words, (const char*)(weights + width * panel_words),
+                    ceil_div(PANEL * 4, tiles)};
+      for (i64 tile = 0; tile < tiles; tile++) {
+        i64 first = tile_start(block, tile), rows = tile_start(block, tile + 1) - first;
+        const Word* x = packed + tile * chunks * CHUNK_WORDS;
+        if (width == PAIR)
+          with_constant<FEW_ROWS>(rows, [&](auto r) { sum_tile<r, 2 * PAIR>(sums, x, stream); });
+        else
+          with_constant<ROWS>(rows, [&](auto r) { sum_tile<r, 2>(sums, x, stream); });
+        // Each tile fetches its share of the next panel, so memory and arithmetic overlap.
+        stream.ahead += stream.ahead_step * chunks * CHUNK;
+        for (i64 i = 0; i < width; i++) finish(sums + 2 * rows * i, block, first, rows, panel + i);
+      }
+    }
+  }
+
+  // The result is [panels][R][2].
+  template <int R, int V>
+  __attribute__((noinline)) void sum_tile(Floats* result, const Word* x, const Stream& from) const {
+    Stream stream = from;
+    Floats sums[R][V];
+    UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) sums[r][v] = Floats{};
+    for (const Word* end = x + chunks * CHUNK_WORDS; x < end; x += CHUNK_WORDS)
+      Format::multiply(sums, x, stream);
+    UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++)
+      result[(v / 2 * R + r) * 2 + v % 2] = sums[r][v];
+  }
+
+  void finish(Floats* sums, const Slice& block, i64 first, i64 rows, i64 panel) const {
+    if (matrix.scales) {
+      const float* scales = matrix.scales + (block.index * panels + panel) * PANEL;
+      for (i64 i = 0; i < 2 * rows; i++) sums[i] *= load(scales + i % 2 * LANES);
+    }
+    const Activation activation = matrix.activation;
+    const View y = op.y, residual = op.residual;
+    first += block.first;
+    for (int v = 0, vectors = activation ? 1 : 2; v < vectors; v++) {
+      i64 column = (panel * vectors + v) * LANES, left = matrix.outputs - column;
+      Floats bias = matrix.bias ? load_some(matrix.bias + column, left) : Floats{};
+      column += block.y_column;
+      for (i64 r = 0; r < rows; r++) {
+        Floats value = sums[2 * r + v];
+        value = activation ? activate(value, activation) * sums[2 * r + 1] : value + bias;
+        if (residual.data) value += load_some(residual[first + r] + column, left);
+        store_some(y[first + r] + column, value, left);
+      }
+    }
+  }
+};
+
+inline void multiply(Context& context, const Product& product) {
+  if (!product.op.matrix.scales)
+    return Matmul<Bf16Format>(product).run(context.pool, product.slices);
+  if constexpr (LANES > 4) {
+    if (context.vnni) return Matmul<Int8Format<true>>(product).run(context.pool, product.slices);
+  }
+  Matmul<Int8Format<false>>(product).run(context.pool, product.slices);
+}
+
+inline void run(Context& context, const LinearOp& op, i64 tokens, const Step*) {
+  multiply(context, {op, {{0, 0, tokens}}});
+}
+
+inline void run(Context& context, const LinearHeadsOp& op, i64 tokens, const Step*) {
+  const Matrix& matrix = op.matrix;
+  i64 x_width = matrix.inputs + op.rest, y_width = matrix.outputs + op.rest;
+  Product product{{op.y, op.x, {}, matrix, {}}, {}};
+  for (i64 head = 0; head < matrix.count; head++)
+    product.slices.push_back({head, 0, tokens, head * x_width, head * y_width});
+  multiply(context, product);
+  if (!op.rest) return;
+  for_tokens(context, tokens, [&](i64 token) {
+    for (const Slice& head : product.slices)
+      std::copy_n(op.x[token] + head.x_column + matrix.inputs, op.rest,
+                  op.y[token] + head.y_column + matrix.outputs);
+  });
+}
+
+inline void run(Context& context, const EmbedOp& op, i64 tokens, const Step* step) {
+  const Matrix& matrix = op.matrix;
+  for (i64 token = 0; token < tokens; token++)
+    if (step->tokens[token] < 0 || step->tokens[token] >= matrix.outputs)
+      throw std::out_of_range("a token id is outside the vocabulary");
+  i64 words = round_up(ceil_div(matrix.inputs, matrix.scales ? 4 : 2), CHUNK);
+  for_tokens(context, tokens, [&](i64 token) {
+    i64 id = step->tokens[token];
+    const Word* column = matrix.data + id / PANEL * words * PANEL + id % PANEL;
+    for (size_t at = 0; at < size_t(matrix.inputs); at++) {
+      float value;
+      if (matrix.scales) {
+        value = (int(column[at / 4 * PANEL] >> at % 4 * 8 & 0xff) - 128) * matrix.scales[id];
+      } else {
+        Word bits = column[at / 2 * PANEL] >> at % 2 * 16 << 16;
+        value = load<float>(&bits);
+      }
+      op.y[token][at] = value * float(op.scale);
+    }
+  });
+}

@@ -1,0 +1,135 @@
+// The compute threads. Which thread runs a task never changes its result.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "simd.h"
+
+// Memory that is reused from op to op, and grows to the largest op's need.
+class Scratch {
+  struct alignas(CACHE_LINE) Line { char bytes[CACHE_LINE]; };
+  std::vector<Line> lines;
+
+ public:
+  void reserve(i64 bytes) {
+    if (ceil_div(bytes, CACHE_LINE) > i64(lines.size()))
+      lines = std::vector<Line>(ceil_div(bytes, CACHE_LINE));
+  }
+  template <class T>
+  T* as() { return reinterpret_cast<T*>(lines.data()); }
+};
+
+struct alignas(CACHE_LINE) Worker {
+  std::atomic<i64> next{0};  // its own run of tasks; the others take from it once theirs are done
+  i64 end = 0;
+  alignas(CACHE_LINE) Scratch scratch;
+  i64 holds = -1;  // for a job to note what it left in the scratch
+};
+
+// The caller works too, and waits only for threads that have joined the job. So a thread that is
+// asleep or has no core delays nothing.
+class Pool {
+ public:
+  explicit Pool(int size) : workers(size) {
+    try {
+      for (int index = 1; index < size; index++) threads.emplace_back([=] { serve(index); });
+    } catch (...) {
+      stop();
+      throw;
+    }
+  }
+  ~Pool() { stop(); }
+
+  i64 size() const { return workers.size(); }
+
+  // Calls body(task, worker) once for each task. The body must not throw.
+  template <class Body>
+  void run(i64 tasks, i64 scratch_bytes, Body body) {
+    i64 team = tasks > 1 ? size() : 1;
+    for (i64 index = 0; index < team; index++) {
+      Worker& worker = workers[index];
+      worker.scratch.reserve(scratch_bytes);
+      worker.holds = -1;
+      worker.next.store(ceil_div(tasks * index, team), std::memory_order_relaxed);
+      worker.end = ceil_div(tasks * (index + 1), team);
+    }
+    if (team == 1) {
+      for (i64 task = 0; task < tasks; task++) body(task, workers[0]);
+      return;
+    }
+    job = &body;
+    call = [](void* job, i64 task, Worker& worker) { (*static_cast<Body*>(job))(task, worker); };
+    epoch++;
+    if (sleepers) wake();
+    work(0);
+    epoch++;
+    for (int spins = 0; joined; spins++) relax(spins);
+  }
+
+ private:
+  // Long enough to bridge the gap between two steps.
+  static constexpr std::chrono::microseconds STAY_AWAKE{500};
+
+  std::vector<Worker> workers;
+  std::vector<std::thread> threads;
+  std::mutex mutex;
+  std::condition_variable woken;
+  std::atomic<bool> stopping{false};
+  std::atomic<int> sleepers{0};
+  alignas(CACHE_LINE) std::atomic<uint64_t> epoch{0};  // odd while a job is open
+  std::atomic<int> joined{0};
+  void* job = nullptr;
+  void (*call)(void*, i64, Worker&) = nullptr;
+
+  // After a few microseconds, waiting gives the core to whoever else wants it.
+  static void relax(int spins) { spins < 256 ? spin_hint() : std::this_thread::yield(); }
+
+  void wake() {
+    std::lock_guard<std::mutex> lock(mutex);
+    woken.notify_all();
+  }
+
+  void stop() {
+    stopping = true;
+    wake();
+    for (std::thread& thread : threads) thread.join();
+  }
+
+  void work(int self) {
+    for (i64 offset = 0; offset < size(); offset++) {
+      Worker& owner = workers[(self + offset) % size()];
+      while (owner.next.load(std::memory_order_relaxed) < owner.end) {
+        i64 task = owner.next.fetch_add(1, std::memory_order_relaxed);
+        if (task < owner.end) call(job, task, workers[self]);
+      }
+    }
+  }
+
+  void serve(int self) {
+    [[maybe_unused]] FloatMode mode;
+    for (uint64_t seen = 0; !stopping;) {
+      auto changed = [&] { return epoch != seen || stopping; };
+      auto bedtime = std::chrono::steady_clock::now() + STAY_AWAKE;
+      for (int spins = 0; !changed(); spins++) {
+        relax(spins);
+        if (spins % 16 == 15 && std::chrono::steady_clock::now() > bedtime) {
+          std::unique_lock<std::mutex> lock(mutex);
+          sleepers++;
+          woken.wait(lock, changed);
+          sleepers--;
+        }
+      }
+      seen = epoch;
+      if (seen % 2 == 0) continue;
+      joined++;
+      if (epoch == seen) work(self);  // else the job closed first, and its fields may be changing
+      joined--;
+    }
+  }
+};

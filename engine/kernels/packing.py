@@ -1,0 +1,79 @@
+"""Lays weights out as the native matmul reads them (csrc/formats.h), in huge pages."""
+
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from engine.kernels.weights import quantize
+
+CHUNK_WORDS = 16
+HUGE_PAGE = 2 << 20
+REGION_BYTES = 64 << 20
+# Packing copies this many values at a time, so it needs little memory beside the weights.
+PIECE = 1 << 19
+
+
+class Arena:
+    """Hands out zeroed memory end to end. Matrices packed in the order of their use are then one
+    stream, and small ones share huge pages. A region is freed with the last array in it."""
+
+    def __init__(self) -> None:
+        self._free: NDArray[np.uint8] = np.empty(0, np.uint8)
+
+    def take(self, size: int) -> NDArray[np.uint8]:
+        if size > len(self._free):
+            pages = mmap.mmap(-1, max(size, REGION_BYTES) + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+            with suppress(OSError, AttributeError):  # huge pages are only a hint
+                pages.madvise(mmap.MADV_HUGEPAGE)
+            region = np.frombuffer(pages, np.uint8)
+            self._free = region[-region.ctypes.data % HUGE_PAGE :]
+        taken, self._free = self._free[:size], self._free[size + -size % 64 :]
+        return taken
+
+
+def allocate(
+    arena: Arena, count: int, outputs: int, inputs: int, lanes: int, *, gated: bool, int8: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Room for int32 `[count, panels, words, 2, lanes]`, and for int8's scales without `words`."""
+    panels = -(-outputs // (lanes if gated else 2 * lanes))
+    words = -(-inputs // (CHUNK_WORDS * (4 if int8 else 2))) * CHUNK_WORDS
+    memory = torch.from_numpy(arena.take(count * panels * words * 2 * lanes * 4))
+    data = memory.view(torch.int32).view(count, panels, words, 2, lanes)
+    return data, torch.empty(count, panels, 2, lanes) if int8 else None
+
+
+def fill(data: Tensor, scales: Tensor | None, parts: Sequence[Tensor], *, gated: bool) -> None:
+    """Pack one matrix of a stack."""
+    panels, words, _, lanes = data.shape
+    inputs = words * (2 if scales is None else 4)
+    piece = max(1, PIECE // (2 * lanes * inputs))
+    for first in range(0, panels, piece):
+        count = min(piece, panels - first)
+        if gated:
+            halves = [_rows([part], first * lanes, count * lanes, inputs) for part in parts]
+            rows = torch.stack([half.view(count, lanes, inputs) for half in halves], 1)
+        else:
+            rows = _rows(parts, first * 2 * lanes, count * 2 * lanes, inputs)
+        if scales is not None:
+            values, row_scales = quantize(rows.view(-1, inputs))
+            scales[first : first + count] = row_scales.view(count, 2, lanes)
+            rows = values.view(torch.uint8) ^ 0x80  # plus 128: VNNI wants one side unsigned
+        packed = rows.view(torch.int32).view(count, 2, lanes, words)
+        data[first : first + count] = packed.permute(0, 3, 1, 2)
+
+
+def _rows(parts: Sequence[Tensor], first: int, count: int, width: int) -> Tensor:
+    """bf16 `[count, width]` of the joined parts from row `first` on, padded with zeros."""
+    rows = torch.zeros(count, width, dtype=torch.bfloat16)
+    filled = 0
+    for part in parts:
+        taken = part.detach()[first : first + count - filled]
+        rows[filled : filled + len(taken), : part.shape[1]] = taken
+        filled += len(taken)
+        first = max(0, first - len(part))
+    return rows

@@ -1,0 +1,177 @@
+import pytest
+import torch
+
+from engine.kernels.interface import Norm, Routing
+from engine.kernels.library import Library
+from engine.kernels.native import NativeKernels
+from engine.kernels.reference import TorchKernels
+from engine.kernels.step import Step
+from engine.plan import Row
+
+REFERENCE = TorchKernels()
+both_precisions = pytest.mark.parametrize("quantization", [None, "int8"])
+
+
+def assert_agree(kernels, op, quantization=None):
+    """Errors come only from rounding the activations: to int8, to bf16, or not at all."""
+    tolerance = 3e-2 if quantization else 1e-2 if kernels.name == "avx512_bf16" else 1e-5
+    expected = op(REFERENCE)
+    atol = tolerance * float(expected.abs().max())
+    torch.testing.assert_close(op(kernels), expected, rtol=0, atol=atol)
+
+
+def weight(outputs, inputs):
+    return torch.randn(outputs, inputs) / inputs**0.5
+
+
+@both_precisions
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (2, 7, 5), (13, 65, 33), (5, 576, 96), (99, 3001, 70)]
+)
+def test_linear_agrees_with_the_reference(kernels, shape, quantization):
+    tokens, inputs, outputs = shape
+    x = torch.randn(tokens, inputs + 3)[:, 3:]
+    parts = weight(outputs, inputs), weight(inputs, 3).T, weight(outputs, inputs).bfloat16()
+    bias, residual = torch.randn(2 * outputs + 3), torch.randn(tokens, 2 * outputs + 3)
+    norm = Norm(torch.randn(inputs), 1e-2)
+
+    def op(k):
+        matrix = k.pack(*parts, bias=bias, quantization=quantization)
+        return k.linear(x, matrix, norm=norm, residual=residual)
+
+    assert_agree(kernels, op, quantization)
+
+
+@both_precisions
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("size", [1, 1000])
+def test_a_gated_matrix_agrees_with_the_reference(kernels, activation, size, quantization):
+    x, gate, up = torch.randn(14, 50) * size, weight(41, 50), weight(41, 50)
+
+    def op(k):
+        return k.linear(x, k.pack(gate, up, activation=activation, quantization=quantization))
+
+    assert_agree(kernels, op, quantization)
+
+
+@both_precisions
+@pytest.mark.parametrize("rest", [0, 6])
+def test_each_head_meets_its_own_matrix(kernels, rest, quantization):
+    x, heads = torch.randn(15, 3 * (20 + rest)), [[weight(37, 20)] for _ in range(3)]
+
+    def op(k):
+        return k.linear_heads(x, k.pack_stack(heads, 3, quantization=quantization))
+
+    assert_agree(kernels, op, quantization)
+
+
+@both_precisions
+def test_embedding_reads_the_rows_of_a_packed_matrix(kernels, quantization):
+    table = weight(9000, 75)
+    cache = torch.zeros(1, 1, 1, 2, 16, 2, dtype=torch.bfloat16)
+    step = Step.of([Row([0, 8999, 31, 32, 7777], 0, [bytes(4)], 1)], cache)
+    rows = [
+        k.embed(step, k.pack(table, quantization=quantization), 3) for k in (kernels, REFERENCE)
+    ]
+    assert torch.equal(*rows)
+    torch.testing.assert_close(rows[0], table[step.tokens] * 3, rtol=0, atol=0.01)
+
+
+def test_rms_norm_agrees_with_torch(kernels):
+    x, residual, scale = torch.randn(70, 83), torch.randn(70, 83), torch.randn(83)
+    expected = residual + torch.nn.functional.rms_norm(x, [83], scale, 0.1)
+    for k in (kernels, REFERENCE):
+        torch.testing.assert_close(k.rms_norm(x, Norm(scale, 0.1), residual=residual), expected)
+
+
+ROUTINGS = [
+    Routing(top_k=2),
+    Routing(top_k=3, normalize=True, scale=2.5),
+    Routing(top_k=3, groups=4, top_groups=2),
+    Routing(
+        top_k=4,
+        scoring="sigmoid",
+        bias=torch.linspace(-0.8, 0.3, 20),
+        groups=5,
+        top_groups=2,
+        group_top=2,
+        normalize=True,
+    ),
+]
+
+
+def mixture(routing, quantization):
+    gate_ups = [(weight(24, 40), weight(24, 40)) for _ in range(20)]
+    downs = [[weight(40, 24)] for _ in range(20)]
+
+    def build(k):
+        gate_up = k.pack_stack(gate_ups, 20, activation="silu", quantization=quantization)
+        down = k.pack_stack(downs, 20, quantization=quantization)
+        return lambda x: k.experts(x[:, :40], x[:, 40:], routing, gate_up, down, residual=x[:, :40])
+
+    return build
+
+
+@both_precisions
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_experts_agree_with_the_reference(kernels, routing, quantization):
+    build, x = mixture(routing, quantization), torch.randn(50, 60)
+    x[0, 40:] = 0  # a tie
+    assert_agree(kernels, lambda k: build(k)(x), quantization)
+
+
+def assert_invariant(build, kernels, threaded, x):
+    op = build(kernels)
+    whole = op(x)
+    assert torch.equal(build(threaded)(x), whole)
+    for size in [*range(1, 14), 16, 25]:
+        assert torch.equal(torch.cat([op(rows) for rows in x.split(size)]), whole)
+
+
+@both_precisions
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_a_row_of_a_product_ignores_its_batch_and_the_threads(
+    kernels, threaded, activation, quantization
+):
+    parts, norm = (weight(75, 2100), weight(75, 2100)), Norm(torch.randn(2100), 1e-5)
+
+    def build(k):
+        matrix = k.pack(*parts, activation=activation, quantization=quantization)
+        return lambda x: k.linear(x, matrix, norm=norm)
+
+    assert_invariant(build, kernels, threaded, torch.randn(170, 2100))
+
+
+@both_precisions
+def test_a_token_of_a_mixture_ignores_its_batch_and_the_threads(kernels, threaded, quantization):
+    assert_invariant(mixture(ROUTINGS[-1], quantization), kernels, threaded, torch.randn(90, 60))
+
+
+def test_a_token_of_nans_harms_no_other(kernels):
+    op, x = mixture(ROUTINGS[-1], None)(kernels), torch.randn(9, 60)
+    clean = op(x)
+    x[0] = torch.nan
+    assert torch.equal(op(x)[1:], clean[1:])
+
+
+def test_int8_is_the_same_with_and_without_vnni(name, kernels):
+    plain = NativeKernels(Library(name, 1, vnni=False))
+    w, x = weight(70, 200).sign(), torch.randn(15, 200)
+    x[0], x[1] = 0, w[0]  # the smallest scale, and the largest sums
+    results = [k.linear(x, k.pack(w, quantization="int8")) for k in (kernels, plain)]
+    assert torch.equal(*results)
+    assert results[0][1, 0].item() == pytest.approx(200)
+    assert not results[0][0].any()
+
+
+def test_arguments_that_do_not_fit_are_refused(kernels):
+    matrix = kernels.pack(weight(8, 6))
+    for x in (torch.zeros(2, 7), torch.zeros(2, 6).double(), torch.zeros(6, 2).T):
+        with pytest.raises(ValueError, match=r"expected float32 \[2, 6\]"):
+            kernels.linear(x, matrix)
+    with pytest.raises(ValueError, match="norm"):
+        kernels.linear(torch.zeros(2, 6), matrix, norm=Norm(torch.ones(5), 0))
+    with pytest.raises(ValueError, match="this set packed"):
+        kernels.linear(torch.zeros(2, 6), REFERENCE.pack(weight(8, 6)))
+    with pytest.raises(ValueError, match="unknown quantization 'int4'"):
+        kernels.pack(weight(8, 6), quantization="int4")
