@@ -1,0 +1,213 @@
+"""The routes that clients call, over any back end."""
+
+import re
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+import msgspec
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from api.auth import require_api_key, require_api_key_or_cluster_secret
+from api.endpoints import chat, completions, response_events, responses, tokens
+from api.endpoints.choices import Completion
+from api.errors import ApiError, Failure
+from api.exchange import Exchange
+from api.failures import error_response, failure_of
+from api.intake import Intake
+from api.jobs import Backend
+from api.model_files import ModelFiles
+from api.openapi import Operation, describe
+from api.planner import Call, Planner
+from api.settings import ServiceSettings
+
+_PLAIN_ID = re.compile(rb"[!-~]{1,256}")
+_HELLO = [{"role": "user", "content": "Hello!"}]
+
+
+class Model(msgspec.Struct, kw_only=True):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "kvrelay"
+    max_model_len: int
+
+
+class ModelList(msgspec.Struct):
+    data: list[Model]
+    object: Literal["list"] = "list"
+
+
+_Prepare = Callable[[Planner, Any, Call], Any]
+_POSTS: dict[_Prepare, Operation] = {
+    chat.prepare: Operation(
+        "/v1/chat/completions",
+        "Answer a conversation",
+        chat.ChatRequest,
+        Completion[chat.ChatChoice],
+        Completion[chat.ChatChunkChoice],
+        {"messages": _HELLO, "max_tokens": 64},
+    ),
+    completions.prepare: Operation(
+        "/v1/completions",
+        "Continue a text",
+        completions.CompletionRequest,
+        Completion[completions.TextChoice],
+        Completion[completions.TextChoice],
+        {"prompt": "The capital of France is"},
+    ),
+    responses.prepare: Operation(
+        "/v1/responses",
+        "Create a response, which is not stored",
+        responses.ResponseRequest,
+        response_events.Response,
+        dict[str, Any],
+        {"input": "Hello!", "max_output_tokens": 64},
+    ),
+    tokens.tokenize: Operation(
+        "/tokenize",
+        "Turn a text or a conversation into token ids",
+        tokens.TokenizeRequest,
+        tokens.Tokenized,
+        example={"messages": _HELLO},
+    ),
+    tokens.detokenize: Operation(
+        "/detokenize",
+        "Turn token ids into text",
+        tokens.DetokenizeRequest,
+        tokens.Detokenized,
+        example={"tokens": [100, 200]},
+    ),
+}
+_GETS = [
+    Operation("/v1/models", "List the model's names", None, ModelList),
+    Operation("/v1/models/{model}", "Describe the model", None, Model),
+]
+
+
+def create_app(
+    settings: ServiceSettings, files: ModelFiles, backend: Backend, *, on_node: bool = False
+) -> FastAPI:
+    """The caller adds its own routes. On a node, routers may pass `kv_transfer_params`."""
+    app: FastAPI = FastAPIOffline(title="kvrelay", version="1", redoc_url=None)
+    routes = _ClientRoutes(settings, files, backend, on_node)
+    app.router.routes[:0] = [
+        *(Route(o.path, routes.post(work, o), methods=["POST"]) for work, o in _POSTS.items()),
+        Route("/v1/models", routes.list_models),
+        Route("/v1/models/{model:path}", routes.get_model),
+    ]
+    secured = bool(settings.api_key or (on_node and settings.cluster_secret))
+    describe(app, [*_POSTS.values(), *_GETS], secured)
+    for kind in (ApiError, HTTPException, RequestValidationError, ClientDisconnect):
+        app.add_exception_handler(kind, _handle_error)
+    app.add_middleware(_Envelope)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=[origin.strip() for origin in settings.allowed_origins.split(",")],
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["X-Request-Id", "Retry-After"],
+        )
+    return app
+
+
+class _ClientRoutes:
+    def __init__(
+        self, settings: ServiceSettings, files: ModelFiles, backend: Backend, on_node: bool
+    ) -> None:
+        self._settings = settings
+        self._backend = backend
+        self._guard = (require_api_key_or_cluster_secret if on_node else require_api_key)(settings)
+        self._planner = Planner(settings, files, on_node)
+        self._intake = Intake(settings.max_body_size)
+        self._created = int(time.time())
+
+    @property
+    def _max_model_len(self) -> int:
+        own = self._planner.files.max_model_len
+        return min(own, self._backend.max_model_len or own)
+
+    def post(self, prepare: _Prepare, operation: Operation) -> Callable[[Request], Any]:
+        async def endpoint(request: Request) -> ASGIApp:
+            await self._guard(request)
+            call = Call(request.scope["request_id"], self._max_model_len)
+            result = await self._intake.prepare(
+                request, operation.request, lambda body: prepare(self._planner, body, call)
+            )
+            if operation.event is None:
+                return _json(result)
+            return Exchange(result, self._backend, self._settings.sse_keep_alive)
+
+        return endpoint
+
+    async def list_models(self, request: Request) -> Response:
+        await self._guard(request)
+        return _json(ModelList([self._model(name) for name in self._planner.names]))
+
+    async def get_model(self, request: Request) -> Response:
+        await self._guard(request)
+        return _json(self._model(self._planner.model_name(request.path_params["model"])))
+
+    def _model(self, name: str) -> Model:
+        return Model(id=name, created=self._created, max_model_len=self._max_model_len)
+
+
+def _json(body: object) -> Response:
+    return Response(msgspec.json.encode(body), media_type="application/json")
+
+
+async def _handle_error(connection: HTTPConnection, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        param = ".".join(map(str, first["loc"][1:])) or None
+        return error_response(
+            Failure(400, f"Invalid {param or 'body'}: {first['msg']}.", param=param)
+        )
+    if isinstance(error, ClientDisconnect):
+        return error_response(Failure(400, "The body was cut short."))
+    failure = failure_of(error, connection.scope.get("request_id", ""))
+    if not isinstance(error, HTTPException):
+        return error_response(failure)
+    asked = f"{connection.scope.get('method', 'GET')} {connection.scope['path'][:200]}"
+    response = error_response(Failure(failure.status, f"{failure.message}: {asked}"))
+    response.headers.update(error.headers or {})
+    return response
+
+
+class _Envelope:
+    """Gives every response its X-Request-Id, and an unforeseen error OpenAI's shape."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        given = next((value for name, value in scope["headers"] if name == b"x-request-id"), b"")
+        id = given if _PLAIN_ID.fullmatch(given) else b"req_" + secrets.token_hex(12).encode()
+        scope["request_id"] = id.decode()
+        started = False
+
+        def send_with_id(message: Message) -> Any:  # Not a coroutine: it is on every token's path.
+            nonlocal started
+            if not started:
+                started = True
+                message["headers"] = [*message.get("headers", ()), (b"x-request-id", id)]
+            return send(message)
+
+        try:
+            await self._app(scope, receive, send_with_id)
+        except Exception as error:
+            if started:
+                raise
+            await error_response(failure_of(error, id.decode()))(scope, receive, send_with_id)

@@ -1,0 +1,222 @@
+"""POST /v1/chat/completions"""
+
+import secrets
+from typing import Annotated, Any, Literal, cast
+
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from api import limits
+from api.endpoints.choices import ChoicesReply, Completion
+from api.errors import bad_request
+from api.generation import Generation
+from api.grammars import ResponseFormat, requested_grammar
+from api.logprobs import TokenLogprob, token_logprobs
+from api.messages import Messages, Tools, functions_of
+from api.options import Alternatives, Options, Positive, Refused, unsupported
+from api.output import Output
+from api.planner import Call, Planner
+from api.tools.offer import Function, ToolOffer
+
+Finish = Literal["stop", "length", "tool_calls", "function_call"]
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: Tools
+
+
+class ToolChoice(Struct):
+    type: Literal["function", "allowed_tools"]
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+class ChatRequest(Options, kw_only=True):
+    REFUSED = (*Options.REFUSED, "audio", "chat_template", "echo", "web_search_options")
+
+    messages: Messages
+    max_tokens: Positive | None = None
+    max_completion_tokens: Positive | None = None
+    logprobs: bool | None = None
+    top_logprobs: Alternatives | None = None
+    response_format: ResponseFormat | None = None
+    tools: Tools | None = None
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    functions: Annotated[list[Function], Meta(max_length=limits.MAX_TOOLS)] | None = None
+    function_call: Literal["none", "auto"] | Function | None = None
+    reasoning_effort: Annotated[str, Meta(max_length=32)] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    documents: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    modalities: list[Literal["text"]] | None = None
+    verbosity: Literal["medium"] | None = None
+    audio: Refused = None
+    chat_template: Refused = None
+    echo: Refused = None
+    web_search_options: Refused = None
+
+
+class CalledFunction(Struct):
+    name: str | UnsetType = UNSET
+    arguments: str = ""
+
+
+class CalledTool(Struct, kw_only=True):
+    index: int | UnsetType = UNSET
+    id: str | UnsetType = UNSET
+    type: Literal["function"] | UnsetType = UNSET
+    function: CalledFunction
+
+
+class AssistantMessage(Struct):
+    """A whole message or, in a chunk, what is added to it."""
+
+    role: Literal["assistant"] | UnsetType = UNSET
+    content: str | UnsetType | None = UNSET
+    refusal: UnsetType | None = UNSET
+    reasoning: str | UnsetType = UNSET
+    reasoning_content: str | UnsetType = UNSET
+    """The same as `reasoning`: clients know it under one name or the other."""
+    tool_calls: list[CalledTool] | UnsetType = UNSET
+    function_call: CalledFunction | UnsetType = UNSET
+
+
+class ChatLogprobs(Struct):
+    content: list[TokenLogprob]
+    refusal: None = None
+
+
+class ChatChoice(Struct):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: Finish
+    token_ids: list[int] | UnsetType = UNSET
+
+
+class ChatChunkChoice(Struct):
+    index: int
+    delta: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: Finish | None
+    token_ids: list[int] | UnsetType = UNSET
+
+
+def prepare(planner: Planner, request: ChatRequest, call: Call) -> "ChatReply":
+    model = planner.model_name(request.model)
+    request.refuse_unsupported()
+    if request.top_logprobs and not request.logprobs:
+        raise bad_request("top_logprobs needs logprobs to be true.", "top_logprobs")
+    continues = bool(request.continue_final_message)
+    if continues and request.add_generation_prompt:
+        raise bad_request(
+            "Give only one of continue_final_message and add_generation_prompt.",
+            "continue_final_message",
+        )
+    offer = _offer(request)
+    variables = request.chat_template_kwargs or {}
+    if request.documents:
+        if not planner.prompter(offer is not None).reads("documents"):
+            raise unsupported("documents", "With this model's chat template, documents")
+        variables |= {"documents": request.documents}
+    generation = planner.chat(
+        request,
+        call,
+        request.messages,
+        param="messages",
+        offer=offer,
+        content=requested_grammar(request, request.response_format),
+        variables=variables,
+        effort=request.reasoning_effort,
+        max_tokens=min(
+            filter(None, (request.max_completion_tokens, request.max_tokens)), default=None
+        ),
+        logprobs=(request.top_logprobs or 0) if request.logprobs else None,
+        add_generation_prompt=not continues and request.add_generation_prompt is not False,
+        continue_final_message=continues,
+    )
+    return ChatReply(request, model, generation)
+
+
+def _offer(request: ChatRequest) -> ToolOffer | None:
+    if request.functions or isinstance(request.function_call, Function):
+        if request.tools or request.tool_choice:
+            raise bad_request("Give either functions or tools, not both.", "functions")
+        functions, wanted = request.functions or [], request.function_call or "auto"
+        if isinstance(wanted, Function):
+            return ToolOffer.of(functions, "required", [wanted.name], parallel=False)
+        return ToolOffer.of(functions, wanted, None, parallel=False)
+
+    functions, choice = functions_of(request.tools or []), request.tool_choice or "auto"
+    parallel = request.parallel_tool_calls is not False
+    if isinstance(choice, str):
+        return ToolOffer.of(functions, choice, None, parallel)
+    if choice.type == "function" and choice.function:
+        return ToolOffer.of(functions, "required", [choice.function.name], parallel=False)
+    if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
+        named = functions_of(allowed.tools, "tool_choice.allowed_tools.tools")
+        return ToolOffer.of(functions, allowed.mode, [f.name for f in named], parallel)
+    raise bad_request(f"tool_choice has no field {choice.type}.", "tool_choice")
+
+
+def new_call_id() -> str:
+    return "call_" + secrets.token_hex(12)
+
+
+class ChatReply(ChoicesReply):
+    ID_PREFIX = "chatcmpl-"
+    OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
+
+    def __init__(self, request: ChatRequest, model: str, generation: Generation) -> None:
+        super().__init__(request, model, generation)
+        self._legacy = bool(request.functions)
+        self._calls = [0] * len(generation.outputs)
+
+    def _describe_prompt(self, body: Completion[Struct]) -> None:
+        if self._with_ids:
+            body.prompt_token_ids = self.generation.jobs[0].prompt
+        body.prompt_logprobs = self._prompt_logprobs(0)
+
+    def _choice(self, output: Output) -> ChatChoice | ChatChunkChoice:
+        message = AssistantMessage()
+        content = "".join([text for kind, text in output.pieces if kind == "content"])
+        if self.generation.rules.shape:
+            self._add_reasoning_and_calls(message, output)
+        if output.count == len(output.tokens):
+            message.role = "assistant"
+        if content or not (self._calls[output.index] or message.reasoning):
+            message.content = content
+        logprobs = None
+        if self._with_logprobs:
+            logprobs = ChatLogprobs(token_logprobs(self._vocabulary, output.tokens))
+        finish = cast(Finish, output.finish)
+        if self._legacy and finish == "tool_calls":
+            finish = "function_call"
+        if self.streamed:
+            return ChatChunkChoice(output.index, message, logprobs, finish, self._token_ids(output))
+        message.refusal = None
+        message.content = content or (None if self._calls[output.index] else "")
+        return ChatChoice(output.index, message, logprobs, finish, self._token_ids(output))
+
+    def _add_reasoning_and_calls(self, message: AssistantMessage, output: Output) -> None:
+        reasoning = "".join([text for kind, text in output.pieces if kind == "reasoning"])
+        message.reasoning = message.reasoning_content = reasoning or UNSET
+        calls: list[CalledTool] = []
+        for kind, text in output.pieces:
+            if kind == "call":
+                self._calls[output.index] += 1
+                call = CalledTool(id=new_call_id(), type="function", function=CalledFunction(text))
+                calls.append(call)
+            elif kind == "arguments":
+                calls = calls or [CalledTool(function=CalledFunction())]
+                calls[-1].function.arguments += text
+        if self.streamed:
+            for index, call in enumerate(calls, self._calls[output.index] - len(calls)):
+                call.index = index
+        if calls and self._legacy:
+            message.function_call = calls[0].function
+        elif calls:
+            message.tool_calls = calls

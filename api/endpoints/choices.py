@@ -1,0 +1,108 @@
+"""What chat and text completions have in common: a list of choices, whole or in chunks."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec import UNSET, Struct, UnsetType
+
+from api.errors import Failure
+from api.failures import error_body
+from api.generation import Generation, Usage
+from api.jobs import Account
+from api.logprobs import PromptLogprobs, prompt_logprobs
+from api.options import Options, StreamOptions
+from api.output import Output
+
+C = TypeVar("C")
+_encode = msgspec.json.Encoder().encode
+
+
+class Completion(Struct, Generic[C]):
+    id: str
+    object: str
+    created: int
+    model: str
+    choices: list[C]
+    usage: Usage | UnsetType | None = UNSET
+    prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+    kvrelay: Account | UnsetType = UNSET
+    kv_transfer_params: dict[str, Any] | UnsetType = UNSET
+
+
+class ChoicesReply(ABC):
+    ID_PREFIX: str
+    OBJECT: str
+    CHUNK_OBJECT: str
+
+    def __init__(self, options: Options, model: str, generation: Generation) -> None:
+        self.generation = generation
+        self.streamed = bool(options.stream)
+        self._vocabulary = generation.rules.vocabulary
+        self._with_ids = bool(options.return_token_ids)
+        self._with_logprobs = generation.jobs[0].sampling.logprobs is not None
+        self._with_prompt_logprobs = options.prompt_logprobs is not None
+        wanted = options.stream_options or StreamOptions()
+        self._usage_at_end = bool(wanted.include_usage)
+        self._usage_always = self._usage_at_end and bool(wanted.continuous_usage_stats)
+        self._is_first = True
+        self._head = (
+            self.ID_PREFIX + generation.jobs[0].id,
+            self.CHUNK_OBJECT if self.streamed else self.OBJECT,
+            int(time.time()),
+            model,
+        )
+
+    @abstractmethod
+    def _choice(self, output: Output) -> Struct:
+        """All that the output holds, as a choice of the body or of a chunk."""
+
+    def _describe_prompt(self, body: Completion[Struct]) -> None:  # noqa: B027
+        """Add what the body, or the first chunk, says about the prompt."""
+
+    def whole(self) -> Completion[Struct]:
+        body = Completion(*self._head, [self._choice(o) for o in self.generation.outputs])
+        body.usage = self.generation.usage()
+        self._describe_prompt(body)
+        self._sign(body)
+        return body
+
+    def events(self, changed: list[Output]) -> bytes:
+        chunks: list[Completion[Struct]] = []
+        usage: Usage | UnsetType | None = None if self._usage_at_end else UNSET
+        if self._usage_always:
+            usage = self.generation.usage()
+        for output in changed:
+            is_news = output.pieces or output.finish or output.count == len(output.tokens)
+            if is_news or self._with_ids or self._with_logprobs:
+                chunks.append(Completion(*self._head, [self._choice(output)], usage))
+            output.clear()
+        if self._is_first:
+            self._is_first = False
+            self._describe_prompt(chunks[0])
+        end = b""
+        if not self.generation.unfinished:
+            if self._usage_at_end:
+                chunks.append(Completion(*self._head, [], self.generation.usage()))
+            self._sign(chunks[-1])
+            end = b"data: [DONE]\n\n"
+        return b"".join([b"data: %b\n\n" % _encode(chunk) for chunk in chunks]) + end
+
+    def error_events(self, failure: Failure) -> bytes:
+        return b"event: error\ndata: %b\n\n" % _encode(error_body(failure))
+
+    def _token_ids(self, output: Output) -> list[int] | UnsetType:
+        return [token.id for token in output.tokens] if self._with_ids else UNSET
+
+    def _prompt_logprobs(self, job: int) -> PromptLogprobs | UnsetType:
+        if not self._with_prompt_logprobs:
+            return UNSET
+        scores = self.generation.served(job).prompt_logprobs
+        return prompt_logprobs(self._vocabulary, self.generation.jobs[job].prompt, scores)
+
+    def _sign(self, body: Completion[Struct]) -> None:
+        body.kvrelay = self.generation.account()
+        if self.generation.jobs[0].kv_transfer_params is not None:
+            body.kv_transfer_params = self.generation.served().kv_transfer_params or UNSET

@@ -1,0 +1,145 @@
+"""POST /v1/completions"""
+
+from typing import Annotated, Any, Literal, cast
+
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from api import limits
+from api.endpoints.choices import ChoicesReply
+from api.errors import bad_request
+from api.generation import Generation
+from api.grammars import ResponseFormat, requested_grammar
+from api.logprobs import PromptLogprobs, TextLogprobs
+from api.options import Alternatives, Options, Refused, unsupported
+from api.output import Detokenizer, Output
+from api.planner import Call, Planner
+
+Prompt = str | list[int]
+
+
+class CompletionRequest(Options, kw_only=True):
+    REFUSED = (*Options.REFUSED, "suffix")
+
+    prompt: str | list[int | str | list[int]] | None
+    max_tokens: Annotated[int, Meta(ge=0)] | None = 16
+    echo: bool | None = None
+    logprobs: Alternatives | None = None
+    response_format: ResponseFormat | None = None
+    best_of: Annotated[int, Meta(description="Refused unless it equals n.")] | None = None
+    suffix: Refused = None
+
+
+class TextChoice(Struct):
+    index: int
+    text: str
+    logprobs: TextLogprobs | None
+    finish_reason: Literal["stop", "length"] | None
+    token_ids: list[int] | UnsetType = UNSET
+    prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+
+
+def prepare(planner: Planner, request: CompletionRequest, call: Call) -> "CompletionReply":
+    model = planner.model_name(request.model)
+    request.refuse_unsupported()
+    if request.best_of not in (None, 1, request.n):
+        raise unsupported("best_of", "best_of other than n")
+    if request.max_tokens == 0 and not request.echo:
+        raise bad_request("max_tokens must be at least 1, unless echo is set.", "max_tokens")
+    prompts = _prompts(request)
+    scored = (request.logprobs if request.echo else None, request.prompt_logprobs)
+    generation = planner.generation(
+        request,
+        call,
+        [
+            planner.encode(p, request, call, "prompt", bos=True) if isinstance(p, str) else p
+            for p in prompts
+        ],
+        param="prompt",
+        # A job makes at least one token. Where none is wanted, the reply leaves it out.
+        max_tokens=1 if request.max_tokens == 0 else request.max_tokens,
+        logprobs=request.logprobs,
+        prompt_logprobs=max((count for count in scored if count is not None), default=None),
+        grammar=requested_grammar(request, request.response_format),
+    )
+    return CompletionReply(request, model, generation, prompts)
+
+
+def _prompts(request: CompletionRequest) -> list[Prompt]:
+    given = request.prompt
+    if not given:
+        raise bad_request("The prompt is empty.", "prompt")
+    kinds = {str} if isinstance(given, str) else {type(item) for item in given}
+    if len(kinds) > 1:
+        raise bad_request("prompt must list only texts, only ids or only lists of ids.", "prompt")
+    prompts = cast(list[Prompt], [given] if isinstance(given, str) or kinds == {int} else given)
+    if len(prompts) * (request.n or 1) > limits.MAX_CHOICES:
+        raise bad_request(f"Prompts times n must be at most {limits.MAX_CHOICES}.", "prompt")
+    if not all(prompts):
+        raise bad_request("One of the prompts is empty.", "prompt")
+    return prompts
+
+
+class CompletionReply(ChoicesReply):
+    ID_PREFIX = "cmpl-"
+    OBJECT = CHUNK_OBJECT = "text_completion"
+
+    def __init__(
+        self, request: CompletionRequest, model: str, generation: Generation, prompts: list[Prompt]
+    ) -> None:
+        super().__init__(request, model, generation)
+        self._prompt_only = request.max_tokens == 0
+        self._echoes: list[tuple[str, list[int]]] = []
+        """For each job, its prompt's text and where each token starts in it."""
+        if request.echo:
+            for job, given in zip(generation.jobs, prompts, strict=True):
+                sent = given if isinstance(given, str) else None
+                text, offsets = self._spell_out(job.prompt, sent)
+                whole = sent is not None and not request.truncate_prompt_tokens
+                self._echoes.append((str(sent) if whole else text, offsets))
+
+    def _spell_out(self, prompt: list[int], sent: str | None) -> tuple[str, list[int]]:
+        vocabulary = self._vocabulary
+        hidden = self.generation.rules.hidden
+        if sent is not None:  # The text shows the special tokens that the tokenizer did not add.
+            used = vocabulary.special.intersection(prompt)
+            hidden = frozenset(token for token in used if vocabulary.label(token) not in sent)
+        detokenizer = Detokenizer(vocabulary, hidden, opens_text=True)
+        texts, offsets, length = [], [], 0
+        for token in prompt:
+            offsets.append(length)
+            texts.append(detokenizer.add(token))
+            length += len(texts[-1])
+        return "".join(texts) + detokenizer.flush(), offsets
+
+    def _choice(self, output: Output) -> TextChoice:
+        job = output.index // self.generation.n
+        is_first = output.count == len(output.tokens)
+        if self._prompt_only:
+            output.clear()
+            output.finish, output.count = "length", 0
+        choice = TextChoice(
+            output.index,
+            "".join([text for _, text in output.pieces]),
+            self._logprobs(output, job, is_first) if self._with_logprobs else None,
+            cast(Any, output.finish),
+            self._token_ids(output),
+        )
+        if is_first:
+            if self._echoes:
+                choice.text = self._echoes[job][0] + choice.text
+            if self._with_ids:
+                choice.prompt_token_ids = self.generation.jobs[job].prompt
+            choice.prompt_logprobs = self._prompt_logprobs(job)
+        return choice
+
+    def _logprobs(self, output: Output, job: int, is_first: bool) -> TextLogprobs:
+        logprobs = TextLogprobs()
+        echo, offsets = self._echoes[job] if self._echoes else ("", [])
+        if offsets and is_first:
+            scores = [None, *(self.generation.served(job).prompt_logprobs or [])]
+            for entry in zip(self.generation.jobs[job].prompt, scores, offsets, strict=True):
+                logprobs.add(self._vocabulary, *entry)
+        for token, offset in zip(output.tokens, output.offsets, strict=True):
+            logprobs.add(self._vocabulary, token.id, token.logprob, len(echo) + offset)
+        return logprobs

@@ -1,0 +1,77 @@
+"""POST /tokenize and POST /detokenize, as vLLM has them."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from api import limits
+from api.errors import bad_request
+from api.messages import Messages, Tools, functions_of
+from api.planner import Call, Planner
+
+
+class TokenizeRequest(Struct):
+    """Either `prompt` or `messages`."""
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: Messages | None = None
+    tools: Tools | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    return_token_strs: bool | None = None
+
+
+class Tokenized(Struct):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class DetokenizeRequest(Struct):
+    tokens: Annotated[list[int], Meta(max_length=limits.MAX_TOKENIZED)]
+    model: str | None = None
+
+
+class Detokenized(Struct):
+    prompt: str
+
+
+def tokenize(planner: Planner, request: TokenizeRequest, call: Call) -> Tokenized:
+    planner.model_name(request.model)
+    if request.prompt is not None and request.messages is None:
+        text, param = request.prompt, "prompt"
+    elif request.messages is not None and request.prompt is None:
+        text, param = _render(planner, request, request.messages), "messages"
+    else:
+        raise bad_request("Give either prompt or messages.", "prompt")
+    add = request.add_special_tokens
+    tokens = planner.vocabulary.encode(
+        text,
+        add_special_tokens=param == "prompt" if add is None else add,
+        limit=max(call.max_model_len, limits.MAX_TOKENIZED),
+        param=param,
+    )
+    names = None
+    if request.return_token_strs:
+        names = [planner.files.tokenizer.id_to_token(token) for token in tokens]
+    return Tokenized(len(tokens), call.max_model_len, tokens, names)
+
+
+def _render(planner: Planner, request: TokenizeRequest, messages: Messages) -> str:
+    return planner.prompter(bool(request.tools)).render(
+        messages,
+        functions_of(request.tools or []),
+        request.chat_template_kwargs or {},
+        add_generation_prompt=request.add_generation_prompt and not request.continue_final_message,
+        continue_final_message=request.continue_final_message,
+    )
+
+
+def detokenize(planner: Planner, request: DetokenizeRequest, call: Call) -> Detokenized:
+    planner.model_name(request.model)
+    planner.vocabulary.check(request.tokens, "tokens")
+    return Detokenized(planner.vocabulary.decode(request.tokens))

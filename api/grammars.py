@@ -1,0 +1,199 @@
+"""Structured output and forced tool calls, as a grammar that the nodes' samplers enforce."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Literal
+
+import msgspec
+from llguidance import LLMatcher, gbnf_to_lark, grammar_from, regex_to_lark
+from msgspec import Struct
+
+from api import limits
+from api.errors import bad_request
+from api.jobs import Grammar
+from api.options import Options, Schema, StructuredOutputs, unsupported
+from api.reply_parser import END_THINK, THINK, Thinking
+from api.tools.formats import ToolFormat
+from api.tools.offer import Function, ToolOffer
+
+# JSON on one line: given free white space, a small model can write nothing else until max_tokens.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ANY_TEXT = "/(?s:.*)/"
+
+
+class NamedSchema(Struct):
+    schema: Schema | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+def requested_grammar(
+    options: Options, format: ResponseFormat | None, format_param: str = "response_format"
+) -> Grammar | None:
+    """The one constraint that the request puts on the answer's content, checked."""
+    extra = options.structured_outputs or StructuredOutputs()
+    for name in ("structural_tag", "whitespace_pattern", "disable_additional_properties"):
+        if getattr(extra, name):
+            raise unsupported(f"structured_outputs.{name}")
+    forms: list[tuple[str, str, Schema | list[str] | str | None]] = [
+        (format_param, "json", _format_schema(format, format_param)),
+        (
+            "structured_outputs.json_object",
+            "json",
+            {"type": "object"} if extra.json_object else None,
+        ),
+    ]
+    for kind in ("json", "regex", "choice", "grammar"):
+        forms.append((f"structured_outputs.{kind}", kind, getattr(extra, kind)))
+        forms.append((f"guided_{kind}", kind, getattr(options, f"guided_{kind}")))
+    given = [(param, kind, value) for param, kind, value in forms if value is not None]
+    if not given:
+        return None
+    if len(given) > 1:
+        raise bad_request(f"Give only one of {given[0][0]} and {given[1][0]}.", given[1][0])
+    param, kind, value = given[0]
+    return _checked(_grammar(param, kind, value), param)
+
+
+def _format_schema(format: ResponseFormat | None, param: str) -> Schema | None:
+    if format is None or format.type == "text":
+        return None
+    if format.type == "json_object":
+        return {"type": "object"}
+    if format.json_schema is None or format.json_schema.schema is None:
+        raise bad_request(f"{param} is of type json_schema, but holds no schema.", param)
+    return format.json_schema.schema
+
+
+def _grammar(param: str, kind: str, value: Schema | list[str] | str) -> Grammar:
+    if isinstance(value, list):
+        if not value:
+            raise bad_request(f"{param} needs at least one choice.", param)
+        return Grammar("choice", json.dumps(value, ensure_ascii=False))
+    if isinstance(value, dict):
+        return Grammar("json_schema", _schema_text(value))
+    _check_length(value, param)
+    if kind == "regex":
+        return Grammar("regex", value)
+    try:
+        if kind == "grammar":
+            return Grammar("lark", gbnf_to_lark.any_to_lark(value))
+        limits.check_json_shape(value.encode())
+        return Grammar("json_schema", _schema_text(msgspec.json.decode(value, type=Schema)))
+    except Exception as error:  # The GBNF reader raises nothing narrower.
+        raise bad_request(f"{param} cannot be read: {str(error)[:500]}", param) from error
+
+
+def _schema_text(schema: Schema, **options: bool) -> str:
+    return json.dumps({"x-guidance": _ONE_LINE | options} | schema, ensure_ascii=False)
+
+
+def _check_length(text: str, param: str) -> None:
+    if len(text) > limits.MAX_GRAMMAR_LENGTH:
+        raise bad_request(f"{param} is longer than {limits.MAX_GRAMMAR_LENGTH} characters.", param)
+
+
+def _checked(grammar: Grammar, param: str) -> Grammar:
+    _check_length(grammar.text, param)
+    try:
+        problem = LLMatcher.validate_grammar(grammar_from(grammar.kind, grammar.text))
+    except ValueError as error:
+        problem = str(error)
+    if problem:
+        raise bad_request(f"{param} cannot be enforced: {problem[:500].strip()}", param)
+    return grammar
+
+
+class ReplyGrammars:
+    """Puts the content's grammar, tool calls and reasoning together, in one model's markers."""
+
+    def __init__(self, format: ToolFormat, added_tokens: Mapping[str, int]) -> None:
+        self._format = format
+        markers = {*format.triggers, *format.punctuation, THINK, END_THINK}
+        self.tokens = {m: added_tokens[m] for m in sorted(markers) if m in added_tokens}
+        """The markers that are tokens of their own."""
+        self._token = re.compile(f"({'|'.join(map(re.escape, self.tokens)) or '(?!)'})")
+
+    def combine(
+        self, content: Grammar | None, offer: ToolOffer | None, thinking: Thinking
+    ) -> Grammar | None:
+        if offer and (content or offer.required or any(f.strict for f in offer.callable)):
+            rules = self._answer_with_tools(content, offer)
+        elif content and thinking != "no":
+            rules = [f"answer: {_as_rule(content)}"]
+        else:
+            return content
+        thought = r"thought /\n{0,2}/"
+        start = {"no": "", "maybe": f"({self._literal(THINK)} {thought})?", "begun": thought}
+        rules = [f"start: {start[thinking]} answer", *rules]
+        if thinking != "no":
+            rules.append(self._text_through("thought", END_THINK))
+        return _checked(Grammar("lark", "\n".join(rules)), "tools" if offer else "response_format")
+
+    def _answer_with_tools(self, content: Grammar | None, offer: ToolOffer) -> list[str]:
+        format, literal = self._format, self._literal
+        more = f"({literal(format.separator)} call)*" if offer.parallel else ""
+        rules = [
+            f"calls: call {more} {literal(format.closer)}",
+            "call: " + " | ".join(f"call_{i}" for i in range(len(offer.callable))),
+        ]
+        for i, function in enumerate(offer.callable):
+            head = literal(format.before_name + function.name + format.before_arguments)
+            rules.append(f"call_{i}: {head} arguments_{i} {literal(format.after_arguments)}")
+            rules.append(f"arguments_{i}: %json {_arguments_schema(function)}")
+        only_calls = f"{literal(format.opener)} calls"
+        if offer.required:
+            return [f"answer: {only_calls}", *rules]
+        if content:
+            return [f"answer: content | {only_calls}", f"content: {_as_rule(content)}", *rules]
+        if not format.opener:  # Such calls are whole answers, told by their first character.
+            return ["answer: /[^{\\s](?s:.*)/ | calls", *rules]
+        trigger = format.triggers[0]
+        after_trigger = literal(format.opener.removeprefix(trigger))
+        answer = f"answer: {_ANY_TEXT} | lead {after_trigger} calls"
+        return [answer, self._text_through("lead", trigger), *rules]
+
+    def _text_through(self, rule: str, marker: str) -> str:
+        if marker in self.tokens:
+            return f"{rule}: {_ANY_TEXT} {self._literal(marker)}"
+        return f"{rule}[lazy]: {_ANY_TEXT} {self._literal(marker)}"
+
+    def _literal(self, text: str) -> str:
+        return " ".join(
+            f"<[{self.tokens[part]}]>" if part in self.tokens else _quoted(part)
+            for part in self._token.split(text)
+            if part
+        )
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _as_rule(grammar: Grammar) -> str:
+    if grammar.kind == "json_schema":
+        return f"%json {grammar.text}"
+    if grammar.kind == "regex":
+        return f"/{regex_to_lark(grammar.text)}/"
+    if grammar.kind == "choice":
+        return " | ".join(map(_quoted, json.loads(grammar.text)))
+    return f"%lark {{\n{grammar.text}\n}}"
+
+
+def _arguments_schema(function: Function) -> str:
+    schema: Schema = {"type": "object"} | (function.parameters or {"properties": {}})
+    properties, required = schema.get("properties"), schema.get("required", [])
+    if (
+        isinstance(properties, dict)
+        and isinstance(required, list)
+        and all(isinstance(name, str) and name in properties for name in required)
+        and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
+    ):
+        # A function takes the arguments that it lists. Left open, a model invents more.
+        schema.setdefault("additionalProperties", False)
+    loose = not function.strict
+    return _schema_text(schema, lenient=loose, coerce_one_of=loose)

@@ -1,0 +1,92 @@
+"""Reads and decodes request bodies, within bounds, without holding up running streams."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import msgspec
+from starlette.requests import Request
+
+from api import limits
+from api.errors import ApiError, Failure, bad_request
+
+R = TypeVar("R")
+T = TypeVar("T")
+
+_READ_SECONDS = 120.0
+_BODIES_IN_MEMORY = 4
+# Preparing a body this small takes about as long as handing it to a thread and back.
+_INLINE_BYTES = 2048
+_LARGE_BYTES = 2**18
+# A sign that a grammar must be compiled, which can take a while however short it is.
+_CONSTRAINED = re.compile(rb'"(?:tools|functions|(?:response_)?format|structured_outputs|guided_)')
+_PATH = re.compile(r"(.*) - at (?:`key` in )?`\$\.?(.*)`", re.DOTALL)
+_MISSING = re.compile(r"missing required field `(\w+)`")
+
+
+class Intake:
+    def __init__(self, max_body_size: int) -> None:
+        self._max_body_size = max_body_size
+        self._held = 0
+        self._max_held = _BODIES_IN_MEMORY * max(max_body_size, 2**24)
+        # Each kind has its own threads, so that an ordinary request never waits for a slow one.
+        self._ordinary = ThreadPoolExecutor(2, "prepare")
+        self._constrained = ThreadPoolExecutor(2, "prepare-grammar")
+        self._large = ThreadPoolExecutor(1, "prepare-large")
+
+    async def prepare(self, request: Request, type: type[R], work: Callable[[R], T]) -> T:
+        """Do `work` on the decoded body."""
+        body = bytearray()
+        try:
+            await self._read(request, body)
+            if len(body) > _LARGE_BYTES:
+                threads = self._large
+            elif _CONSTRAINED.search(body):
+                threads = self._constrained
+            elif len(body) > _INLINE_BYTES:
+                threads = self._ordinary
+            else:
+                return work(_decode(body, type))
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(threads, lambda: work(_decode(body, type)))
+        finally:
+            self._held -= len(body)
+
+    async def _read(self, request: Request, body: bytearray) -> None:
+        self._check_size(int(request.headers.get("content-length", 0)))
+        try:
+            async with asyncio.timeout(_READ_SECONDS):
+                async for chunk in request.stream():
+                    self._check_size(len(body) + len(chunk))
+                    if self._held > self._max_held and len(body) + len(chunk) > _INLINE_BYTES:
+                        message = "Too many large requests are waiting to be read. Try again."
+                        raise ApiError(Failure(429, message, "overloaded"))
+                    body += chunk
+                    self._held += len(chunk)
+        except TimeoutError:
+            message = f"The body did not arrive within {_READ_SECONDS:g} seconds."
+            raise ApiError(Failure(408, message)) from None
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_body_size:
+            raise limits.too_large(
+                f"The body is larger than {self._max_body_size} bytes (--max-body-size)."
+            )
+
+
+def _decode(body: bytearray, type: type[R]) -> R:
+    limits.check_json_shape(body)
+    try:
+        return msgspec.json.decode(body, type=type)
+    except msgspec.ValidationError as error:
+        located = _PATH.fullmatch(str(error))
+        problem, path = located.groups() if located else (str(error), "")
+        if missing := _MISSING.search(problem):
+            param = f"{path}.{missing[1]}".lstrip(".")
+            raise bad_request(f"{param} is required.", param) from None
+        problem = problem[:300].replace("Invalid enum value", "Unsupported value")
+        raise bad_request(f"Invalid {path or 'body'}: {problem}.", path or None) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise bad_request(f"The body is not valid JSON: {error}.") from None

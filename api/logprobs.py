@@ -1,0 +1,81 @@
+"""Logprobs in the forms that the routes give them."""
+
+from msgspec import Struct
+
+from api.jobs import Logprob, Token
+from api.vocabulary import Vocabulary
+
+_LEAST = -9999.0  # JSON has no minus infinity, and this is what OpenAI gives in its place.
+
+
+class Alternative(Struct, gc=False):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(Alternative, gc=False):
+    top_logprobs: list[Alternative]
+
+
+class TextLogprobs(Struct):
+    """The form of /v1/completions. Nothing predicts a prompt's first token, so its are null."""
+
+    tokens: list[str] = []
+    token_logprobs: list[float | None] = []
+    top_logprobs: list[dict[str, float] | None] = []
+    text_offset: list[int] = []
+
+    def add(self, vocabulary: Vocabulary, token: int, logprob: Logprob | None, offset: int) -> None:
+        self.tokens.append(vocabulary.label(token))
+        self.text_offset.append(offset)
+        if logprob is None:
+            self.token_logprobs.append(None)
+            self.top_logprobs.append(None)
+            return
+        self.token_logprobs.append(_finite(logprob.value))
+        top: dict[str, float] = {}
+        for id, value in (*logprob.top, (token, logprob.value)):
+            top.setdefault(vocabulary.label(id), _finite(value))
+        self.top_logprobs.append(top)
+
+
+class PromptLogprob(Struct, gc=False):
+    logprob: float
+    rank: int | None
+    """Null for a prompt token that is not among the alternatives."""
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[int, PromptLogprob] | None]
+
+
+def token_logprobs(vocabulary: Vocabulary, tokens: list[Token]) -> list[TokenLogprob]:
+    def describe(token: int, value: float) -> tuple[str, float, list[int]]:
+        return vocabulary.label(token), _finite(value), list(vocabulary.bytes_of(token))
+
+    return [
+        TokenLogprob(
+            *describe(token.id, token.logprob.value),
+            [Alternative(*describe(*alternative)) for alternative in token.logprob.top],
+        )
+        for token in tokens
+        if token.logprob is not None
+    ]
+
+
+def prompt_logprobs(
+    vocabulary: Vocabulary, prompt: list[int], logprobs: list[Logprob] | None
+) -> PromptLogprobs:
+    """vLLM's form: for each position, its token and the alternatives by id."""
+    positions: PromptLogprobs = [None]
+    for token, logprob in zip(prompt[1:], logprobs or [], strict=True):
+        position = {token: PromptLogprob(_finite(logprob.value), None, vocabulary.label(token))}
+        for rank, (id, value) in enumerate(logprob.top, 1):
+            position[id] = PromptLogprob(_finite(value), rank, vocabulary.label(id))
+        positions.append(position)
+    return positions
+
+
+def _finite(value: float) -> float:
+    return value if value > _LEAST else _LEAST

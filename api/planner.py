@@ -1,0 +1,202 @@
+"""From a decoded request to its jobs. This is the slow part, which runs off the event loop."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from api import limits
+from api.conversation import Prompter
+from api.errors import ApiError, Failure, bad_request
+from api.generation import Generation
+from api.grammars import ReplyGrammars
+from api.jobs import Choice, Grammar, Job
+from api.markers import Markers
+from api.messages import Message
+from api.model_files import ModelFiles
+from api.options import Options, fit_prompt, settle, unsupported
+from api.output import TextRules
+from api.reply_parser import END_THINK, THINK, ReplyShape
+from api.settings import ServiceSettings
+from api.tools.formats import choose_format
+from api.tools.offer import ToolOffer
+from api.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a route knows of a request besides its body."""
+
+    request_id: str
+    max_model_len: int
+
+
+class Planner:
+    def __init__(self, settings: ServiceSettings, files: ModelFiles, on_node: bool) -> None:
+        served = [name.strip() for name in (settings.served_model_name or "").split(",")]
+        self.names = [name for name in served if name] or [settings.model]
+        self.files = files
+        self.vocabulary = Vocabulary(files.tokenizer, files.vocab_size)
+        self._on_node = on_node
+        source = files.tool_template.source if files.tool_template else ""
+        self._format = choose_format(settings.tool_call_parser, source)
+        self._grammars = ReplyGrammars(self._format, self.vocabulary.added)
+        self._prompters = {
+            template: Prompter(template, self._format, self.vocabulary)
+            for template in {files.chat_template, files.tool_template}
+            if template
+        }
+
+    def model_name(self, asked: str | None) -> str:
+        if asked and asked not in self.names:
+            message = (
+                f"The model {asked[:200]!r} does not exist. This server has {self.names[0]!r}."
+            )
+            raise ApiError(Failure(404, message, "model_not_found", "model"))
+        return asked or self.names[0]
+
+    def prompter(self, with_tools: bool) -> Prompter:
+        template = self.files.tool_template if with_tools else self.files.chat_template
+        if template is None:
+            raise bad_request(
+                "This model has no chat template. Start the server with --chat-template, "
+                "or use /v1/completions.",
+                "messages",
+            )
+        return self._prompters[template]
+
+    def encode(self, text: str, options: Options, call: Call, param: str, bos: bool) -> list[int]:
+        """`bos` is whether the route adds the tokenizer's special tokens unless told."""
+        add = bos if options.add_special_tokens is None else options.add_special_tokens
+        limit = call.max_model_len
+        if options.truncate_prompt_tokens:
+            limit = max(limit, limits.MAX_TOKENIZED)
+        return self.vocabulary.encode(text, add_special_tokens=add, limit=limit, param=param)
+
+    def chat(
+        self,
+        options: Options,
+        call: Call,
+        messages: list[Message],
+        *,
+        param: str,
+        offer: ToolOffer | None,
+        content: Grammar | None,
+        variables: dict[str, Any],
+        effort: str | None,
+        max_tokens: int | None,
+        logprobs: int | None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> Generation:
+        prompter = self.prompter(offer is not None)
+        text = prompter.render(
+            messages,
+            offer.shown if offer else [],
+            _effort_variables(prompter, effort) | variables,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+        )
+        thinking = prompter.thinking_after(text)
+        shape = ReplyShape(
+            thinking=thinking,
+            format=self._format,
+            tools=frozenset(function.name for function in offer.callable) if offer else frozenset(),
+            parallel=not offer or offer.parallel,
+        )
+        return self.generation(
+            options,
+            call,
+            [self.encode(text, options, call, param, bos=False)],
+            param=param,
+            max_tokens=max_tokens,
+            logprobs=logprobs,
+            prompt_logprobs=options.prompt_logprobs,
+            grammar=self._grammars.combine(content, offer, thinking),
+            shape=shape if offer or thinking != "no" else None,
+            opens_text=not continue_final_message,
+        )
+
+    def generation(
+        self,
+        options: Options,
+        call: Call,
+        prompts: list[list[int]],
+        *,
+        param: str,
+        max_tokens: int | None,
+        logprobs: int | None,
+        prompt_logprobs: int | None,
+        grammar: Grammar | None,
+        shape: ReplyShape | None = None,
+        opens_text: bool = False,
+    ) -> Generation:
+        self.vocabulary.check(options.logit_bias or (), "logit_bias")
+        self.vocabulary.check(options.stop_token_ids or (), "stop_token_ids")
+        handoff = self._handoff(options, len(prompts))
+        if handoff and handoff.get("do_remote_decode"):
+            # A router's prefill leg asks for one token, and may leave the client's min_tokens in.
+            options = msgspec.structs.replace(options, min_tokens=0)
+        jobs = []
+        for whole in prompts:
+            prompt = fit_prompt(whole, options, self.vocabulary, call.max_model_len, param)
+            sampling = settle(
+                options,
+                self.files,
+                room=call.max_model_len - len(prompt),
+                max_tokens=max_tokens,
+                logprobs=logprobs,
+                prompt_logprobs=prompt_logprobs,
+                grammar=grammar,
+            )
+            jobs.append(
+                Job(
+                    id=secrets.token_hex(12),
+                    prompt=prompt,
+                    sampling=sampling,
+                    choices=[Choice(index) for index in range(options.n or 1)],
+                    cache_salt=options.cache_salt,
+                    request_id=call.request_id,
+                    kv_transfer_params=handoff,
+                )
+            )
+        return Generation(jobs, self._text_rules(options, shape, opens_text))
+
+    def _handoff(self, options: Options, prompts: int) -> dict[str, Any] | None:
+        params = options.kv_transfer_params
+        if not self._on_node or params is None:
+            return None
+        if not isinstance(params, dict):
+            raise bad_request("kv_transfer_params must be an object.", "kv_transfer_params")
+        if prompts > 1:
+            raise unsupported("kv_transfer_params", "kv_transfer_params with several prompts")
+        return params
+
+    def _text_rules(self, options: Options, shape: ReplyShape | None, opens: bool) -> TextRules:
+        hidden = frozenset() if options.skip_special_tokens is False else self.vocabulary.special
+        if shape:  # The parser must see its markers, even those that are special tokens.
+            hidden -= {
+                token
+                for marker, token in self._grammars.tokens.items()
+                if shape.tools or marker in (THINK, END_THINK)
+            }
+        listed = [options.stop] if isinstance(options.stop, str) else options.stop or []
+        stops = [stop for stop in listed if stop]
+        return TextRules(
+            vocabulary=self.vocabulary,
+            hidden=hidden,
+            stop=Markers(stops) if stops else None,
+            keep_stop=bool(options.include_stop_str_in_output),
+            min_tokens=options.min_tokens or 0,
+            opens_text=opens,
+            shape=shape,
+        )
+
+
+def _effort_variables(prompter: Prompter, effort: str | None) -> dict[str, Any]:
+    if effort is None or (effort == "none" and not prompter.thinks):
+        return {}
+    if not (prompter.reads("reasoning_effort") or prompter.reads("enable_thinking")):
+        raise unsupported("reasoning_effort", "With this model's chat template, a reasoning effort")
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
