@@ -111,7 +111,7 @@ def write_model(
 ) -> Path:
     """Write a complete model into `folder`. `overrides` replace entries of a tiny config.json."""
     architecture, own = _FAMILIES[family]
-    config = {"architectures": [f"{architecture}ForCausalLM"], "model_type": family}
+    config: Config = {"architectures": [f"{architecture}ForCausalLM"], "model_type": family}
     config = config | _BASE | own | overrides
     folder.mkdir(parents=True, exist_ok=True)
     _write_json(folder / "config.json", config)

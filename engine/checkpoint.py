@@ -7,7 +7,7 @@ from engine.errors import StartupError
 from engine.kernels.reference import TorchKernels
 from engine.models.config import ModelConfig
 from engine.models.decoder import Decoder, LayerBuilder
-from engine.models.families import family_of
+from engine.models.families import read_config
 from engine.models.files import ModelFiles, content_digest
 from engine.models.loader import Survey
 from engine.models.tensors import Tensors
@@ -37,15 +37,12 @@ class Checkpoint:
         files = ModelFiles(model, revision)
         entries = files.config()
         try:
-            family = family_of(entries)
-            spelled = family.config.read(entries)
+            spelled, build_layer = read_config(entries)
             config = spelled.normalise()
         except StartupError as error:
             raise StartupError(f"{model}: {error}") from error
         tensors = Tensors(files.weights())
-        checkpoint = cls(
-            files.folder, config, spelled.max_position_embeddings, tensors, family.build_layer
-        )
+        checkpoint = cls(files.folder, config, spelled.max_model_len(), tensors, build_layer)
         checkpoint.weight_bytes(ranks=1)  # the survey checks every tensor
         return checkpoint
 

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from engine.errors import StartupError
 
@@ -37,7 +36,8 @@ class Parallel:
             return cls.single()
         # A group of our own, not torch's default one: that would be global to the process, and
         # would listen on the host's public address.
-        gloo: Any = dist.ProcessGroupGloo
+        dist: Any = torch.distributed  # its stubs leave out these classes
+        gloo = dist.ProcessGroupGloo
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname="127.0.0.1")]
         options._timeout = timedelta(seconds=timeout)

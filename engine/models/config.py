@@ -110,7 +110,7 @@ class ConfigFile(Struct, kw_only=True):
 
     ARCHITECTURE: ClassVar[str]
     ONLY: ClassVar[dict[str, tuple[object, ...]]] = {
-        "quantization_config": (),
+        "quantization": (),
         "compression_config": (),
         "per_layer_config": ({},),
         "partial_rotary_factor": (1,),
@@ -160,13 +160,15 @@ class ConfigFile(Struct, kw_only=True):
             raise StartupError(f"config.json is not valid: {error}") from error
 
     def normalise(self) -> ModelConfig:
+        if self.activation() not in _ACTIVATIONS:
+            raise StartupError(f"the activation {self.activation()!r} is not supported")
         head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
         return ModelConfig(
             family=self.model_type,
             vocab_size=self.vocab_size,
             hidden_size=self.hidden_size,
             mlp_size=self.intermediate_size,
-            activation=self.activation(),
+            activation=_ACTIVATIONS[self.activation()],
             norm_eps=self.rms_norm_eps,
             tied=self.tie_word_embeddings,
             heads=self.num_attention_heads,
@@ -178,11 +180,14 @@ class ConfigFile(Struct, kw_only=True):
             attention_bias=self.attention_bias,
         )
 
-    def activation(self, name: str | None = None) -> Activation:
-        name = name or self.hidden_act
-        if name not in _ACTIVATIONS:
-            raise StartupError(f"the activation {name!r} (hidden_act) is not supported")
-        return _ACTIVATIONS[name]
+    def max_model_len(self) -> int:
+        """Models that add YaRN often leave max_position_embeddings as it was in training."""
+        rope = self.rope(sliding=False)
+        stretched = rope.original_max_position_embeddings * rope.factor
+        return max(self.max_position_embeddings, int(stretched) if rope.rope_type == "yarn" else 0)
+
+    def activation(self) -> str:
+        return self.hidden_act
 
     def rope(self, sliding: bool) -> RopeConfig:
         parameters = self.rope_scaling or self.rope_parameters

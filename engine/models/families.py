@@ -25,7 +25,8 @@ FAMILIES = {
 }
 
 
-def family_of(entries: dict[str, Any]) -> Family:
+def read_config(entries: dict[str, Any]) -> tuple[ConfigFile, LayerBuilder]:
+    entries = gemma3.text_part(entries)
     model_type, architectures = entries.get("model_type"), entries.get("architectures")
     family = FAMILIES.get(str(model_type))
     # The architecture tells a language model from, say, a classifier of the same type.
@@ -35,4 +36,4 @@ def family_of(entries: dict[str, Any]) -> Family:
             f"the architecture {architectures or ''} (model_type {model_type!r}) is not supported. "
             f"These are: {supported}"
         )
-    return family
+    return family.config.read(entries), family.build_layer

@@ -1,10 +1,11 @@
 """Gemma 3 text: sliding and full layers, each with its own rope, and norms around both halves."""
 
+from typing import Any
+
 from msgspec.structs import replace
 from torch import Tensor
 
 from engine.errors import StartupError
-from engine.kernels.interface import Activation
 from engine.kernels.step import Step
 from engine.models.attention import GroupedAttention
 from engine.models.config import ConfigFile, ModelConfig, Positive, Size
@@ -12,6 +13,14 @@ from engine.models.decoder import Layer
 from engine.models.loader import Loader
 from engine.models.mlp import Mlp
 from engine.models.rope import RopeConfig
+
+
+def text_part(entries: dict[str, Any]) -> dict[str, Any]:
+    """The larger Gemma 3 models come with a vision tower. Only their language model is served."""
+    text = entries.get("text_config")
+    if entries.get("model_type") != "gemma3" or not isinstance(text, dict):
+        return entries
+    return entries | text | {"model_type": "gemma3_text", "architectures": None}
 
 
 class Config(ConfigFile, kw_only=True):
@@ -31,8 +40,8 @@ class Config(ConfigFile, kw_only=True):
     rope_theta: float = 1_000_000.0
     rope_local_base_freq: float = 10_000.0
 
-    def activation(self, name: str | None = None) -> Activation:
-        return super().activation(self.hidden_activation)
+    def activation(self) -> str:
+        return self.hidden_activation
 
     def window(self) -> int | None:
         return self.sliding_window

@@ -12,6 +12,7 @@ from torch import Tensor
 from engine.errors import StartupError
 
 _FLOATS = ("BF16", "F16", "F32")
+_WRAPPER = "language_model."  # in the names of a model that also has a vision tower
 
 
 class Slice(NamedTuple):
@@ -33,6 +34,7 @@ class Slice(NamedTuple):
 
 class _Stored(NamedTuple):
     file: Path
+    name: str
     shape: tuple[int, ...]
     dtype: str
 
@@ -47,9 +49,8 @@ class Tensors:
             with _open(path) as file:
                 for name in file.keys():  # noqa: SIM118 (it is no dict)
                     header = file.get_slice(name)
-                    self._stored[name] = _Stored(
-                        path, tuple(header.get_shape()), header.get_dtype()
-                    )
+                    stored = _Stored(path, name, tuple(header.get_shape()), header.get_dtype())
+                    self._stored[name.replace(_WRAPPER, "")] = stored
 
     def check(self, part: Slice) -> None:
         stored = self._stored.get(part.name)
@@ -73,7 +74,8 @@ class Tensors:
             opened = cache(lambda path: stack.enter_context(_open(path)))
 
             def view(part: Slice) -> Tensor:
-                tensor: Tensor = opened(self._stored[part.name].file).get_tensor(part.name)
+                stored = self._stored[part.name]
+                tensor: Tensor = opened(stored.file).get_tensor(stored.name)
                 for dimension, cut in enumerate((part.rows, part.columns)):
                     if cut is not None:
                         tensor = tensor.narrow(dimension, cut.start, len(cut))

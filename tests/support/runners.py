@@ -86,3 +86,23 @@ def reference_logits(model, tokens):
 def errors(logits, expected):
     """Per token: the root mean square of the difference, relative to the logits' spread."""
     return (logits - expected).square().mean(-1).sqrt() / expected.std(-1)
+
+
+def assert_close(logits, expected, tolerance, routed=False):
+    """Rounding can tip a near tie between experts, so routed models may have a few outliers."""
+    measured = errors(logits, expected)
+    assert (measured.quantile(0.8) if routed else measured.max()) < tolerance
+
+
+def mixed_schedule(bench, tokens):
+    """The logits after every token of sequence 1, in odd chunks among other sequences' rows."""
+    other, pieces, start = tokens[::-1], [], 0
+    for count in [1, 14, 1, 1, 31, 1, 7, *[1] * 9, len(tokens)]:
+        own = slice(start, start + count)
+        logits = bench.run(
+            bench.row(2, other[own], start, logits=count % 2),
+            bench.row(1, tokens[own], start),
+        )
+        pieces.append(logits[count % 2 :])
+        start += count
+    return torch.cat(pieces)

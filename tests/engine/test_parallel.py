@@ -1,0 +1,184 @@
+"""Tensor parallelism over real processes: what is bit-identical to one rank, and what is close."""
+
+import multiprocessing
+import os
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from engine.errors import StartupError
+from engine.parallel import Parallel
+from tests.support.checkpoints import FAMILIES, tiny_model
+from tests.support.runners import Bench, assert_close, mixed_schedule, random_tokens
+
+TOLERANCE = 0.02  # docs/models.md states it
+TOKENS = random_tokens(70, vocab_size=301)
+
+
+@pytest.fixture(scope="module")
+def pool():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.support.runners"])
+    with ProcessPoolExecutor(4, context) as pool:
+        yield pool
+
+
+@pytest.fixture
+def on_ranks(pool, tmp_path):
+    """Runs `job(parallel, *args)` on each rank of a new group, and returns their results."""
+
+    def run(ranks, job, *args):
+        places = [(rank, ranks, tmp_path / "rendezvous") for rank in range(ranks)]
+        futures = [pool.submit(as_rank, place, job, *args) for place in places]
+        return [future.result() for future in futures]
+
+    return run
+
+
+def as_rank(place, job, *args):
+    parallel = Parallel.join(*place, timeout=60)
+    try:
+        return job(parallel, *args)
+    finally:
+        parallel.close()
+
+
+def compute(parallel, model):
+    bench = Bench(model, parallel=parallel)
+    return {
+        "alone": bench.logits(TOKENS).numpy(),
+        "mixed": mixed_schedule(bench, TOKENS).numpy(),
+        "kv": bench.kv(0).numpy(),
+        "heads": bench.memory.heads,
+        "layout": bench.layout,
+        "weight_bytes": bench.runner.weight_bytes,
+    }
+
+
+def first_layers_kv(result):
+    layout = result["layout"]
+    group = next(index for index, group in enumerate(layout.groups) if 0 in group.layers)
+    return result["kv"][group, :, :, : layout.unit_bytes // layout.layers_per_group]
+
+
+def as_values(kv):
+    return torch.from_numpy(np.ascontiguousarray(kv)).view(torch.bfloat16).float()
+
+
+MODELS = {family: (family, {}) for family in FAMILIES} | {
+    "uneven, biased": (
+        "llama",
+        {"vocab_size": 301, "intermediate_size": 101, "attention_bias": True},
+    ),
+}
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("name", MODELS)
+def test_ranks_together_compute_what_one_does(on_ranks, name, ranks):
+    family, overrides = MODELS[name]
+    model = tiny_model(family, **overrides)
+    single = compute(Parallel.single(), model)
+    results = on_ranks(ranks, compute, model)
+    routed = family in ("qwen3_moe", "deepseek_v2", "deepseek_v3")
+
+    # At one size, company changes nothing.
+    assert np.array_equal(results[0]["mixed"], results[0]["alone"])
+    # Between sizes, sums are split differently from the first output projection on.
+    logits, expected = (torch.from_numpy(result["alone"]) for result in (results[0], single))
+    assert_close(logits, expected, TOLERANCE, routed)
+    for rank, result in enumerate(results):
+        heads = list(result["heads"])
+        assert np.array_equal(first_layers_kv(result), first_layers_kv(single)[:, heads])
+        kv, expected_kv = as_values(result["kv"]), as_values(single["kv"][:, :, heads])
+        assert (kv - expected_kv).abs().mean() < TOLERANCE * expected_kv.abs().mean()
+        first_replica = single["layout"].replicas_of(rank, ranks)[0]
+        assert np.array_equal(result["kv"], results[first_replica]["kv"])
+
+
+def weight_bytes(parallel, model):
+    return Bench(model, parallel=parallel).runner.weight_bytes
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_one_of_two_ranks_holds_at_most_60_percent_of_the_weights(on_ranks, family):
+    model = tiny_model(family)
+    whole = weight_bytes(Parallel.single(), model)
+    assert max(on_ranks(2, weight_bytes, model)) <= 0.6 * whole
+
+
+def continue_from_shared_blocks(parallel, model):
+    bench = Bench(model, parallel=parallel)
+    expected = bench.logits(TOKENS, chunk=69)[-1:]
+    # As after a load: only the first of each set of replicas has the blocks.
+    blocks = bench.tables[1][0][:5]
+    if parallel.rank == bench.layout.replicas_of(parallel.rank, parallel.ranks)[0]:
+        bench.memory.data[blocks] = bench.memory.data[bench.tables[0][0][:5]]
+    copies = list(zip(blocks, bench.tables[2][0], strict=False))
+    logits = bench.run(bench.row(2, TOKENS[69:], start=69), shares=blocks, copies=copies)
+    return torch.equal(bench.kv(1), bench.kv(0)), torch.equal(logits, expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks"), [("deepseek_v3", 2), ("deepseek_v3", 4), ("llama", 4), ("llama", 2)]
+)
+def test_loaded_blocks_reach_the_replicas_before_copies_and_rows(on_ranks, family, ranks):
+    results = on_ranks(ranks, continue_from_shared_blocks, tiny_model(family))
+    assert results == [(True, True)] * ranks
+
+
+def add_in_order(parallel):
+    # In fp32 these add up to 1 only from left to right.
+    part = torch.full((5, 1000), [1e8, 1.0, -1e8, 1.0][parallel.rank])
+    return parallel.sum(part).unique().tolist()
+
+
+def test_a_sum_adds_every_element_in_rank_order(on_ranks):
+    assert on_ranks(4, add_in_order) == [[1.0]] * 4
+
+
+def addresses(parallel):
+    own = {connection.laddr.ip for connection in psutil.Process(os.getpid()).net_connections("tcp")}
+    parallel.sum(torch.ones(1))  # no rank leaves before all have looked
+    return own
+
+
+def test_ranks_use_only_loopback(on_ranks):
+    assert on_ranks(2, addresses) == [{"127.0.0.1"}] * 2
+
+
+def leave_or_sum(parallel):
+    if parallel.rank == 0:
+        with pytest.raises(RuntimeError, match=r"(?i)connection|closed|reset"):
+            parallel.sum(torch.ones(1))
+
+
+def test_a_sum_fails_when_a_rank_has_left(on_ranks):
+    on_ranks(2, leave_or_sum)
+
+
+def test_a_sum_gives_up_on_a_silent_rank(tmp_path):
+    done = threading.Event()
+
+    def stay_silent():
+        parallel = Parallel.join(1, 2, tmp_path / "rendezvous", timeout=60)
+        done.wait()
+        parallel.close()
+
+    with ThreadPoolExecutor() as threads:
+        threads.submit(stay_silent)
+        try:
+            parallel = Parallel.join(0, 2, tmp_path / "rendezvous", timeout=2)
+            with pytest.raises(RuntimeError, match="Timed out"):
+                parallel.sum(torch.ones(1))
+        finally:
+            done.set()
+
+
+def test_joining_gives_up_on_a_rank_that_never_comes(tmp_path):
+    with pytest.raises(StartupError, match="rank 0 did not meet the other ranks"):
+        Parallel.join(0, 2, tmp_path / "rendezvous", timeout=0.2)
