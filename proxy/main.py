@@ -15,6 +15,7 @@ from proxy.backend import ClusterBackend
 from proxy.dispatcher import Dispatcher
 from proxy.routes import cluster_routes
 from proxy.settings import ProxySettings
+from proxy.vllm_workers import front_workers
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ LAST_WRITE_SECONDS = 5.0
 class Proxy:
     def __init__(self, settings: ProxySettings, files: ModelFiles, listener: socket.socket) -> None:
         self._settings = settings
+        self._tokenizer = files.digest
         self._draining = asyncio.Event()
         self.backend = ClusterBackend(Dispatcher(settings, files.digest))
         app = create_app(settings, files, self.backend)
@@ -34,6 +36,9 @@ class Proxy:
     async def serve(self) -> None:
         async with asyncio.TaskGroup() as group:
             chores = [group.create_task(self.backend.keep_time()), group.create_task(self._drain())]
+            if self._settings.vllm_workers:
+                workers = front_workers(self._settings, self._tokenizer, self.backend.dispatcher)
+                chores.append(group.create_task(workers))
             await self._server.serve()
             for chore in chores:
                 chore.cancel()

@@ -1,10 +1,12 @@
 """The proxy's options."""
 
-from typing import Literal
+from typing import Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import Field, field_validator
+from pydantic import Field, SecretStr, field_validator, model_validator
 
 from api.settings import ServiceSettings
+from api.wire import Role
 from proxy.routing import POLICIES
 
 
@@ -48,6 +50,39 @@ class ProxySettings(ServiceSettings):
     prefix_entries: int = Field(
         131072, ge=0, description="Size of the proxy's picture of the nodes' caches."
     )
+    vllm_prefill: str | None = Field(
+        None, description="Comma-separated URLs of stock vLLM servers to use as prefill nodes."
+    )
+    vllm_decode: str | None = Field(
+        None, description="Comma-separated URLs of stock vLLM servers to use as decode nodes."
+    )
+    vllm_api_key: SecretStr | None = Field(None, description="The vLLM servers' --api-key.")
+    vllm_max_num_seqs: int = Field(
+        256, ge=1, description="The vLLM servers' --max-num-seqs, which they do not report."
+    )
+
+    @field_validator("vllm_prefill", "vllm_decode")
+    @classmethod
+    def _worker_urls(cls, urls: str | None) -> str | None:
+        for url in map(urlsplit, _urls(urls)):
+            extras = url.query or url.fragment or "@" in url.netloc or url.path.endswith("/v1")
+            if url.scheme not in ("http", "https") or not url.hostname or url.port == 0 or extras:
+                raise ValueError("must be like http://HOST:PORT, without /v1 or a password")
+        return urls
+
+    @model_validator(mode="after")
+    def _workers_fit(self) -> Self:
+        urls = [url.partition("://")[2] for _, url in self.vllm_workers]
+        if len(set(urls)) < len(urls):
+            raise ValueError("--vllm-prefill and --vllm-decode name a server twice")
+        if urls and self.transfer == "store":
+            raise ValueError("vLLM servers hand off by pull, not by --transfer store")
+        return self
+
+    @property
+    def vllm_workers(self) -> list[tuple[Role, str]]:
+        given: dict[Role, str | None] = {"prefill": self.vllm_prefill, "decode": self.vllm_decode}
+        return [(role, url) for role, urls in given.items() for url in _urls(urls)]
 
     @field_validator("routing_policy")
     @classmethod
@@ -59,3 +94,7 @@ class ProxySettings(ServiceSettings):
     @property
     def expected_ids(self) -> list[str]:
         return [name.strip() for name in (self.expect_nodes or "").split(",") if name.strip()]
+
+
+def _urls(listed: str | None) -> list[str]:
+    return [url.strip().rstrip("/") for url in (listed or "").split(",") if url.strip()]

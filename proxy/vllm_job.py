@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, nullcontext
 from typing import Any
 
@@ -36,11 +36,13 @@ class VllmJob:
         decode: VllmClient,
         prefill: VllmClient | None,
         emit: Callable[[Frame], None],
+        check_worker: Callable[[], Awaitable[None]],
     ) -> None:
         self._job = job
         self._decode = decode
         self._prefill = prefill
         self._emit = emit
+        self._check_worker = check_worker
         self._served = Served(account=Account(decode_node=decode.name))
         self._begun = asyncio.Event()
         self._stopped: set[int] = set()
@@ -69,6 +71,8 @@ class VllmJob:
         except Exception as error:  # such as an answer of the wrong shape, which must not hang
             logger.exception("request %s: %s failed", self._job.request_id, self._decode.name)
             failure = self._decode.broken(repr(error)).failure
+        if failure.status >= 500:
+            await self._check_worker()
         self.abort()
         self._emit(Frame(failed=[(self._job.id, failure)]))
 

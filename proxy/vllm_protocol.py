@@ -124,7 +124,7 @@ def decode_body(job: Job, choice: Choice, model: str, *, echo: bool) -> dict[str
         "cache_salt": job.cache_salt,
         "max_tokens": sampling.max_tokens - len(done),
         "min_tokens": max(0, sampling.min_tokens - len(done)),
-        # vLLM's own rule for choices. A resumed choice must not repeat the draws that it began with.
+        # Adding the index is vLLM's own rule. A resumed choice must not repeat its first draws.
         "seed": (sampling.seed + choice.index + (len(done) << 32)) % 2**63,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,

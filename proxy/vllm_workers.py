@@ -6,9 +6,9 @@ failover and metrics need not know the difference.
 
 import asyncio
 import logging
-import time
 import uuid
-from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -42,12 +42,7 @@ _MIN_MEASURED_PROMPT = 32
 """Prompts that are shorter on average, as after a hand-off, time the step and not the tokens."""
 
 
-async def front_workers(
-    settings: ProxySettings,
-    tokenizer: str,
-    dispatcher: Dispatcher,
-    clock: Callable[[], float] = time.monotonic,
-) -> None:
+async def front_workers(settings: ProxySettings, tokenizer: str, dispatcher: Dispatcher) -> None:
     """Keep the workers that `settings` names in the fleet, until cancelled."""
     key = settings.vllm_api_key
     async with (
@@ -64,7 +59,7 @@ async def front_workers(
         for role, url in settings.vllm_workers:
             name = f"vllm-{urlsplit(url).netloc}{urlsplit(url).path}".replace("/", "-")
             clients[name] = VllmClient(session, name, url)
-            worker = Worker(clients[name], clients, role, settings, tokenizer, dispatcher, clock)
+            worker = Worker(clients[name], clients, role, settings, tokenizer, dispatcher)
             group.create_task(worker.watch())
 
 
@@ -79,7 +74,6 @@ class Worker:
         settings: ProxySettings,
         tokenizer: str,
         dispatcher: Dispatcher,
-        clock: Callable[[], float],
     ) -> None:
         self._client = client
         self._peers = peers
@@ -87,7 +81,6 @@ class Worker:
         self._settings = settings
         self._tokenizer = tokenizer
         self._dispatcher = dispatcher
-        self._clock = clock
         self._member: Member | None = None
         self._jobs: dict[str, VllmJob] = {}
         self._readings: Readings | None = None
@@ -96,7 +89,8 @@ class Worker:
         match message:
             case Submit(job=job, handoff=handoff):
                 prefill = self._peers.get(handoff.id) if isinstance(handoff, FromPeer) else None
-                running = self._jobs[job.id] = VllmJob(job, self._client, prefill, self._emit)
+                running = VllmJob(job, self._client, prefill, self._emit, self._leave_if_dead)
+                self._jobs[job.id] = running
                 ended = asyncio.gather(*running.tasks, return_exceptions=True)
                 ended.add_done_callback(lambda _: self._jobs.pop(job.id, None))
             case Abort(job=name, choice=choice) if name in self._jobs:
@@ -135,18 +129,30 @@ class Worker:
             # The dispatcher judges silence: it also sees whether tokens still come.
             return f"vLLM worker {client.name} did not answer within {patience:g} s"
         except (ApiError, ValueError, msgspec.DecodeError) as error:
-            if self._member:
-                self._dispatcher.leave(self._member, self._clock())
+            self._leave()
             return str(error if isinstance(error, ApiError) else client.broken(str(error)))
         self._emit(Frame(status=self._status(readings)))
         self._readings = readings
         return None
 
+    async def _leave_if_dead(self) -> None:
+        """Before a failure is reported, or its retries would be spent on a worker that is gone."""
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._settings.peer_timeout):
+                    await self._client.get("/health")
+        except ApiError:
+            self._leave()
+
+    def _leave(self) -> None:
+        if self._member:
+            self._dispatcher.leave(self._member, monotonic())
+
     async def _join(self, readings: Readings) -> None:
         client, settings = self._client, self._settings
         models = msgspec.json.decode(await client.get("/v1/models"), type=Models).data
         # It is sent bare token ids, so another model would answer, and with nonsense.
-        names = {settings.model, settings.served_model_name or settings.model}
+        names = {settings.model, *map(str.strip, (settings.served_model_name or "").split(","))}
         model = next((m for m in models if m.max_model_len and {m.id, m.root} & names), None)
         if model is None or model.max_model_len is None:
             raise ValueError(
@@ -171,7 +177,7 @@ class Worker:
         )
         if reason := self._dispatcher.fleet.objection(info):
             raise ValueError(reason)
-        self._member = self._dispatcher.join(info, self._status(readings), self, self._clock())
+        self._member = self._dispatcher.join(info, self._status(readings), self, monotonic())
 
     def _status(self, now: Readings) -> NodeStatus:
         before = self._readings or now
@@ -199,4 +205,4 @@ class Worker:
 
     def _emit(self, frame: Frame) -> None:
         if self._member:
-            self._dispatcher.receive(self._member, frame, self._clock())
+            self._dispatcher.receive(self._member, frame, monotonic())
