@@ -2,7 +2,7 @@
 
 It is a guess from what was sent where, and being wrong costs only time. A sequence is known by
 *marks*: chained keys at fixed positions, which thin out with depth. A match is found to within
-3%, and a prompt of a million tokens has under 400 marks.
+a sixteenth, and a prompt of a million tokens has about 200 marks.
 """
 
 from collections import OrderedDict
@@ -18,8 +18,8 @@ MIN_STRIDE = 16
 
 
 def _stride(position: int) -> int:
-    """32 marks for each doubling of the length."""
-    return max(MIN_STRIDE, (1 << position.bit_length()) >> 6)
+    """16 marks for each doubling of the length."""
+    return max(MIN_STRIDE, (1 << position.bit_length()) >> 5)
 
 
 def marks_of(prompt: Sequence[int], salt: str | None) -> list[Mark]:
@@ -31,7 +31,7 @@ def extended(
 ) -> list[Mark]:
     """The marks of prompt plus output, given those of a prefix of the prompt."""
     key, start = marks[-1] if marks else (root_key(b"", salt), 0)
-    rest = [*prompt[start:], *output]
+    rest = [*prompt[start:], *output] if start or output else prompt
     marks, done = list(marks), 0
     while (end := done + _stride(start + done)) <= len(rest):
         key, done = child_key(key, rest[done:end]), end
@@ -76,7 +76,7 @@ class Prefixes:
             for other in self._recent:
                 self._trim(other)
         # Tail first, as a node evicts, so that what remains is always a prefix.
-        for depth in reversed(range(len(marks))):
+        for depth in reversed(range(min(len(marks), self._limit // len(self._recent)))):
             key, tokens = marks[depth]
             if key in recent:
                 recent.move_to_end(key)

@@ -113,7 +113,7 @@ def test_a_shared_prefix_is_found_to_within_a_few_percent(shared):
     rig.ask(text(0, shared) + text(1, 500))
     prefixes, prompt = rig.dispatcher.router.prefixes, text(0, shared) + text(2, 500)
     held = prefixes.held(marks_of(prompt, None)).get(rig.nodes["d0"].member, 0)
-    assert shared - max(15, shared / 32) <= held <= shared
+    assert shared - max(15, shared / 16) <= held <= shared
     assert not prefixes.held(marks_of(prompt, "salt"))
 
 

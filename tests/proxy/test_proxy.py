@@ -1,0 +1,280 @@
+"""The whole proxy over real sockets, in front of stand-in nodes."""
+
+import asyncio
+import json
+import socket
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+
+import httpx
+import pytest
+from websockets.asyncio.client import connect
+from websockets.exceptions import InvalidStatus
+
+from api import wire
+from api.errors import Failure
+from api.model_files import ModelFiles
+from benchmarks.stand_in import RefusedError, StandIn, answer, node_info
+from proxy.main import Proxy
+from proxy.settings import ProxySettings
+from tests.support.checkpoints import tiny_model
+from tests.support.cluster import Metrics
+
+PROMPT = [5, 6, 7, 8]
+SECRET = "only-for-this-test"
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+
+
+class Front:
+    def __init__(self, **options):
+        self.model = str(tiny_model(max_position_embeddings=65536))
+        settings = ProxySettings(model=self.model, cluster_secret=SECRET, **options)
+        self.files = ModelFiles.load(settings)
+        listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        self.proxy = Proxy(settings, self.files, listener)
+        self.dispatcher = self.proxy.backend.dispatcher
+        self.serving = asyncio.create_task(self.proxy.serve())
+        self.http = httpx.AsyncClient(base_url=self.url, trust_env=False, verify=False, timeout=60)
+        self.links = {}
+
+    def stand_in(self, name, step_seconds=0.0, **info):
+        info = node_info(name, **{"tokenizer": self.files.digest} | info)
+        return StandIn(info, name.partition("-")[0], step_seconds)
+
+    async def join(self, name, step_seconds=0.0, **info):
+        node = self.stand_in(name, step_seconds, **info)
+        self.links[node] = asyncio.create_task(node.serve(self.url, SECRET))
+        await until(lambda: node.received)
+        return node
+
+    def body(self, **fields):
+        usual = {"prompt": PROMPT, "seed": 1, "max_tokens": 5, "return_token_ids": True}
+        return {"model": self.model} | usual | fields
+
+    async def complete(self, **fields):
+        return await self.http.post("/v1/completions", json=self.body(**fields))
+
+    async def events(self, **fields):
+        body = self.body(stream=True, stream_options={"include_usage": True}, **fields)
+        async with self.http.stream("POST", "/v1/completions", json=body) as response:
+            assert response.headers["content-type"].startswith("text/event-stream")
+            async for line in response.aiter_lines():
+                if line.startswith("data: {"):
+                    yield json.loads(line[6:])
+
+    async def control(self, path, secret=SECRET, **body):
+        headers = {"Authorization": f"Bearer {secret}"}
+        return await self.http.post(f"/cluster/nodes/{path}", json=body, headers=headers)
+
+    async def nodes(self):
+        return {node["id"]: node for node in (await self.http.get("/cluster")).json()["nodes"]}
+
+
+@asynccontextmanager
+async def proxy(**options):
+    front = Front(**options)
+    try:
+        yield front
+    finally:
+        await front.http.aclose()
+        front.proxy.stop()
+        await front.serving
+        for link in front.links.values():
+            link.cancel()
+        await asyncio.gather(*front.links.values(), return_exceptions=True)
+
+
+def token_ids(events):
+    return [t for event in events for c in event.get("choices", []) for t in c["token_ids"] or []]
+
+
+@pytest.mark.parametrize(
+    ("transfer", "source"), [("push", "pushed"), ("pull", "pulled"), ("store", "offloaded")]
+)
+async def test_a_request_is_answered_accounted_for_and_counted(transfer, source):
+    async with proxy(transfer=transfer) as front:
+        await front.join("prefill-0", tiers=["disk"])
+        await front.join("decode-0", tiers=["disk"])
+        reply = (await front.complete()).json()
+        assert reply["choices"][0]["token_ids"] == answer(PROMPT, 1, 0, 5)
+        assert reply["kvrelay"]["prefill_node"] == "prefill-0"
+        assert reply["kvrelay"]["prompt_tokens"][source] == 3
+        metrics = Metrics((await front.http.get("/metrics")).text)
+        assert metrics("kvrelay_prompt_tokens_total", source=source) == 3
+        assert metrics("kvrelay_requests_total", outcome="ok") == 1
+        assert metrics("kvrelay_output_tokens_total") == 5
+        assert metrics("kvrelay_first_token_seconds_count") == 1
+        assert metrics("kvrelay_nodes", state="ready") == 2
+        assert not front.dispatcher.tickets
+
+
+async def test_a_prompt_that_is_hashed_off_the_loop_is_still_routed_to_its_cache():
+    async with proxy() as front:
+        await front.join("decode-0"), await front.join("decode-1")
+        replies = [(await front.complete(prompt=[9] * 40_000)).json() for _ in range(2)]
+        assert replies[0]["kvrelay"]["decode_node"] == replies[1]["kvrelay"]["decode_node"]
+
+
+async def test_health_waits_for_every_expected_node_but_only_at_the_start():
+    async with proxy(expect_nodes="prefill-0, decode-0") as front:
+        decode = await front.join("decode-0")
+        assert (await front.http.get("/health")).status_code == 503
+        assert (await front.nodes())["prefill-0"]["state"] == "starting"
+        for node, health in ((await front.join("prefill-0"), 200), (decode, 503)):
+            assert (await front.http.get("/health")).status_code == 200
+            front.links[node].cancel()
+            await until(lambda n=node: not front.dispatcher.fleet.members[n.info.id].linked)
+            assert (await front.http.get("/health")).status_code == health
+        assert {node["state"] for node in (await front.nodes()).values()} == {"down"}
+
+
+@pytest.mark.parametrize(
+    ("info", "how", "reason"),
+    [
+        ({}, {"secret": "wrong"}, "cluster secret"),
+        ({}, {"secret": None}, "cluster secret"),
+        ({}, {"protocol": 99}, "protocol is 99 on the node but 1 on the proxy"),
+        ({"tokenizer": "other"}, {}, "tokenizer is other on decode-1 but"),
+        ({"layout": {"block_size": 8}}, {}, "block_size is 8 on decode-1 but 16 on decode-0"),
+        ({"kv_blocks": "many"}, {}, "not a valid Join"),
+    ],
+)
+async def test_a_node_that_does_not_fit_is_told_why(info, how, reason):
+    async with proxy() as front:
+        await front.join("decode-0")
+        with pytest.raises(RefusedError, match=reason):
+            await front.stand_in("decode-1", **info).serve(front.url, **{"secret": SECRET} | how)
+        assert list(await front.nodes()) == ["decode-0"]
+
+
+async def test_a_web_page_cannot_open_a_link():
+    async with proxy() as front:
+        with pytest.raises(InvalidStatus, match="403"):
+            await connect(f"ws{front.url[4:]}{wire.LINK_PATH}", origin=front.url, proxy=None)
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze", "drain", "unhealthy", "garbage"])
+async def test_a_stream_is_unchanged_by_the_loss_of_its_node(fault):
+    async with proxy(peer_timeout=1.5) as front:
+        node = await front.join("decode-0", step_seconds=0.02)
+        stream = front.events(max_tokens=2000)
+        events = [await anext(stream)]
+        await front.join("decode-1")
+        match fault:
+            case "kill":
+                front.links[node].cancel()
+            case "freeze":
+                node.awake.clear()
+            case "drain":
+                assert (await front.control("decode-0/drain")).json()["state"] == "draining"
+                await front.links[node]
+            case "unhealthy":
+                node.report(unhealthy="stuck")
+            case "garbage":
+                node.report(running="many")
+        events += [event async for event in stream]
+        assert token_ids(events) == answer(PROMPT, 1, 0, 2000)
+        assert events[-1]["usage"]["completion_tokens"] == 2000
+        assert events[-1]["kvrelay"]["failovers"] == 1
+        if fault == "freeze":
+            node.awake.set()
+            await until(lambda: len(front.dispatcher.fleet.ready) == 2 and not node.running)
+
+
+async def test_a_client_that_hangs_up_stops_the_work():
+    async with proxy() as front:
+        node = await front.join("decode-0", step_seconds=0.02)
+        stream = front.events(max_tokens=60_000)
+        await anext(stream)
+        await stream.aclose()
+        await until(lambda: not node.running and not front.dispatcher.tickets)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("status", [400, 500])
+async def test_a_nodes_error_reaches_the_client_with_its_status(status, stream):
+    async with proxy() as front:
+        node = await front.join("decode-0")
+        node.fail = lambda job: Failure(status, "the cause")
+        response = await front.complete(stream=stream)
+        assert response.status_code == status
+        assert "the cause" in response.json()["error"]["message"]
+
+
+async def test_with_no_node_a_request_gets_503_or_the_node_that_comes_in_time():
+    async with proxy(node_wait_timeout=0) as front:
+        assert (await front.complete(stream=True)).status_code == 503
+    async with proxy() as front:
+        request = asyncio.create_task(front.complete())
+        await until(lambda: front.dispatcher.line)
+        await front.join("decode-0")
+        assert (await request).status_code == 200
+
+
+async def test_overload_is_429_with_retry_after():
+    async with proxy(max_queued_requests=0) as front:
+        await front.join("decode-0", step_seconds=0.02, max_num_seqs=1)
+        stream = front.events(max_tokens=60_000, n=2)
+        await anext(stream)
+        response = await front.complete()
+        assert (response.status_code, response.headers["retry-after"]) == (429, "1")
+        await stream.aclose()
+
+
+async def test_a_client_cannot_choose_a_nodes_peer():
+    async with proxy() as front:
+        node = await front.join("decode-0")
+        await front.complete(kv_transfer_params={"remote_host": "elsewhere.invalid"})
+        submit = node.received[-1]
+        assert (submit.handoff, submit.job.kv_transfer_params) == (None, None)
+
+
+async def test_the_key_opens_the_view_and_only_the_secret_changes_the_fleet():
+    async with proxy(api_key="key") as front:
+        await front.join("decode-0")
+        for token, status in (("key", 200), (SECRET, 200), ("wrong", 401)):
+            response = await front.http.get(
+                "/cluster", headers={"Authorization": f"Bearer {token}"}
+            )
+            assert response.status_code == status
+        assert (await front.http.get("/health")).status_code == 200
+        assert (await front.control("decode-0/drain", "key")).status_code == 401
+        assert (await front.control("decode-0/role", "key", role="prefill")).status_code == 401
+        assert (await front.control("decode-9/drain")).status_code == 404
+        assert (await front.control("decode-0/role", role="boss")).status_code == 400
+        assert (await front.control("decode-0/role", role="prefill")).json()["role"] == "prefill"
+
+
+async def test_a_draining_proxy_finishes_its_streams_and_refuses_new_ones():
+    async with proxy() as front:
+        node = await front.join("decode-0", step_seconds=0.02)
+        stream = front.events(max_tokens=2000)
+        events = [await anext(stream)]
+        front.proxy.drain()
+        assert (await front.http.get("/health")).status_code == 503
+        assert (await front.complete()).status_code == 503
+        node.step_seconds = 0
+        events += [event async for event in stream]
+        assert token_ids(events) == answer(PROMPT, 1, 0, 2000)
+        await front.serving
+
+
+async def test_a_stream_that_outlasts_the_drain_ends_with_an_error_event():
+    async with proxy(drain_timeout=0) as front:
+        await front.join("decode-0", step_seconds=0.02)
+        stream = front.events(max_tokens=60_000)
+        await anext(stream)
+        front.proxy.drain()
+        assert [event async for event in stream][-1]["error"]["code"] == "shutting_down"
+
+
+def test_the_proxy_loads_neither_torch_nor_numpy():
+    code = "import sys, proxy.main; print({'torch', 'numpy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
