@@ -35,7 +35,7 @@ class Step:
 
 
 class Scheduler:
-    """`advanced` is told whenever an export has more KV. It must not call back."""
+    """`advanced` hears when an export has more KV, `preempted` of a victim. Neither calls back."""
 
     def __init__(
         self,
@@ -192,13 +192,15 @@ class Scheduler:
         return max(0, self.cache.blocks_to_come(request.sequence, tokens, chunk) - loading)
 
     def _victim(self, needy: Request) -> Request | None:
-        """The youngest request that can give way. An export cannot: a peer may be reading it."""
-        for request in reversed(self.active):
-            if not request.export and request.planned == request.sequence.ready:
-                return request
-            if request is needy and not needy.export:
-                break
-        return None
+        """The youngest request that can give way, or None if the needy one has to wait.
+
+        An export never gives way: a peer may be reading its blocks.
+        """
+        younger = self.active if needy.export else self.active[self.active.index(needy) + 1 :]
+        candidates = [request for request in younger if not request.export]
+        if not candidates and not needy.export:
+            candidates = [needy]
+        return next((r for r in reversed(candidates) if r.planned == r.sequence.ready), None)
 
     def _preempt(self, request: Request) -> None:
         self._preempted(request)
@@ -242,8 +244,8 @@ class Scheduler:
         else:
             self._ask_next_source(request)
 
-    def loaded(self, load: Load) -> None:
-        """A load has ended, whole or short. The request keeps its valid prefix and moves on."""
+    def loaded(self, load: Load) -> int:
+        """A load has ended, whole or short. Returns the tokens that the request keeps of it."""
         request = load.request
         assert request.load is load
         full = self.cache.end_load(request.sequence, load.end, load.refs, load.verified)
@@ -251,6 +253,7 @@ class Scheduler:
             self._next.plan.shares += [ref.block for ref in load.refs[: load.verified]]
         self._reused(request, load.source, load.start, full)
         self._ask_next_source(request)
+        return request.sequence.ready - load.start
 
     def _ask_next_source(self, request: Request) -> None:
         ready = request.sequence.ready

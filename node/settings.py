@@ -24,11 +24,15 @@ class EngineSettings(TierSettings):
     kernels: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "torch"] = Field(
         "auto", description="The kernel set. Default: the best that the processor runs."
     )
+    quantization: Literal["int8"] | None = Field(None, description="Hold the weights as int8.")
     kv_load_failure_policy: Literal["recompute", "fail"] = Field(
         "recompute", description="What a failed KV load does to its request."
     )
     stall_timeout: float = Field(
         60.0, gt=0, description="Seconds of waiting work without progress that turn health red."
+    )
+    drain_timeout: float = Field(
+        60.0, gt=0, description="Seconds that a draining service waits for its requests to end."
     )
     lease_seconds: float = Field(
         30.0, gt=0, description="How long blocks wait for a pull that another router arranges."

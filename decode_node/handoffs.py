@@ -1,0 +1,172 @@
+"""A request's prefill node as a source of KV: over NIXL, or through a shared tier."""
+
+import asyncio
+import logging
+import time
+import uuid
+from collections.abc import Callable
+
+from api.jobs import Job
+from api.wire import FromPeer, FromStore
+from decode_node.peers import Incoming, Peers, ReceivingLink
+from engine.request import Load
+from node.block_io import require_all
+from node.commands import Read, Unpack
+from node.core import Node
+from node.work import PEER, Report, work_of
+from transfer.errors import LoadFailure
+from transfer.handoff import Batch, Receiver
+from transfer.messages import Begin
+
+logger = logging.getLogger(__name__)
+
+
+class StoreHandoff:
+    """The tiers do the loading. Being asked after them means that they lacked something."""
+
+    def __init__(self, source: FromStore) -> None:
+        self.report = Report(
+            source.id, "store", cached_tokens=source.cached_tokens, prefill_seconds=source.seconds
+        )
+        self._due = True
+
+    def order(self, tiers: list[str]) -> list[str]:
+        return [*tiers, PEER] if self._due else list(tiers)
+
+    async def look_up(self, load: Load) -> int:
+        self._due = False
+        if work_of(load.request).load_failures:  # a tier has reported the loss already
+            return load.start
+        raise LoadFailure("missing", f"no disk or remote tier has what {self.report.node} stored")
+
+    async def fetch(self, load: Load) -> None:
+        raise AssertionError("it never promises anything")
+
+    def close(self) -> None:
+        self._due = False
+
+
+class PeerHandoff:
+    def __init__(
+        self, node: Node, peers: Peers, job: Job, source: FromPeer, release: Callable[[], None]
+    ) -> None:
+        self.report: Report | None = None
+        self._node = node
+        self._peers = peers
+        self._job = job
+        self._source = source
+        self._release = release
+        self._due = True
+
+    def order(self, tiers: list[str]) -> list[str]:
+        if not self._due:
+            return list(tiers)
+        # The peer looks in its own tiers before it computes, and then sends what it found.
+        held = self._source.lease is not None
+        first = [t for t in tiers if t == "host" or not (held or t in self._source.tiers)]
+        return [*first, PEER, *(tier for tier in tiers if tier not in first)]
+
+    async def look_up(self, load: Load) -> int:
+        return load.end
+
+    async def fetch(self, load: Load) -> None:
+        """If it is cancelled by a preemption, the peer is asked again later."""
+        try:
+            await self._receive(await self._peers.link_to(self._source.url), load)
+        except LoadFailure:
+            self.close()
+            raise
+        self.close()
+
+    def close(self) -> None:
+        if self._due:
+            self._due = False
+            self._release()
+
+    async def _receive(self, peer: ReceivingLink, load: Load) -> None:
+        node, source = self._node, self._source
+        handoff, push = source.lease or uuid.uuid4().hex, source.transfer == "push"
+        if peer.is_busy_with(handoff):
+            raise LoadFailure("peer", "another request is using the lease")
+        receiver = Receiver(node.inbox, len(load.refs), node.layout.kv_heads, push)
+        if push and receiver.slots is None:
+            node.metrics.inbox_full.inc()
+            logger.info("The inbox is full; pulling.", extra={"request_id": self._job.request_id})
+        begin = Begin(
+            id=handoff,
+            tokens=load.request.sequence.tokens[: load.end],
+            have=load.start,
+            cache_salt=self._job.cache_salt,
+            slots=receiver.slots,
+            leased=source.lease is not None,
+            request_id=self._job.request_id,
+        )
+        incoming, busy = peer.begin(begin, receiver), 0.0
+        try:
+            while load.verified < len(load.refs):
+                batch = await self._next_batch(incoming)
+                started = time.monotonic()
+                if receiver.slots is None:
+                    await self._pull(peer, load, batch)
+                else:
+                    await self._unpack(load, batch.places, batch.checksums)
+                    receiver.unpacked(load.verified)
+                busy += time.monotonic() - started
+        finally:
+            peer.end(handoff, incoming)
+        busy += incoming.write_seconds
+        node.metrics.transfer_seconds.inc(busy)
+        node.transfer_rate.add(load.end - load.start, busy)
+
+    async def _next_batch(self, incoming: Incoming) -> Batch:
+        receiver = incoming.receiver
+        while not receiver.batches:
+            if incoming.failure is not None:
+                raise incoming.failure
+            incoming.news.clear()
+            await incoming.news.wait()
+        chunk, earlier = incoming.last_chunk, self._source.lease is not None
+        assert chunk is not None
+        self.report = Report(
+            self._source.id,
+            "nixl",
+            "pulled" if receiver.slots is None else "pushed",
+            chunk.cached_tokens,
+            0.0 if earlier else chunk.queue_seconds,
+            0.0 if earlier else chunk.prefill_seconds,
+        )
+        return receiver.batches.popleft()
+
+    async def _pull(self, peer: ReceivingLink, load: Load, batch: Batch) -> None:
+        """Blocks pass through the inbox, so that a read that ends late can hurt nothing else."""
+        inbox, done = self._node.inbox, 0
+        while done < len(batch.places):
+            slots = await self._slots(len(batch.places) - done)
+            part = slice(done, done + len(slots))
+            read = self._node.engine.io.start(Read(slots, peer.peer.endpoints, batch.places[part]))
+            try:
+                require_all(await asyncio.shield(read))
+                await self._unpack(load, slots, [sums[part] for sums in batch.checksums])
+            finally:
+                if read.done():
+                    inbox.release(slots)
+                else:
+                    inbox.set_aside(slots)
+                    read.add_done_callback(lambda _, late=slots: inbox.release(late))  # type: ignore[misc]
+            done = part.stop
+
+    async def _slots(self, count: int) -> list[int]:
+        # Only pulls use the reserve, and each of their reads has a deadline.
+        while not (slots := self._node.inbox.reserve_for_pull(count)):  # noqa: ASYNC110
+            await asyncio.sleep(0.001)
+        return slots
+
+    async def _unpack(self, load: Load, slots: list[int], checksums: list[list[int]]) -> None:
+        node, refs = self._node, load.refs[load.verified : load.verified + len(slots)]
+        replies = await node.engine.io.ask(Unpack(refs, slots, checksums), refs)
+        good = min(reply.count for reply in replies)
+        load.verified += good
+        node.metrics.transfer_bytes.labels("received").inc(len(refs) * node.block_bytes)
+        if good < len(refs):
+            detail = f"block {refs[good].depth} from {self._source.id} failed its checksum"
+            raise LoadFailure("corrupt", detail)

@@ -1,0 +1,131 @@
+"""A decode node's links to prefill nodes, opened on first use and shared by all its requests."""
+
+import asyncio
+import logging
+from dataclasses import dataclass, field
+
+from api.wire import Refused
+from node.core import Node
+from node.peering import hello_from, objection_to, ranks_connected
+from transfer.errors import LoadFailure
+from transfer.handoff import Phase, Receiver
+from transfer.link import Dialled, Link, LinkError
+from transfer.messages import PEER_PATH, Begin, Chunk, Closed, End, Hello, ToReceiver
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Incoming:
+    """One hand-off, and the latest that its sender has said."""
+
+    receiver: Receiver
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+    last_chunk: Chunk | None = None
+    write_seconds: float = 0.0
+    failure: LoadFailure | None = None
+    """Why nothing more will come."""
+
+    def fail(self, cause: str, detail: str) -> None:
+        self.failure = self.failure or LoadFailure(cause, detail)
+        self.news.set()
+
+
+class ReceivingLink:
+    def __init__(self, node: Node, link: Link, peer: Hello) -> None:
+        self.peer = peer
+        self.link = link
+        self.open = True
+        self._node = node
+        self._incoming: dict[str, Incoming] = {}
+        self._task = asyncio.create_task(self._run())
+
+    def begin(self, begin: Begin, receiver: Receiver) -> Incoming:
+        incoming = self._incoming[begin.id] = Incoming(receiver)
+        self.link.send(begin)
+        return incoming
+
+    def end(self, handoff: str, incoming: Incoming) -> None:
+        incoming.receiver.end()
+        self.link.send(End(id=handoff))
+
+    def is_busy_with(self, handoff: str) -> bool:
+        return handoff in self._incoming
+
+    async def _run(self) -> None:
+        name = self.peer.info.id
+        with ranks_connected(self._node, self.peer):
+            reason = await self.link.run(self._received, self._fell_silent)
+        logger.info("The link to %s ended: %s.", name, reason)
+        self.open = False
+        for incoming in self._incoming.values():
+            incoming.receiver.close()
+            incoming.fail("peer_lost", f"the link to {name} ended: {reason}")
+        self._incoming.clear()
+
+    def _received(self, message: ToReceiver) -> None:
+        if not isinstance(message, Chunk | Closed) or message.id not in self._incoming:
+            return
+        incoming = self._incoming[message.id]
+        if isinstance(message, Closed):
+            del self._incoming[message.id]
+            incoming.receiver.close()
+            incoming.fail("peer", f"{self.peer.info.id} stopped: {message.error or 'too early'}")
+            return
+        try:
+            incoming.receiver.chunk(message)
+        except LoadFailure as failure:
+            incoming.fail(failure.cause, str(failure))
+        if incoming.receiver.phase is Phase.OPEN:
+            incoming.last_chunk = message
+            incoming.write_seconds += message.write_seconds
+            incoming.news.set()
+
+    def _fell_silent(self) -> None:
+        for incoming in self._incoming.values():
+            incoming.fail("timeout", f"{self.peer.info.id} sends no heartbeat")
+
+
+class Peers:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._links: dict[str, asyncio.Task[ReceivingLink]] = {}
+
+    async def link_to(self, url: str) -> ReceivingLink:
+        """A link that is open and not silent, or LoadFailure."""
+        self._links = {known: task for known, task in self._links.items() if _of_use(task)}
+        if url not in self._links:
+            self._links[url] = asyncio.create_task(self._dial(url))
+        peer = await asyncio.shield(self._links[url])
+        if not peer.open:
+            raise LoadFailure("peer_lost", f"the link to {peer.peer.info.id} ended")
+        return peer
+
+    async def _dial(self, url: str) -> ReceivingLink:
+        node = self._node
+        secret, timeout = node.settings.cluster_secret, node.settings.peer_timeout
+        link = None
+        try:
+            link = Link(await Dialled.open(url + PEER_PATH, secret, timeout), ToReceiver, timeout)
+            await link.send_now(hello_from(node))
+            peer = await link.greeting()
+            if not isinstance(peer, Hello):
+                reason = peer.reason if isinstance(peer, Refused) else "no greeting"
+                raise LoadFailure("refused", reason)
+            if objection := objection_to(node, peer):
+                raise LoadFailure("refused", objection)
+        except (LinkError, LoadFailure) as error:
+            if link is not None:
+                link.abort()
+            cause = error.cause if isinstance(error, LoadFailure) else "unreachable"
+            raise LoadFailure(cause, f"{url}: {error}") from error
+        return ReceivingLink(node, link, peer)
+
+
+def _of_use(dialling: asyncio.Task[ReceivingLink]) -> bool:
+    """A silent link is left to end by itself: TCP can take long to notice that a path is back."""
+    if not dialling.done():
+        return True
+    if dialling.exception() is not None:
+        return False
+    return dialling.result().open and not dialling.result().link.silent

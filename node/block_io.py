@@ -1,0 +1,43 @@
+"""Runs block commands on the ranks, and holds the blocks that they touch until they have ended."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from kv_cache.keys import BlockRef
+from kv_cache.pool import BlockPool
+from node.commands import BlockCommand, Reply
+from node.ranks import Ranks
+from transfer.errors import LoadFailure
+
+
+class BlockIO:
+    def __init__(self, ranks: Ranks, pool: BlockPool, released: Callable[[], None]) -> None:
+        self._ranks = ranks
+        self._pool = pool
+        self._released = released
+
+    def start(
+        self, command: BlockCommand, refs: Sequence[BlockRef] = ()
+    ) -> asyncio.Future[list[Reply]]:
+        """The future must not be cancelled: `ask` is for callers that may be."""
+        blocks = [ref.block for ref in reversed(refs)]
+        self._pool.hold(blocks)
+
+        def release(_: object) -> None:
+            self._pool.release(blocks)
+            self._released()
+
+        future = self._ranks.ask(command)
+        future.add_done_callback(release)
+        return future
+
+    async def ask(self, command: BlockCommand, refs: Sequence[BlockRef] = ()) -> list[Reply]:
+        return await asyncio.shield(self.start(command, refs))
+
+
+def require_all(replies: list[Reply]) -> list[Reply]:
+    """What fails on one rank has failed for all of them."""
+    for reply in replies:
+        if reply.cause:
+            raise LoadFailure(reply.cause, reply.detail or reply.cause)
+    return replies

@@ -1,0 +1,92 @@
+"""What a node asks of its ranks, and what they answer. Plain data, so that it can cross a pipe."""
+
+from msgspec import Struct
+
+from engine.plan import StepPlan
+from kv_cache.keys import BlockRef
+from kv_cache.tiers.health import TierStats
+from transfer.messages import Endpoint
+
+
+class Command(Struct, tag=True):
+    pass
+
+
+class Run(Command):
+    plan: StepPlan
+
+
+# The rest go only to the ranks that own their heads; replicas get blocks through `plan.shares`.
+
+
+class Describe(Command):
+    pass
+
+
+class Connect(Command):
+    peers: list[Endpoint]
+
+
+class Disconnect(Command):
+    peers: list[Endpoint]
+
+
+class Seal(Command):
+    refs: list[BlockRef]
+
+
+class Write(Command):
+    refs: list[BlockRef]
+    peers: list[Endpoint]
+    slots: list[int]
+
+
+class Read(Command):
+    slots: list[int]
+    peers: list[Endpoint]
+    blocks: list[int]
+
+
+class Unpack(Command):
+    refs: list[BlockRef]
+    slots: list[int]
+    checksums: list[list[int]]
+
+
+class LookUp(Command):
+    tier: str
+    refs: list[BlockRef]
+
+
+class Fetch(Command):
+    tier: str
+    refs: list[BlockRef]
+
+
+class Store(Command):
+    refs: list[BlockRef]
+    stamp: float
+    confirmed: bool = False
+
+
+class Flush(Command):
+    """The node is about to end."""
+
+
+BlockCommand = (
+    Describe | Connect | Disconnect | Seal | Write | Read | Unpack | LookUp | Fetch | Store | Flush
+)
+
+
+class Reply(Struct, omit_defaults=True):
+    """Each command fills the fields that concern it."""
+
+    cause: str | None = None
+    """Set if the command failed, wholly or (after `count` blocks) in part."""
+    detail: str = ""
+    count: int = 0
+    checksums: list[list[int]] = []
+    present: list[bool] = []
+    transports: list[str] = []
+    endpoint: Endpoint | None = None
+    tiers: dict[str, TierStats] = {}

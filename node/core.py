@@ -1,0 +1,134 @@
+"""A running node: its engine, its jobs, and the status that it reports."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import Protocol
+
+from api.errors import ApiError, Failure
+from api.jobs import Job
+from api.wire import BEAT_SECONDS, FromPeer, FromStore, NodeInfo, NodeStatus, Role
+from engine.request import State
+from kv_cache.layout import KVLayout
+from node.engine_loop import EngineLoop
+from node.generation import Generation, Listener, check_job
+from node.metrics import NodeMetrics
+from node.settings import NodeSettings
+from node.speed import Rate
+from node.watchdog import Watchdog
+from node.work import PEER, Handoff, Work
+from transfer.inbox import Inbox
+from transfer.link import Socket
+from transfer.messages import Endpoint
+
+logger = logging.getLogger(__name__)
+
+
+class Prefill(Protocol):
+    """The prefill role's work. Every node can do it."""
+
+    async def serve_peer(self, socket: Socket) -> None: ...
+
+    async def store(self, job: Job) -> FromStore: ...
+
+    def lease(self, job: Job, fail: Callable[[Failure], None]) -> tuple[Work, FromPeer]: ...
+
+
+class Decode(Protocol):
+    """The decode role's work. Every node can do it."""
+
+    def handoff(self, job: Job, source: FromPeer | FromStore) -> Handoff: ...
+
+    def decline(self, source: FromPeer) -> None: ...
+
+
+class Node:
+    def __init__(
+        self,
+        settings: NodeSettings,
+        role: Role,
+        info: NodeInfo,
+        layout: KVLayout,
+        vocab_size: int,
+        endpoints: list[Endpoint],
+        engine: EngineLoop,
+        metrics: NodeMetrics,
+        prefill: Callable[["Node"], Prefill],
+        decode: Callable[["Node"], Decode],
+    ) -> None:
+        self.settings = settings
+        self.role = role
+        self.info = info
+        self.layout = layout
+        self.vocab_size = vocab_size
+        self.endpoints = endpoints
+        self.engine = engine
+        self.metrics = metrics
+        self.inbox = Inbox(endpoints[0].inbox.blocks)
+        self.transfer_rate = Rate()
+        self.peer_links: list[str] = []
+        """The peer at the other end of each open link."""
+        self.transports: dict[str, str] = {}
+        self.generations: set[Generation] = set()
+        self.exports: set[Work] = set()
+        self.draining = asyncio.Event()
+        self._watchdog = Watchdog(engine.scheduler, settings.stall_timeout)
+        self.prefill = prefill(self)
+        self.decode = decode(self)
+
+    @property
+    def block_bytes(self) -> int:
+        """One block, over all heads."""
+        return self.layout.kv_heads * self.layout.unit_bytes
+
+    def check(self, job: Job) -> None:
+        if self.draining.is_set():
+            raise ApiError(Failure(503, f"Node {self.info.id} is draining.", "draining"))
+        check_job(job, self.vocab_size, self.info.max_model_len)
+
+    def admit(self, job: Job, listener: Listener) -> Generation:
+        """Raises ApiError. The caller then starts the generation."""
+        self.check(job)
+        generation = Generation(self.engine, self.info.id, job, listener, self.generations.discard)
+        self.generations.add(generation)
+        return generation
+
+    def status(self) -> NodeStatus:
+        scheduler, pool = self.engine.scheduler, self.engine.cache.pool
+        steps = self.engine.step_rate.per_second
+        return NodeStatus(
+            role=self.role,
+            draining=self.draining.is_set(),
+            unhealthy=self._watchdog.trouble,
+            running=len(scheduler.active),
+            waiting=len(scheduler.waiting),
+            queued_tokens=sum(
+                request.target - request.planned
+                for request in (*scheduler.active, *scheduler.waiting)
+                if isinstance(request, Work) and not _awaits_peer(request)
+            ),
+            kv_blocks_in_use=pool.in_use + self.inbox.in_use,
+            kv_blocks_free=pool.free,
+            inbox_set_aside=self.inbox.aside,
+            prefill_rate=self.engine.prefill_rate.per_second,
+            step_seconds=steps and 1 / steps,
+            transfer_rate=self.transfer_rate.per_second,
+            links=dict(self.transports),
+        )
+
+    async def watch_progress(self) -> None:
+        while True:
+            await asyncio.sleep(BEAT_SECONDS)
+            before = self._watchdog.trouble
+            self._watchdog.tick(BEAT_SECONDS, sum(w.state is State.HELD for w in self.exports))
+            self.metrics.stalled.set(self._watchdog.stalled_seconds)
+            if self._watchdog.trouble and not before:
+                logger.error("Unhealthy: %s.", self._watchdog.trouble)
+            elif before and not self._watchdog.trouble:
+                logger.info("Healthy again.")
+
+
+def _awaits_peer(work: Work) -> bool:
+    if work.state is State.RUNNING or work.handoff is None:
+        return False
+    return PEER in work.handoff.order([])

@@ -1,0 +1,164 @@
+"""Runs the scheduler's steps on the ranks and hands out their tokens.
+
+All bookkeeping happens on the event loop, so none of it needs a lock. Only arithmetic leaves it.
+"""
+
+import asyncio
+import logging
+import time
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+
+import torch
+
+from api.errors import Failure
+from api.jobs import Token
+from engine.request import Request, State
+from engine.sampler import Sampler, prompt_logprobs
+from engine.scheduler import Limits, Scheduler, Step
+from kv_cache.layout import KVLayout
+from kv_cache.manager import CacheManager
+from node.block_io import BlockIO
+from node.load_path import LoadPath
+from node.metrics import NodeMetrics
+from node.ranks import Ranks
+from node.settings import EngineSettings
+from node.speed import Rate
+from node.work import Work, work_of
+
+logger = logging.getLogger(__name__)
+
+
+class EngineLoop:
+    def __init__(
+        self,
+        settings: EngineSettings,
+        layout: KVLayout,
+        cache: CacheManager,
+        ranks: Ranks,
+        sampler: Sampler,
+        metrics: NodeMetrics,
+    ) -> None:
+        self.cache = cache
+        self.sampler = sampler
+        self.prefill_rate = Rate()
+        self.step_rate = Rate()
+        self._ranks = ranks
+        self._metrics = metrics
+        self._wake = asyncio.Event()
+        self._longest_idle = 0.0
+        self._prompt_tokens = metrics.computed_tokens.labels("prompt")
+        self._output_tokens = metrics.computed_tokens.labels("output")
+        self.io = BlockIO(ranks, cache.pool, self._wake.set)
+        final = settings.kv_load_failure_policy == "fail"
+        loads = LoadPath(cache, self.io, settings.tier_names, final, metrics, self._wake.set)
+        replicated = settings.tensor_parallel_size > layout.kv_heads
+        limits = Limits(settings.max_num_seqs, settings.max_num_batched_tokens, replicated)
+        self.scheduler = Scheduler(cache, limits, loads, self._advanced, self._preempted)
+        loads.scheduler = self.scheduler
+
+    def add(self, work: Work) -> None:
+        self.scheduler.add(work)
+        self._wake.set()
+
+    def end(self, work: Work) -> None:
+        """Release all that it holds, whatever it was doing. It may be called again."""
+        self.scheduler.end(work)
+        if work.pending_token is not None:
+            work.pending_token.cancel()
+        if work.handoff is not None:
+            work.handoff.close()
+        work.advanced.set()
+        self._wake.set()
+
+    async def run(self) -> None:
+        idle = 0.0
+        while True:
+            self._wake.clear()
+            step = self.scheduler.plan()
+            started = time.monotonic()
+            if step is not None:
+                idle = 0.0
+                tokens = await self._ranks.run(step.plan, partial(self._sample, step))
+                self._measure(step, time.monotonic() - started)
+                self.scheduler.step_ended(step)
+                for work, token in tokens:
+                    self._deliver(work, token)
+                continue
+            work_waits = bool(self.scheduler.active or self.scheduler.waiting)
+            await self._wake.wait()
+            idle = idle + time.monotonic() - started if work_waits else 0.0
+            if idle > self._longest_idle:
+                self._longest_idle = idle
+                self._metrics.longest_idle.set(idle)
+
+    def _sample(self, step: Step, logits: torch.Tensor) -> list[tuple[Work, Token | Future[Token]]]:
+        """Runs on the compute thread, while the step's requests cannot change."""
+        works, states, picks, end = [], [], [], 0
+        for request, row, sampled in zip(step.requests, step.plan.rows, step.sampled, strict=True):
+            work = work_of(request)
+            start, end = end, end + row.logits
+            if work.scores_prompt:
+                last = min(row.start + row.logits, work.prompt_len - 1)
+                following = work.sequence.tokens[row.start + 1 : last + 1]
+                scored = logits[start : start + len(following)]
+                if following:
+                    work.scores[row.start :] = prompt_logprobs(scored, following, work.top_scores)
+            if sampled:
+                assert work.sampling is not None
+                works.append(work)
+                states.append(work.sampling)
+                picks.append(end - 1)
+        if not works:
+            return []
+        rows = logits if len(picks) == end else logits[picks]
+        return list(zip(works, self.sampler.sample(states, rows), strict=True))
+
+    def _deliver(self, work: Work, token: Token | Future[Token]) -> None:
+        if isinstance(token, Future):  # its grammar is slow, and only this request waits for it
+            work.pending_token = asyncio.wrap_future(token)
+            work.pending_token.add_done_callback(partial(self._deliver_late, work))
+            if work.state is State.ENDED:
+                work.pending_token.cancel()
+        elif work.state is not State.ENDED:
+            assert work.emit is not None
+            work.scores_prompt = False
+            self.scheduler.append(work, token.id)
+            work.emit(work, token)
+
+    def _deliver_late(self, work: Work, token: asyncio.Future[Token]) -> None:
+        work.pending_token = None
+        with suppress(asyncio.CancelledError):
+            if error := token.exception():
+                work.fail(Failure(400, str(error), "sampling_failed"))
+            else:
+                self._deliver(work, token.result())
+        self._wake.set()
+
+    def _measure(self, step: Step, seconds: float) -> None:
+        pairs = zip(step.requests, step.plan.rows, strict=True)
+        total = sum(len(row.tokens) for row in step.plan.rows)
+        output = sum(len(row.tokens) for r, row in pairs if row.start >= work_of(r).prompt_len)
+        self._prompt_tokens.inc(total - output)
+        self._output_tokens.inc(output)
+        self._metrics.step_seconds.observe(seconds)
+        if total > len(step.plan.rows):
+            self.prefill_rate.add(total, seconds)
+        elif total:
+            self.step_rate.add(1, seconds)
+
+    def _advanced(self, request: Request) -> None:
+        work = work_of(request)
+        work.advanced_at = time.monotonic()
+        work.advanced.set()
+
+    def _preempted(self, request: Request) -> None:
+        tokens = request.sequence.ready
+        self._metrics.preemptions.inc()
+        self._metrics.recomputed_tokens.labels("preemption").inc(tokens)
+        logger.warning(
+            "The paged cache is full: preempted a request with %d tokens of KV.",
+            tokens,
+            extra={"request_id": work_of(request).label},
+        )

@@ -1,0 +1,92 @@
+"""A node's life: start, serve, and end."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import socket
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import uvloop
+
+from api.model_files import ModelFiles
+from api.server import Server
+from api.wire import BEAT_SECONDS, Role
+from engine.errors import StartupError
+from node.app import create_node_app
+from node.commands import Flush
+from node.core import Node
+from node.membership import proxy_urls, stay_joined
+from node.ranks import RankLost
+from node.settings import NodeSettings
+from node.startup import Services, start_node
+
+logger = logging.getLogger(__name__)
+
+
+def run(settings: NodeSettings, role: Role, listener: socket.socket, services: Services) -> int:
+    """Serve until drained, interrupted or broken, and then end the process."""
+    loop = uvloop.new_event_loop()
+    try:
+        loop.run_until_complete(_serve(settings, role, listener, services))
+    except RankLost as error:
+        raise StartupError(f"{error} while the node was starting.") from error
+    raise AssertionError("a node that has started ends the process itself")
+
+
+async def _serve(
+    settings: NodeSettings, role: Role, listener: socket.socket, services: Services
+) -> NoReturn:
+    files = ModelFiles.load(settings)
+    node, ranks = await start_node(settings, role, listener, files, services)
+    server = Server(create_node_app(node, files), listener)
+    gc.freeze()  # a full collection over torch's modules would pause every stream
+
+    def end(status: int) -> NoReturn:
+        # Threads may be inside a kernel, a collective or NIXL, none of which can be interrupted.
+        ranks.kill()
+        logging.shutdown()
+        os._exit(status)
+
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGINT, end, 128 + signal.SIGINT)
+    loop.add_signal_handler(signal.SIGTERM, node.draining.set)
+    duties: Sequence[Any] = [
+        _drain(node, server),
+        ranks.watch(),
+        node.engine.run(),
+        node.watch_progress(),
+        *(stay_joined(node, url) for url in proxy_urls(settings.proxy)),
+    ]
+    tasks = [asyncio.create_task(duty) for duty in duties]
+    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    error = done.pop().exception()
+    if isinstance(error, RankLost):
+        logger.critical("Ending this node: %s.", error)
+    elif error is not None:
+        logger.critical("Ending this node after a fault.", exc_info=error)
+    end(0 if error is None else 1)
+
+
+async def _drain(node: Node, server: Server) -> None:
+    """Serve until told to drain, and then until the work in hand has moved away or ended."""
+    serving = asyncio.create_task(server.serve())
+    told = asyncio.create_task(node.draining.wait())
+    await asyncio.wait([serving, told], return_when=asyncio.FIRST_COMPLETED)
+    if serving.done():
+        raise RuntimeError("the HTTP server ended") from serving.exception()
+    logger.info("Draining.")
+    # One quiet beat lets hand-offs that were already routed here arrive, and last frames leave.
+    quiet, waited = 0.0, 0.0
+    while quiet < BEAT_SECONDS and waited < node.settings.drain_timeout:
+        await asyncio.sleep(0.1)
+        waited += 0.1
+        quiet = 0.0 if node.generations or node.exports else quiet + 0.1
+    if node.generations:
+        logger.warning("Cutting off %d requests after --drain-timeout.", len(node.generations))
+    server.stop(1.0)
+    await asyncio.wait([serving], timeout=3.0)
+    await node.engine.io.ask(Flush())
+    logger.info("Drained.")

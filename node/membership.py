@@ -1,0 +1,187 @@
+"""A node's links to its proxies: it dials them, takes their jobs and streams back frames."""
+
+import asyncio
+import logging
+import socket
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from api import wire
+from api.errors import ApiError, Failure
+from api.jobs import Job, Served, Token
+from engine.errors import StartupError
+from node.core import Node
+from node.generation import Generation
+from transfer.link import Dialled, Link, LinkError
+
+logger = logging.getLogger(__name__)
+
+_RESOLVE_SECONDS = 2.0
+_RETRY_SECONDS = (0.1, 1.0)
+_REFUSED_RETRY_SECONDS = 5.0
+
+
+def proxy_urls(option: str | None) -> list[str]:
+    urls = [url.strip().rstrip("/") for url in (option or "").split(",") if url.strip()]
+    for url in urls:
+        with suppress(ValueError):
+            parts = urlsplit(url)
+            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+                continue
+        raise StartupError(f"--proxy takes URLs such as http://proxy:8000, not {url!r}.")
+    return urls
+
+
+class Session:
+    """The jobs of one link. They end with it, since the proxy then resumes them elsewhere."""
+
+    def __init__(self, node: Node, link: Link) -> None:
+        self._node = node
+        self._link = link
+        self._generations: dict[str, Generation] = {}
+        self._stores: dict[str, asyncio.Task[None]] = {}
+        self._frame: wire.Frame | None = None
+
+    async def run(self) -> str:
+        announcer = asyncio.create_task(self._announce_draining())
+        try:
+            return await self._link.run(self._received, beat=self._beat)
+        finally:
+            announcer.cancel()
+            for job in [*self._generations, *self._stores]:
+                self._abort(job, None)
+
+    def on_served(self, job: str, served: Served) -> None:
+        self._pending().served.append((job, served))
+
+    def on_token(self, job: str, token: Token) -> None:
+        self._pending().tokens.append((job, token))
+
+    def on_failure(self, job: str, failure: Failure) -> None:
+        self._pending().failed.append((job, failure))
+
+    def _pending(self) -> wire.Frame:
+        """What happens in one turn of the event loop, such as the end of a step, is one frame."""
+        if self._frame is None:
+            self._frame = wire.Frame()
+            asyncio.get_running_loop().call_soon(self._flush)
+        return self._frame
+
+    def _flush(self) -> None:
+        frame, self._frame = self._frame, None
+        assert frame is not None
+        self._link.send(frame)
+
+    def _beat(self) -> wire.Frame:
+        live = self._node.generations
+        self._generations = {job: each for job, each in self._generations.items() if each in live}
+        return wire.Frame(status=self._node.status())
+
+    async def _announce_draining(self) -> None:
+        await self._node.draining.wait()
+        self._pending().status = self._node.status()
+
+    def _received(self, message: wire.ToNode) -> None:
+        match message:
+            case wire.Submit(job=job, handoff=source):
+                self._abort(job.id, None)
+                try:
+                    generation = self._generations[job.id] = self._node.admit(job, self)
+                except ApiError as error:
+                    self.on_failure(job.id, error.failure)
+                else:
+                    generation.start(source and self._node.decode.handoff(job, source))
+            case wire.StorePrompt(job=job):
+                self._stores[job.id] = asyncio.create_task(self._store(job))
+            case wire.Abort(job=job_id, choice=choice):
+                self._abort(job_id, choice)
+            case wire.Drain():
+                self._node.draining.set()
+            case wire.Switch(role=role):
+                logger.info("Switching from the %s role to the %s role.", self._node.role, role)
+                self._node.role = role
+                self._pending().status = self._node.status()
+
+    def _abort(self, job: str, choice: int | None) -> None:
+        if store := self._stores.pop(job, None):
+            store.cancel()
+        if generation := self._generations.get(job):
+            if choice is None:
+                generation.close()
+            else:
+                generation.stop(choice)
+
+    async def _store(self, job: Job) -> None:
+        try:
+            stored = await self._node.prefill.store(job)
+            self._pending().stored.append((job.id, stored))
+        except ApiError as error:
+            self.on_failure(job.id, error.failure)
+        self._stores.pop(job.id, None)
+
+
+async def stay_joined(node: Node, url: str) -> None:
+    """Keep a link to every address that a proxy's name has, for as long as it has it."""
+    parts = urlsplit(url)
+    addresses: set[str] = set()
+    dialling: dict[str, asyncio.Task[None]] = {}
+    warned = False
+    async with asyncio.TaskGroup() as tasks:
+        while True:
+            try:
+                found = await asyncio.get_running_loop().getaddrinfo(
+                    parts.hostname, None, type=socket.SOCK_STREAM
+                )
+            except OSError as error:
+                if not warned:
+                    logger.warning("Cannot resolve the proxy %s yet: %s", url, error)
+                warned = True
+            else:
+                # A host with both kinds of address is one proxy, not two.
+                found = [entry for entry in found if entry[0] == socket.AF_INET] or found
+                addresses.clear()
+                addresses.update(str(entry[4][0]) for entry in found)
+            dialling = {address: task for address, task in dialling.items() if not task.done()}
+            for address in addresses - dialling.keys():
+                dialling[address] = tasks.create_task(_dial(node, url, address, addresses))
+            await asyncio.sleep(_RESOLVE_SECONDS)
+
+
+async def _dial(node: Node, url: str, address: str, addresses: set[str]) -> None:
+    shortest, longest = _RETRY_SECONDS
+    pause, last_trouble = shortest, None
+    while address in addresses:
+        try:
+            link, answer = await _join(node, url, address)
+        except LinkError as error:
+            hint = " (is the cluster secret the same on both?)" if "403" in str(error) else ""
+            trouble = f"Waiting for the proxy at {url}: {error}{hint}"
+            pause = min(longest, pause * 1.5)
+        else:
+            if isinstance(answer, wire.Refused):
+                link.abort()
+                trouble = f"The proxy at {url} refuses this node: {answer.reason}"
+                pause = _REFUSED_RETRY_SECONDS
+            else:
+                logger.info("Joined the proxy at %s (%s).", url, address)
+                trouble = f"Lost the proxy at {url}: {await Session(node, link).run()}"
+                pause, last_trouble = shortest, None
+        if trouble != last_trouble:
+            logger.warning("%s", trouble)
+        last_trouble = trouble
+        await asyncio.sleep(pause)
+
+
+async def _join(node: Node, url: str, address: str) -> tuple[Link, wire.ToNode]:
+    secret, timeout = node.settings.cluster_secret, node.settings.peer_timeout
+    link = Link(
+        await Dialled.open(url + wire.LINK_PATH, secret, timeout, address), wire.ToNode, timeout
+    )
+    try:
+        await link.send_now(
+            wire.Join(protocol=wire.PROTOCOL_VERSION, info=node.info, status=node.status())
+        )
+        return link, await link.greeting()
+    except LinkError:
+        link.abort()
+        raise

@@ -1,0 +1,101 @@
+"""The process of a rank other than the first. It does what its node says, and ends with it."""
+
+import ctypes
+import logging
+import os
+import signal
+import socket
+import struct
+import sys
+import threading
+import time
+from concurrent.futures import Future
+from functools import partial
+from typing import BinaryIO, NoReturn
+
+import msgspec
+
+from api.logs import configure_logging
+from api.wire import BEAT_SECONDS
+from engine.errors import StartupError
+from node.commands import BlockCommand, Reply, Run
+from node.rank import Rank, RankSetup
+from node.settings import NodeSettings
+
+logger = logging.getLogger(__name__)
+
+HEADER = struct.Struct("<qI")
+"""Before every message: the number of the call that it makes or answers, and its length."""
+BEAT, IMPORTED, STARTED = -1, -2, -3
+"""The numbers of messages that answer no call."""
+
+_PR_SET_PDEATHSIG = 1
+
+
+def framed(call: int, message: object) -> bytes:
+    data = msgspec.msgpack.encode(message)
+    return HEADER.pack(call, len(data)) + data
+
+
+class _Pipe:
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._reader: BinaryIO = self._socket.makefile("rb")
+        self._lock = threading.Lock()
+
+    def receive(self) -> tuple[int, bytes]:
+        header = self._reader.read(HEADER.size)
+        if len(header) < HEADER.size:
+            os._exit(0)
+        call, size = HEADER.unpack(header)
+        return call, self._reader.read(size)
+
+    def send(self, call: int, reply: Reply) -> None:
+        with self._lock:
+            self._socket.sendall(framed(call, reply))
+
+    def answer(self, call: int, future: Future[Reply]) -> None:
+        try:
+            self.send(call, future.result())
+        except Exception:
+            logger.exception("This rank failed.")
+            os._exit(1)
+
+    def beat(self) -> None:
+        while True:
+            time.sleep(BEAT_SECONDS)
+            self.send(BEAT, Reply())
+
+
+def main(descriptor: int, index: int, name: str) -> NoReturn:
+    # A frozen rank cannot notice the end of its pipe, so the kernel ends it with its node.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    for number in (signal.SIGINT, signal.SIGTERM):  # a node drains with all of its ranks
+        signal.signal(number, signal.SIG_IGN)
+    configure_logging(f"{name}/rank-{index}")
+    pipe = _Pipe(descriptor)
+    pipe.send(IMPORTED, Reply())
+    options, setup = msgspec.msgpack.decode(
+        pipe.receive()[1], type=tuple[dict[str, object], RankSetup]
+    )
+    try:
+        rank = Rank(NodeSettings.model_validate(options), setup, index)
+    except StartupError as error:
+        pipe.send(STARTED, Reply("startup", str(error)))
+        os._exit(2)
+    pipe.send(STARTED, Reply())
+    threading.Thread(target=pipe.beat, name="beat", daemon=True).start()
+    decoder: msgspec.msgpack.Decoder[Run | BlockCommand]
+    decoder = msgspec.msgpack.Decoder(Run | BlockCommand)
+    while True:
+        call, data = pipe.receive()
+        command = decoder.decode(data)
+        if isinstance(command, Run):
+            future = rank.run(command.plan, lambda _: Reply())
+        else:
+            future = rank.handle(command)
+        future.add_done_callback(partial(pipe.answer, call))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])

@@ -1,0 +1,145 @@
+"""From a node's options to a node that is ready to serve."""
+
+import ipaddress
+import logging
+import os
+import re
+import socket
+import tempfile
+import uuid
+from array import array
+from collections.abc import Callable
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+import msgspec
+
+from api.model_files import ModelFiles
+from api.wire import NodeInfo, Role
+from engine.checkpoint import Checkpoint
+from engine.errors import StartupError
+from engine.plan import Row, StepPlan
+from engine.sampler import Sampler
+from kv_cache.layout import KVLayout
+from kv_cache.manager import CacheManager
+from node.commands import Describe
+from node.core import Decode, Node, Prefill
+from node.engine_loop import EngineLoop
+from node.membership import proxy_urls
+from node.metrics import NodeMetrics
+from node.rank import RankSetup
+from node.ranks import RankGroup
+from node.resources import plan_memory, usable_cores
+from node.settings import NodeSettings
+
+logger = logging.getLogger(__name__)
+
+Services = tuple[Callable[[Node], Prefill], Callable[[Node], Decode]]
+
+
+async def start_node(
+    settings: NodeSettings,
+    role: Role,
+    listener: socket.socket,
+    files: ModelFiles,
+    services: Services,
+) -> tuple[Node, RankGroup]:
+    url, size = _advertised_url(settings, listener), settings.tensor_parallel_size
+    host = re.sub(r"[^\w.-]", "-", socket.gethostname())
+    node_id = settings.node_id or f"{role}-{host}-{listener.getsockname()[1]}"
+    checkpoint = Checkpoint.open(settings.model, settings.revision)
+    checkpoint.check_parallel(size)
+    layout = checkpoint.layout(settings.block_size, settings.quantization)
+    weight_bytes = checkpoint.weight_bytes(size, settings.quantization)
+    memory = plan_memory(settings, layout, weight_bytes, files.max_model_len)
+    threads = max(1, (settings.threads or usable_cores()) // size)
+
+    ranks = RankGroup(settings, node_id)
+    with tempfile.TemporaryDirectory(prefix="kvrelay-ranks-") as rendezvous:
+        setup = RankSetup(
+            folder=str(checkpoint.folder),
+            layout=layout,
+            max_model_len=files.max_model_len,
+            kv_blocks=memory.kv_blocks,
+            inbox_blocks=memory.inbox_blocks,
+            threads=threads,
+            rendezvous=os.path.join(rendezvous, "store"),
+        )
+        await ranks.start(setup)
+    sampler = Sampler(checkpoint.vocab_size, files.tokenizer_path, files.end_tokens)
+    sampler.warm_up()
+    await ranks.run(_warm_up_step(layout), lambda logits: None)
+    endpoints = [reply.endpoint for reply in await ranks.ask(Describe()) if reply.endpoint]
+
+    info = NodeInfo(
+        id=node_id,
+        incarnation=uuid.uuid4().hex,
+        url=url,
+        pid=os.getpid(),
+        model=settings.model,
+        tokenizer=files.digest,
+        layout=msgspec.json.decode(msgspec.json.encode(layout)),
+        max_model_len=files.max_model_len,
+        max_num_seqs=settings.max_num_seqs,
+        max_num_batched_tokens=settings.max_num_batched_tokens,
+        kv_blocks=memory.kv_blocks,
+        kernels=ranks.first.kernels,
+        tensor_parallel_size=size,
+        tiers=settings.tier_names,
+    )
+    metrics = NodeMetrics()
+    metrics.info.labels(info.kernels).set(1)
+    metrics.weight_bytes.set(ranks.first.weight_bytes)
+    heads = len(layout.heads_of(0, size))
+    buffers = memory.kv_blocks * heads * size + memory.inbox_blocks * layout.kv_heads
+    metrics.kv_buffer_bytes.set(buffers * layout.unit_bytes)
+    cache = CacheManager(layout, memory.kv_blocks, files.max_model_len)
+    engine = EngineLoop(settings, layout, cache, ranks, sampler, metrics)
+    logger.info(
+        "Ready at %s as a %s node: %s kernels, %d rank(s) of %d thread(s), KV cache of %d tokens.",
+        url,
+        role,
+        info.kernels,
+        size,
+        threads,
+        memory.kv_blocks // len(layout.groups) * layout.block_size,
+    )
+    vocab = checkpoint.vocab_size
+    return Node(settings, role, info, layout, vocab, endpoints, engine, metrics, *services), ranks
+
+
+def _warm_up_step(layout: KVLayout) -> StepPlan:
+    """One token, in blocks that nobody holds yet, so that no request pays for first uses."""
+    tables = [array("i", [group]).tobytes() for group in range(len(layout.groups))]
+    return StepPlan([Row([0], 0, tables, 1)])
+
+
+def _advertised_url(settings: NodeSettings, listener: socket.socket) -> str:
+    proxies = proxy_urls(settings.proxy)
+    if url := settings.advertise_url:
+        with suppress(ValueError):
+            if urlsplit(url).scheme in ("http", "https") and urlsplit(url).hostname:
+                return url.rstrip("/")
+        raise StartupError(
+            f"--advertise-url takes a URL such as http://10.0.0.2:8100, not {url!r}."
+        )
+    host, port = listener.getsockname()[:2]
+    if ipaddress.ip_address(host).is_unspecified:
+        host = _own_address(listener.family, proxies)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _own_address(family: socket.AddressFamily, proxies: list[str]) -> str:
+    """The address from which this host reaches a proxy, or else the one that its name has."""
+    for url in proxies:
+        with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((urlsplit(url).hostname, 9))  # picks a route; nothing is sent
+            address = str(probe.getsockname()[0])
+            if not ipaddress.ip_address(address).is_loopback:
+                return address
+    try:
+        return str(socket.getaddrinfo(socket.gethostname(), None, family)[0][4][0])
+    except OSError as error:
+        raise StartupError(
+            f"Cannot tell this node's own address ({error}). Set --advertise-url."
+        ) from error

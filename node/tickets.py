@@ -1,0 +1,97 @@
+"""vLLM's `kv_transfer_params`, by which another router arranges a pull between our nodes.
+
+The object passes through the router and may come from any client, so it is signed with the
+cluster secret: a node dials only the peers that the cluster vouches for.
+"""
+
+import hmac
+import json
+from contextlib import suppress
+from ipaddress import ip_address
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+from pydantic import SecretStr
+
+from api.errors import bad_request
+from api.wire import FromPeer
+
+_PARAM = "kv_transfer_params"
+
+
+class _Flags(msgspec.Struct):
+    do_remote_decode: bool | None = None
+    do_remote_prefill: bool | None = None
+
+
+class _Ticket(msgspec.Struct):
+    remote_engine_id: str
+    remote_request_id: str
+    kvrelay_url: str
+    kvrelay_signature: str
+
+
+def issue(source: FromPeer, ranks: int, secret: SecretStr | None) -> dict[str, Any]:
+    address = urlsplit(source.url)
+    return {
+        "do_remote_prefill": True,
+        "do_remote_decode": False,
+        "remote_engine_id": source.id,
+        "remote_request_id": source.lease,
+        "remote_host": address.hostname,
+        "remote_port": address.port,
+        "remote_block_ids": [],  # our nodes name blocks by their content
+        "tp_size": ranks,
+        "kvrelay_url": source.url,
+        "kvrelay_signature": _signature(source, secret),
+    }
+
+
+def asks_for_lease(params: dict[str, Any]) -> bool:
+    return bool(_flags(params).do_remote_decode)
+
+
+def redeem(params: dict[str, Any], secret: SecretStr | None) -> FromPeer | None:
+    """The lease that the parameters name, if they ask for a pull. Raises ApiError."""
+    if not _flags(params).do_remote_prefill:
+        return None
+    try:
+        ticket = msgspec.convert(params, _Ticket)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise bad_request(f"{_PARAM} is not from a kvrelay node: {error}.", _PARAM) from error
+    source = FromPeer(
+        id=ticket.remote_engine_id,
+        url=ticket.kvrelay_url,
+        transfer="pull",
+        lease=ticket.remote_request_id,
+    )
+    given = ticket.kvrelay_signature.encode(errors="replace")
+    signed = hmac.compare_digest(given, _signature(source, secret).encode())
+    # Without a secret anyone can sign, but the whole cluster is then on this machine.
+    if not signed or (secret is None and not _is_loopback(source.url)):
+        raise bad_request(f"{_PARAM} was not issued by a node of this cluster.", _PARAM)
+    return source
+
+
+def _flags(params: dict[str, Any]) -> _Flags:
+    try:
+        flags = msgspec.convert(params, _Flags)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise bad_request(f"{_PARAM} is malformed: {error}.", _PARAM) from error
+    if flags.do_remote_decode and flags.do_remote_prefill:
+        raise bad_request(f"{_PARAM} asks for both a remote prefill and a remote decode.", _PARAM)
+    return flags
+
+
+def _signature(source: FromPeer, secret: SecretStr | None) -> str:
+    key = secret.get_secret_value().encode() if secret else b""
+    message = json.dumps(["lease", source.id, source.url, source.lease])
+    return hmac.digest(key, message.encode(), "sha256").hex()
+
+
+def _is_loopback(url: str) -> bool:
+    with suppress(ValueError):
+        host = urlsplit(url).hostname or ""
+        return host == "localhost" or ip_address(host).is_loopback
+    return False

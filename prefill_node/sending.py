@@ -1,0 +1,133 @@
+"""The prefill end of a link: it computes what a decode node asks for, and sends it in chunks."""
+
+import asyncio
+import logging
+import time
+from functools import partial
+
+from kv_cache.keys import BlockRef
+from node.block_io import require_all
+from node.commands import Reply, Seal, Write
+from node.core import Node
+from prefill_node.exports import Export
+from prefill_node.leases import Leases
+from transfer.errors import LoadFailure
+from transfer.handoff import Sender
+from transfer.link import Link, LinkError
+from transfer.messages import Begin, Chunk, Claim, Closed, End, Hello, ToSender
+
+logger = logging.getLogger(__name__)
+
+
+class SendingLink:
+    def __init__(self, node: Node, leases: Leases, link: Link, peer: Hello) -> None:
+        self._node = node
+        self._leases = leases
+        self._link = link
+        self._peer = peer
+        self._exports: dict[str, Export] = {}
+        self._sending: dict[str, asyncio.Task[None]] = {}
+        self._writes: dict[str, asyncio.Future[list[Reply]]] = {}
+
+    async def run(self) -> None:
+        try:
+            reason = await self._link.run(self._received, partial(self._end_all, "it fell silent"))
+            logger.info("The link from %s ended: %s.", self._peer.info.id, reason)
+        finally:
+            self._end_all("the link ended")
+
+    def _received(self, message: ToSender) -> None:
+        match message:
+            case Claim(id=lease):
+                if export := self._leases.claim(lease):
+                    self._exports[lease] = export
+            case Begin():
+                if message.id in self._sending:
+                    raise LinkError("it began a hand-off twice")
+                try:
+                    export = self._exports[message.id] = self._export_for(message)
+                except LoadFailure as failure:
+                    self._end(message.id, str(failure))
+                    self._link.send(Closed(id=message.id, error=str(failure)))
+                else:
+                    self._sending[message.id] = asyncio.create_task(self._send(message, export))
+            case End(id=handoff):
+                self._end(handoff, None)
+
+    def _export_for(self, begin: Begin) -> Export:
+        node, tokens = self._node, begin.tokens
+        if not begin.have < len(tokens) < node.info.max_model_len:
+            raise LoadFailure("protocol", f"its context is {node.info.max_model_len} tokens")
+        if max(tokens) >= node.vocab_size:
+            raise LoadFailure("protocol", "a token id is out of range")
+        if not begin.leased and begin.id not in self._exports:
+            export = Export(node, begin.request_id or begin.id, tokens, begin.cache_salt)
+            node.engine.add(export.work)
+            return export
+        leased = self._exports.get(begin.id)
+        if leased is None:
+            raise LoadFailure("peer", "the lease has ended")
+        if (leased.work.sequence.tokens, leased.cache_salt) != (tokens, begin.cache_salt):
+            raise LoadFailure("peer", "the lease is for another prompt")
+        return leased
+
+    async def _send(self, begin: Begin, export: Export) -> None:
+        refs, size = export.blocks_after(begin.have), self._node.layout.block_size
+        sender = Sender([ref.depth * size + ref.tokens for ref in refs])
+        try:
+            if begin.slots is not None and len(begin.slots) != len(refs):
+                raise LoadFailure("protocol", f"{len(begin.slots)} slots for {len(refs)} blocks")
+            while (needed := sender.waits_for) is not None:
+                await export.reach(needed)
+                batch = sender.next_batch(export.work.sequence.ready)
+                slots = None if begin.slots is None else begin.slots[batch]
+                await self._send_chunk(begin.id, export, export.locate(refs[batch]), slots)
+        except LoadFailure as failure:
+            self._end(begin.id, f"{failure.cause}: {failure}")
+        else:
+            if begin.slots is not None:  # pulled blocks stay until the receiver says End
+                self._end(begin.id, None)
+
+    async def _send_chunk(
+        self, handoff: str, export: Export, refs: list[BlockRef], slots: list[int] | None
+    ) -> None:
+        node, started = self._node, time.monotonic()
+        command = Seal(refs) if slots is None else Write(refs, self._peer.endpoints, slots)
+        write = self._writes[handoff] = node.engine.io.start(command, refs)
+        replies = require_all(await asyncio.shield(write))
+        node.metrics.transfer_bytes.labels("sent").inc(len(refs) * node.block_bytes)
+        self._link.send(
+            Chunk(
+                id=handoff,
+                count=len(refs),
+                checksums=[sums for reply in replies for sums in reply.checksums],
+                blocks=[ref.block for ref in refs] if slots is None else None,
+                cached_tokens=export.work.cached_tokens,
+                queue_seconds=export.work.queue_seconds,
+                prefill_seconds=export.prefill_seconds,
+                write_seconds=time.monotonic() - started,
+            )
+        )
+
+    def _end(self, handoff: str, error: str | None) -> None:
+        """Release at once, but say Closed only when no write is under way."""
+        if export := self._exports.pop(handoff, None):
+            export.release()
+            if error is not None:
+                logger.warning(
+                    "Gave up a hand-off to %s: %s.",
+                    self._peer.info.id,
+                    error,
+                    extra={"request_id": export.work.label},
+                )
+        if task := self._sending.pop(handoff, None):
+            task.cancel()
+            closed = Closed(id=handoff, error=error)
+            if write := self._writes.pop(handoff, None):
+                write.add_done_callback(lambda _: self._link.send(closed))
+            else:
+                self._link.send(closed)
+
+    def _end_all(self, why: str) -> None:
+        for handoff in list(self._exports):
+            self._end(handoff, why)

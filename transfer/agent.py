@@ -1,0 +1,112 @@
+"""One rank's NIXL agent. It is not thread-safe: `transfer.mover` gives it a thread."""
+
+import sys
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any, Literal
+
+import numpy as np
+
+from engine.errors import StartupError
+from kv_cache.checksum import Bytes
+from transfer.errors import LoadFailure
+from transfer.messages import Endpoint
+from transfer.ucx import UcxLog
+
+Span = tuple[int, int, int]
+"""Local address, remote address, length."""
+
+# At 0, which the Python wrapper sets, NIXL's progress thread burns a core while idle.
+_PROGRESS_DELAY_MICROSECONDS = 100_000
+
+
+@cache
+def _load_nixl() -> tuple[Any, UcxLog]:
+    if sys.platform != "linux":
+        raise StartupError("NIXL is built for Linux only. Run kvrelay with `docker compose up`.")
+    log = UcxLog()
+    try:
+        from nixl import _bindings
+    except ImportError as error:
+        raise StartupError(f"NIXL cannot be loaded: {error}") from error
+    return _bindings, log
+
+
+@contextmanager
+def _as_load_failure() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the bindings' errors share no narrower base
+        raise LoadFailure("transport", f"NIXL: {error}") from error
+
+
+class Agent:
+    def __init__(self, memory: Sequence[Bytes]) -> None:
+        self._nixl, self._log = _load_nixl()
+        self.name = uuid.uuid4().hex
+        config = self._nixl.nixlAgentConfig()
+        config.useProgThread = True
+        config.pthrDelay = _PROGRESS_DELAY_MICROSECONDS
+        regions = [(data.ctypes.data, data.nbytes, 0, "") for data in memory]
+        try:
+            self._agent = self._nixl.nixlAgent(self.name, config)
+            self._agent.createBackend("UCX", {})
+            self._agent.registerMem(self._nixl.nixlRegDList(self._nixl.DRAM_SEG, regions), [])
+        except Exception as error:
+            raise StartupError(
+                f"NIXL could not start ({error}). Check --nixl-devices, --nixl-ports and, for "
+                "RDMA, the locked-memory limit."
+            ) from error
+        self.metadata: bytes = self._agent.getLocalMD()
+        self._memory = memory  # registered memory has to outlive the agent
+        self._connected: dict[str, str] = {}
+
+    def transport(self, peer: Endpoint) -> str:
+        """Connect if need be, and name the transport that UCX chose."""
+        if peer.agent not in self._connected:
+            before = self._log.transports()
+            with _as_load_failure():
+                name = self._agent.loadRemoteMD(peer.metadata).decode()
+            if name != peer.agent:
+                raise LoadFailure("protocol", "the peer's NIXL metadata is another agent's")
+            # UCX is silent about a link of a kind that it has described before.
+            known = self._log.transports()
+            chosen = known[len(before) :] or known or ["unknown"]
+            self._connected[peer.agent] = " or ".join(sorted(set(chosen)))
+        return self._connected[peer.agent]
+
+    def disconnect(self, agent: str) -> None:
+        """The next transfer with this peer starts from a fresh connection."""
+        if self._connected.pop(agent, None) is not None:
+            with suppress(self._nixl.nixlNotFoundError):  # NIXL forgets a dead peer by itself
+                self._agent.invalidateRemoteMD(agent)
+
+    def start(self, direction: Literal["read", "write"], peer: Endpoint, spans: list[Span]) -> int:
+        """Post a transfer. Every handle must be released."""
+        self.transport(peer)
+        nixl = self._nixl
+        local, remote = (
+            nixl.nixlXferDList(
+                nixl.DRAM_SEG, np.array([(span[side], span[2], 0) for span in spans], np.uint64)
+            )
+            for side in (0, 1)
+        )
+        operation = nixl.NIXL_READ if direction == "read" else nixl.NIXL_WRITE
+        with _as_load_failure():
+            handle: int = self._agent.createXferReq(operation, local, remote, peer.agent, "", [])
+            try:
+                self._agent.postXferReq(handle, "")
+            except Exception:
+                self.release(handle)
+                raise
+        return handle
+
+    def finished(self, handle: int) -> bool:
+        with _as_load_failure():
+            return bool(self._agent.getXferStatus(handle) == self._nixl.NIXL_SUCCESS)
+
+    def release(self, handle: int) -> None:
+        with suppress(LoadFailure), _as_load_failure():  # a failed transfer is reported once
+            self._agent.releaseXferReq(handle)

@@ -1,0 +1,9 @@
+"""Why KV did not arrive."""
+
+
+class LoadFailure(Exception):
+    """`cause` is one of a few fixed words, fit for a metric label. The message has the detail."""
+
+    def __init__(self, cause: str, detail: str) -> None:
+        super().__init__(detail)
+        self.cause = cause

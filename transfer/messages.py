@@ -1,0 +1,105 @@
+"""The link between two nodes. The node that wants KV dials the one that computes it.
+
+    receiver                       sender
+    Hello            <-->          Hello or Refused    once per link
+    Claim             -->                              only for a lease that already exists
+    Begin             -->
+                     <--           Chunk ...           as the prompt is computed
+    End               -->                              however the hand-off went
+                     <--           Closed              nothing more will be written
+
+The sender says Closed early if it cannot go on. Both sides derive the list of blocks, and their
+keys, from the tokens; messages only count along that list.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from api.wire import Beat, Message, NodeInfo, Refused
+
+PEER_PATH = "/cluster/peer"
+
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Address = Annotated[int, Meta(ge=0, lt=2**63)]
+
+
+class Region(Struct, frozen=True):
+    """Registered memory, as a row of blocks."""
+
+    address: Address
+    blocks: Count
+
+
+class Endpoint(Struct, frozen=True):
+    """One rank that moves blocks: its NIXL agent, its heads and its memory."""
+
+    agent: str
+    metadata: bytes
+    first_head: Count
+    heads: Count
+    cache: Region
+    inbox: Region
+
+
+class Hello(Message):
+    protocol: int
+    info: NodeInfo
+    endpoints: list[Endpoint]
+
+
+class Claim(Message):
+    """Tie a lease to this link: it now lasts until End, or until the link falls silent."""
+
+    id: str
+
+
+class Begin(Message):
+    id: str
+    tokens: list[Count]
+    have: Count
+    """The tokens whose KV the receiver has already."""
+    cache_salt: str | None = None
+    slots: list[Count] | None = None
+    """For a push, the inbox slot of each block. None asks for a pull."""
+    leased: bool = False
+    request_id: str = ""
+
+
+class Chunk(Message):
+    """The next blocks have been written to their slots, or can now be read."""
+
+    id: str
+    count: Count
+    checksums: list[list[int]]
+    """[head][block]"""
+    blocks: list[Count] | None = None
+    """For a pull, where they lie in the sender's paged cache."""
+    cached_tokens: Count = 0
+    queue_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    write_seconds: float = 0.0
+
+
+class End(Message):
+    id: str
+
+
+class Closed(Message):
+    id: str
+    error: str | None = None
+
+
+ToSender = Hello | Beat | Claim | Begin | End
+ToReceiver = Hello | Refused | Beat | Chunk | Closed
+
+
+def check_endpoints(endpoints: list[Endpoint], kv_heads: int) -> None:
+    """Raise ValueError unless a peer's ranks hold each head exactly once."""
+    covered = 0
+    for endpoint in endpoints:
+        if endpoint.first_head != covered or endpoint.heads == 0:
+            raise ValueError(f"its ranks skip or repeat KV head {covered}")
+        covered += endpoint.heads
+    if covered != kv_heads:
+        raise ValueError(f"its ranks hold {covered} KV heads, not {kv_heads}")

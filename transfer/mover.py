@@ -1,0 +1,188 @@
+"""Moves one rank's share of blocks to and from the ranks of a peer, on a thread of its own."""
+
+import queue
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future
+from typing import Any, Literal, TypeVar
+
+from kv_cache.checksum import checksums
+from kv_cache.keys import BlockRef
+from kv_cache.memory import BlockMemory
+from transfer.agent import Agent, Span
+from transfer.errors import LoadFailure
+from transfer.messages import Endpoint, Region
+
+T = TypeVar("T")
+Task = Generator[None, None, T]
+"""Work that yields whenever it waits for NIXL, so that a frozen peer holds up no other."""
+
+# A transfer with a frozen peer never ends by itself. It gets the peer time-out, plus this rate.
+_SLOWEST_BYTES_PER_SECOND = 5e6
+_POLL_SECONDS = (0.0001, 0.02)
+
+
+class Mover:
+    def __init__(self, cache: BlockMemory, inbox: BlockMemory, timeout: float) -> None:
+        self._cache = cache
+        self._inbox = inbox
+        self._timeout = timeout
+        self._agent = Agent([cache.data, inbox.data])
+        self._links: Counter[str] = Counter()
+        self._tasks: queue.SimpleQueue[tuple[Task[Any], Future[Any]]] = queue.SimpleQueue()
+        self.endpoint = Endpoint(
+            agent=self._agent.name,
+            metadata=self._agent.metadata,
+            first_head=cache.heads.start,
+            heads=len(cache.heads),
+            cache=Region(cache.address, len(cache.data)),
+            inbox=Region(inbox.address, len(inbox.data)),
+        )
+        threading.Thread(target=self._work, name="mover", daemon=True).start()
+
+    def connect(self, peers: list[Endpoint]) -> Future[list[str]]:
+        """Count one more link to these ranks. Gives the transports to those that we share with."""
+
+        def connect() -> list[str]:
+            self._links.update(peer.agent for peer in peers)
+            return [self._agent.transport(peer) for peer in peers if self._shared_heads(peer)]
+
+        return self._call(connect)
+
+    def disconnect(self, peers: list[Endpoint]) -> Future[None]:
+        def disconnect() -> None:
+            self._links -= Counter(peer.agent for peer in peers)
+            for peer in peers:
+                if peer.agent not in self._links:
+                    self._agent.disconnect(peer.agent)
+
+        return self._call(disconnect)
+
+    def seal(self, refs: list[BlockRef]) -> Future[list[list[int]]]:
+        """The blocks' checksums, as [local head][block]."""
+        return self._call(lambda: self._seal(refs))
+
+    def write(
+        self, refs: list[BlockRef], peers: list[Endpoint], slots: list[int]
+    ) -> Future[list[list[int]]]:
+        """Seal blocks, and write them to slots of the peer's inbox."""
+
+        def write() -> Task[list[list[int]]]:
+            sums = self._seal(refs)
+            yield from self._transfer("write", [ref.block for ref in refs], peers, slots)
+            return sums
+
+        return self._submit(write())
+
+    def read(self, slots: list[int], peers: list[Endpoint], blocks: list[int]) -> Future[None]:
+        """Read blocks of the peer's paged cache into slots of our inbox."""
+        return self._submit(self._transfer("read", slots, peers, blocks))
+
+    def unpack(self, refs: list[BlockRef], slots: list[int], sums: list[list[int]]) -> Future[int]:
+        """Copy slots into blocks. Gives how many leading blocks match `sums[head][block]`."""
+
+        def unpack() -> int:
+            sources = (unit for slot in slots for unit in self._inbox.data[slot])
+            units = [
+                unit._replace(copy_from=source)
+                for unit, source in zip(self._cache.units(refs), sources, strict=True)
+            ]
+            found = checksums(self._cache.layout, units)
+            for index, (unit, total) in enumerate(zip(units, found, strict=True)):
+                block = index // len(self._cache.heads)
+                if total != sums[unit.head][block]:
+                    return block
+            return len(refs)
+
+        return self._call(unpack)
+
+    def _seal(self, refs: list[BlockRef]) -> list[list[int]]:
+        sums, heads = self._cache.seal(refs), len(self._cache.heads)
+        return [sums[head::heads] for head in range(heads)]
+
+    def _shared_heads(self, peer: Endpoint) -> range:
+        ours = self._cache.heads
+        return range(max(ours.start, peer.first_head), min(ours.stop, peer.first_head + peer.heads))
+
+    def _spans(
+        self, memory: BlockMemory, ours: list[int], peer: Endpoint, far: Region, theirs: list[int]
+    ) -> list[Span]:
+        if any(block >= far.blocks for block in theirs):
+            raise LoadFailure("protocol", "the peer named a block outside its own memory")
+        heads, unit = self._shared_heads(peer), memory.layout.unit_bytes
+        local = memory.address + (heads.start - memory.heads.start) * unit
+        remote = far.address + (heads.start - peer.first_head) * unit
+        return [
+            (local + a * memory.block_bytes, remote + b * peer.heads * unit, len(heads) * unit)
+            for a, b in zip(ours, theirs, strict=True)
+        ]
+
+    def _transfer(
+        self,
+        direction: Literal["read", "write"],
+        ours: list[int],
+        peers: Sequence[Endpoint],
+        theirs: list[int],
+    ) -> Task[None]:
+        peers = [peer for peer in peers if self._shared_heads(peer)]
+        allowed = self._timeout + len(ours) * self._cache.block_bytes / _SLOWEST_BYTES_PER_SECOND
+        handles: list[int] = []
+        try:
+            try:
+                for peer in peers:
+                    if direction == "write":
+                        spans = self._spans(self._cache, ours, peer, peer.inbox, theirs)
+                    else:
+                        spans = self._spans(self._inbox, ours, peer, peer.cache, theirs)
+                    handles.append(self._agent.start(direction, peer, spans))
+                deadline = time.monotonic() + allowed
+                while not all(self._agent.finished(handle) for handle in handles):
+                    if time.monotonic() > deadline:
+                        raise LoadFailure(
+                            "timeout", f"a NIXL {direction} took over {allowed:.1f} s"
+                        )
+                    yield
+            finally:
+                for handle in handles:
+                    self._agent.release(handle)
+        except LoadFailure:
+            for peer in peers:  # a connection that has failed never recovers
+                self._agent.disconnect(peer.agent)
+            raise
+
+    def _call(self, function: Callable[[], T]) -> Future[T]:
+        def task() -> Task[T]:
+            yield from ()
+            return function()
+
+        return self._submit(task())
+
+    def _submit(self, task: Task[T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._tasks.put((task, future))
+        return future
+
+    def _work(self) -> None:
+        waiting: list[tuple[Task[Any], Future[Any]]] = []
+        shortest, longest = _POLL_SECONDS
+        pause = shortest
+        while True:
+            try:
+                waiting.append(self._tasks.get(timeout=pause if waiting else None))
+                pause = shortest
+            except queue.Empty:
+                pause = min(longest, pause * 1.2)
+            waiting = [(task, future) for task, future in waiting if _advance(task, future)]
+
+
+def _advance(task: Task[T], future: Future[T]) -> bool:
+    """Run a task until it waits. Returns whether it has more to do."""
+    try:
+        next(task)
+    except StopIteration as stop:
+        future.set_result(stop.value)
+    except Exception as error:
+        future.set_exception(error)
+    return not future.done()

@@ -1,0 +1,85 @@
+"""Configures UCX, NIXL's back end, and reads its log for the transports that it really chose."""
+
+import logging
+import os
+import re
+import select
+import threading
+from pathlib import Path
+
+from engine.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+# UCX describes each new kind of link once, as lanes such as "rma_am(tcp/lo) am(tcp/lo cma/memory)".
+_LINK = re.compile(r"(?:intra|inter)-(?:node|process) cfg#\d+((?: +\w+\([^)]*\))+)")
+_LANE = re.compile(r"(\w+)\(([^)]*)\)")
+_TROUBLE = re.compile(r"UCX +(?:WARN|ERROR|FATAL) +(.*)")
+
+
+def rdma_devices() -> list[str]:
+    return sorted(path.name for path in Path("/sys/class/infiniband").glob("*"))
+
+
+def configure(devices: str | None, ports: str | None, require_rdma: bool) -> None:
+    """UCX reads its settings from the environment, once, when NIXL is imported."""
+    if devices:
+        os.environ["UCX_NET_DEVICES"] = devices
+    if ports:
+        os.environ["UCX_TCP_PORT_RANGE"] = ports
+    if require_rdma:
+        if not rdma_devices():
+            raise StartupError(
+                "--require-rdma is set, but this machine has no RDMA device "
+                "(/sys/class/infiniband is empty), so KV would move over TCP."
+            )
+        os.environ["UCX_TLS"] = "^tcp"
+
+
+def bulk_transport(lanes: str) -> str:
+    """The transport of large transfers: a lane for remote memory access, else the fastest other."""
+    by_use = {use: names.split() for use, names in _LANE.findall(lanes)}
+    names = by_use.get("rma") or by_use.get("rma_bw")
+    if not names:
+        names = by_use.get("am") or by_use.get("rma_am") or ["unknown"]
+        names = [name for name in names if not name.startswith("tcp/")] or names
+    return "+".join(dict.fromkeys(names))
+
+
+class UcxLog:
+    """Make it before NIXL is imported. UCX's warnings go on to our own log."""
+
+    def __init__(self) -> None:
+        self._pipe, write_end = os.pipe()
+        os.set_blocking(self._pipe, False)
+        os.environ["UCX_LOG_FILE"] = f"/proc/self/fd/{write_end}"
+        os.environ.setdefault("UCX_LOG_LEVEL", "info")
+        self._lock = threading.Lock()
+        self._rest = b""
+        self._transports: list[str] = []
+        threading.Thread(target=self._follow, name="ucx-log", daemon=True).start()
+
+    def transports(self) -> list[str]:
+        """One for each kind of link that UCX has set up so far, oldest first."""
+        with self._lock:
+            self._read()
+            return list(self._transports)
+
+    def _follow(self) -> None:
+        poller = select.poll()
+        poller.register(self._pipe, select.POLLIN)
+        while poller.poll():
+            self.transports()
+
+    def _read(self) -> None:
+        try:
+            *lines, self._rest = (self._rest + os.read(self._pipe, 1 << 16)).split(b"\n")
+        except BlockingIOError:
+            return
+        for line in (line.decode(errors="replace") for line in lines):
+            if link := _LINK.search(line):
+                self._transports.append(bulk_transport(link[1]))
+            elif trouble := _TROUBLE.search(line):
+                logger.warning("UCX: %s", trouble[1])
+            else:
+                logger.debug("%s", line)
