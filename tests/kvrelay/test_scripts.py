@@ -1,0 +1,61 @@
+"""The set-up scripts' decisions. A stand-in for .venv's Python records what they would install."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def clone(tmp_path):
+    shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
+    for name in ("pyproject.toml", "setup.py", "constraints.txt"):
+        shutil.copy(ROOT / name, tmp_path)
+    for name in ("engine/kernel.c", "engine/model.py", "kv_cache/_native.so"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    return tmp_path
+
+
+def program(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+def run(*words, **variables):
+    return subprocess.run(words, env=os.environ | variables, capture_output=True, text=True)
+
+
+def test_serve_installs_once_and_again_only_when_the_build_is_stale(clone):
+    program(clone / ".venv/bin/python", 'echo "$KVRELAY_MODEL: $*"')
+
+    def installs():
+        result = run(clone / "scripts/serve", "--port", "1")
+        assert (
+            result.stdout == "HuggingFaceTB/SmolLM2-360M-Instruct: -P -m kvrelay serve --port 1\n"
+        )
+        return [line.split()[-1] for line in result.stderr.splitlines() if "pip install" in line]
+
+    assert installs() == ["torch==2.13.0", ".[valkey,s3]"]
+    (clone / "engine/model.py").write_text("changed")
+    assert not installs()
+    for changed in ("engine/kernel.c", "pyproject.toml"):
+        (clone / changed).write_text("changed")
+        assert installs()
+    (clone / "kv_cache/_native.so").unlink()
+    assert installs()
+    assert not installs()
+
+
+def test_a_missing_compiler_or_an_old_python_is_named(clone):
+    assert "need a C compiler" in run(clone / "scripts/serve", CC="no-such-cc").stderr
+    old = program(clone / "python3.9", '[ "$1" = --version ] && echo Python 3.9.2')
+    result = run(clone / "scripts/serve", PYTHON=old)
+    assert result.returncode == 2
+    assert f"Python 3.11 or later is needed, and {old} is Python 3.9.2" in result.stderr
