@@ -1,14 +1,16 @@
 """The proxy's process."""
 
 import asyncio
+import contextlib
 import gc
 import logging
+import resource
 import signal
 import socket
 
 import uvloop
-from api.app import create_app
 
+from api.app import create_app
 from api.model_files import ModelFiles
 from api.server import Server
 from proxy.backend import ClusterBackend
@@ -61,6 +63,10 @@ class Proxy:
 
 def run(settings: ProxySettings, listener: socket.socket) -> int:
     files = ModelFiles.load(settings)
+    # Each stream is a socket, and the usual soft limit is 1,024.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS refuses its own "unlimited".
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     async def main() -> None:
         proxy = Proxy(settings, files, listener)
