@@ -23,7 +23,7 @@ from api.endpoints.choices import Completion
 from api.errors import ApiError, Failure
 from api.exchange import Exchange
 from api.failures import error_response, failure_of
-from api.intake import Intake
+from api.intake import Intake, OnRefused
 from api.jobs import Backend
 from api.model_files import ModelFiles
 from api.openapi import Operation, describe
@@ -95,11 +95,21 @@ _GETS = [
 
 
 def create_app(
-    settings: ServiceSettings, files: ModelFiles, backend: Backend, *, on_node: bool = False
+    settings: ServiceSettings,
+    files: ModelFiles,
+    backend: Backend,
+    *,
+    on_node: bool = False,
+    on_refused: OnRefused | None = None,
 ) -> FastAPI:
-    """The caller adds its own routes. On a node, routers may pass `kv_transfer_params`."""
+    """The caller adds its own routes.
+
+    On a node, routers may pass `kv_transfer_params`. If a request that carries them is refused
+    before it reaches the back end, `on_refused` gets them, on the event loop, to release their KV.
+    """
     app: FastAPI = FastAPIOffline(title="kvrelay", version="1", redoc_url=None)
-    routes = _ClientRoutes(settings, files, backend, on_node)
+    intake = Intake(settings.max_body_size, on_refused if on_node else None)
+    routes = _ClientRoutes(settings, files, backend, intake, on_node)
     app.router.routes[:0] = [
         *(Route(o.path, routes.post(work, o), methods=["POST"]) for work, o in _POSTS.items()),
         Route("/v1/models", routes.list_models),
@@ -123,13 +133,18 @@ def create_app(
 
 class _ClientRoutes:
     def __init__(
-        self, settings: ServiceSettings, files: ModelFiles, backend: Backend, on_node: bool
+        self,
+        settings: ServiceSettings,
+        files: ModelFiles,
+        backend: Backend,
+        intake: Intake,
+        on_node: bool,
     ) -> None:
         self._settings = settings
         self._backend = backend
         self._guard = (require_api_key_or_cluster_secret if on_node else require_api_key)(settings)
         self._planner = Planner(settings, files, on_node)
-        self._intake = Intake(settings.max_body_size)
+        self._intake = intake
         self._created = int(time.time())
 
     @property

@@ -61,7 +61,8 @@ class Exchange:
                 return
             failure = failure_of(error, self._reply.generation.jobs[0].request_id)
             if not self._started:
-                return await error_response(failure)(scope, receive, send)
+                await error_response(failure)(scope, receive, send)
+                return
             last = self._reply.error_events(failure)
         # The back end has been released, so a slow reader of the last bytes holds nothing.
         if self._reply.streamed:

@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.requests import Request
@@ -14,6 +14,7 @@ from api.errors import ApiError, Failure, bad_request
 
 R = TypeVar("R")
 T = TypeVar("T")
+OnRefused = Callable[[dict[str, Any]], None]
 
 _READ_SECONDS = 120.0
 _BODIES_IN_MEMORY = 4
@@ -26,8 +27,13 @@ _PATH = re.compile(r"(.*) - at (?:`key` in )?`\$\.?(.*)`", re.DOTALL)
 _MISSING = re.compile(r"missing required field `(\w+)`")
 
 
+class _Handoff(msgspec.Struct):
+    kv_transfer_params: dict[str, Any] | None = None
+
+
 class Intake:
-    def __init__(self, max_body_size: int) -> None:
+    def __init__(self, max_body_size: int, on_refused: OnRefused | None) -> None:
+        self._on_refused = on_refused
         self._max_body_size = max_body_size
         self._held = 0
         self._max_held = _BODIES_IN_MEMORY * max(max_body_size, 2**24)
@@ -41,18 +47,25 @@ class Intake:
         body = bytearray()
         try:
             await self._read(request, body)
-            if len(body) > _LARGE_BYTES:
-                threads = self._large
-            elif _CONSTRAINED.search(body):
-                threads = self._constrained
-            elif len(body) > _INLINE_BYTES:
-                threads = self._ordinary
-            else:
-                return work(_decode(body, type))
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(threads, lambda: work(_decode(body, type)))
+            try:
+                return await self._run(body, lambda: work(_decode(body, type)))
+            except Exception:
+                if self._on_refused and (params := await self._run(body, lambda: _handoff(body))):
+                    self._on_refused(params)
+                raise
         finally:
             self._held -= len(body)
+
+    async def _run(self, body: bytearray, task: Callable[[], T]) -> T:
+        if len(body) > _LARGE_BYTES:
+            threads = self._large
+        elif _CONSTRAINED.search(body):
+            threads = self._constrained
+        elif len(body) > _INLINE_BYTES:
+            threads = self._ordinary
+        else:
+            return task()
+        return await asyncio.get_running_loop().run_in_executor(threads, task)
 
     async def _read(self, request: Request, body: bytearray) -> None:
         self._check_size(int(request.headers.get("content-length", 0)))
@@ -74,6 +87,14 @@ class Intake:
             raise limits.too_large(
                 f"The body is larger than {self._max_body_size} bytes (--max-body-size)."
             )
+
+
+def _handoff(body: bytearray) -> dict[str, Any] | None:
+    """The hand-off that a body carries, however wrong its other fields are."""
+    try:
+        return _decode(body, _Handoff).kv_transfer_params
+    except ApiError:
+        return None
 
 
 def _decode(body: bytearray, type: type[R]) -> R:

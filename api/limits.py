@@ -17,7 +17,7 @@ MAX_TOKEN_LIST = 1024
 """Entries of `logit_bias` and of `stop_token_ids`."""
 MAX_LOGPROBS = 20
 MAX_TOOLS = 512
-MAX_TOKENIZED = 2**18
+MAX_TOKENIZED = 2**17
 """Tokens of a text that is only counted or truncated, unless the context is longer."""
 MAX_GRAMMAR_LENGTH = 2**19
 

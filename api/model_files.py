@@ -102,9 +102,11 @@ def _locate(model: str, revision: str | None) -> Path:
 
     # Slow to import, and a folder does not need it.
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=_FILES))
+        with disable_progress_bars():
+            return Path(snapshot_download(model, revision=revision, allow_patterns=_FILES))
     except errors.HFValidationError as error:
         raise ModelError(f"{model!r} is neither a folder nor a Hugging Face id.") from error
     except errors.GatedRepoError as error:

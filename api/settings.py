@@ -20,6 +20,9 @@ class ServiceSettings(BaseSettings):
     cluster_secret: SecretStr | None = Field(
         None, description="Guards joining, the hand-off and the control routes."
     )
+    drain_timeout: float = Field(
+        300.0, ge=0, description="Seconds that running requests get to finish after SIGTERM."
+    )
     peer_timeout: float = Field(
         3.0, ge=1, description="Seconds without a heartbeat after which a peer counts as frozen."
     )

@@ -15,6 +15,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SLICE = 2**15
 _SLACK_PER_SLICE = 64
 _USUAL_CHARACTERS_PER_TOKEN = 6
+_MOST_CHARACTERS_PER_TOKEN = 16
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -61,6 +62,8 @@ class Vocabulary:
                 at_least += max(0, count - _SLACK_PER_SLICE)
                 if at_least > limit:
                     raise prompt_too_long(f"more than {at_least}", limit, param)
+            if len(text) > (most := max(2**20, limit * _MOST_CHARACTERS_PER_TOKEN)):
+                raise bad_request(f"The prompt is longer than {most} characters.", param)
         return self._encode(text, add_special_tokens)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -109,7 +112,7 @@ class Vocabulary:
     def _spell(self, token: int) -> bytes:
         text = self.decode([*self._anchor, token])[self._anchor_length :]
         if "\ufffd" in text:
-            name = self._tokenizer.id_to_token(token)
+            name = self._tokenizer.id_to_token(token) or ""
             if byte := _BYTE_TOKEN.fullmatch(name):
                 return bytes.fromhex(byte[1])
             if all(letter in _ALPHABET for letter in name):

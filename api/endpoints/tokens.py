@@ -32,7 +32,7 @@ class Tokenized(Struct):
 
 
 class DetokenizeRequest(Struct):
-    tokens: Annotated[list[int], Meta(max_length=limits.MAX_TOKENIZED)]
+    tokens: Annotated[list[int], Meta(max_length=2 * limits.MAX_TOKENIZED)]
     model: str | None = None
 
 
@@ -57,7 +57,7 @@ def tokenize(planner: Planner, request: TokenizeRequest, call: Call) -> Tokenize
     )
     names = None
     if request.return_token_strs:
-        names = [planner.files.tokenizer.id_to_token(token) for token in tokens]
+        names = [planner.files.tokenizer.id_to_token(token) or "" for token in tokens]
     return Tokenized(len(tokens), call.max_model_len, tokens, names)
 
 

@@ -95,6 +95,7 @@ class ScriptedBackend:
 
     def __init__(self, files):
         self.files = files
+        self.released = []
         self.reset()
 
     def reset(self):
@@ -142,7 +143,8 @@ class Api:
 def scripted_api(files=None, *, on_node=False, stall_seconds=60, **options):
     files = files or smollm_files()
     backend = ScriptedBackend(files)
-    app = create_app(ServiceSettings(model=MODEL, **options), files, backend, on_node=on_node)
+    settings = ServiceSettings(model=MODEL, **options)
+    app = create_app(settings, files, backend, on_node=on_node, on_refused=backend.released.append)
     listener = socket.create_server(("127.0.0.1", 0))
     server = Server(app, listener, stall_seconds=stall_seconds)
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
