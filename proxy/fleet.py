@@ -39,6 +39,10 @@ class Fleet:
 
     def objection(self, info: NodeInfo) -> str | None:
         """Why a node does not fit beside those that are up."""
+        holder = self.members.get(info.id)
+        if holder and holder.state != "down" and info.incarnation in holder.replaced:
+            # Or two processes with one id would take it from each other for ever.
+            return f"a later process, at {holder.info.url}, has the id {info.id} (--node-id)"
         others = (m for m in self.members.values() if m.state != "down" and m.id != info.id)
         reference = next(others, None)
         if reference and (reason := disagreement(reference.info, info)):
@@ -63,7 +67,11 @@ class Fleet:
         return None
 
     def add(self, info: NodeInfo, status: NodeStatus, link: Link) -> Member:
-        member = self.members[info.id] = Member(info, status, link, self._usual)
+        member = Member(info, status, link, self._usual)
+        if old := self.members.get(info.id):
+            earlier = [*old.replaced[-15:], old.info.incarnation]
+            member.replaced = [name for name in earlier if name != info.incarnation]
+        self.members[info.id] = member
         self.review(member)
         return member
 

@@ -63,6 +63,8 @@ class Member:
         self.info = info
         self.link = link
         self.linked = True
+        self.replaced: list[str] = []
+        """The last few other incarnations that had its id."""
         self.silence = 0.0
         self.told_to_drain = False
         self.state: State = "starting"

@@ -52,3 +52,13 @@ def test_only_so_many_dead_nodes_are_remembered():
         rig.join(f"d{number}").die()
     members = rig.dispatcher.fleet.members
     assert (len(members), members["d"].state) == (MAX_DEPARTED + 1, "ready")
+
+
+def test_two_processes_with_one_id_do_not_keep_replacing_each_other():
+    rig = Rig()
+    old, new = rig.join("d0"), rig.join("d0")
+    objection = rig.dispatcher.fleet.objection
+    assert "--node-id" in objection(old.member.info)
+    assert objection(new.member.info) is None
+    new.die()
+    assert objection(old.member.info) is None
