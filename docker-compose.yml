@@ -54,7 +54,7 @@ x-node: &node
   shm_size: 1g
   ulimits:
     memlock: -1
-  stop_grace_period: 1m
+  stop_grace_period: 70s
 
 services:
   proxy:

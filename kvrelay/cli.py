@@ -22,6 +22,12 @@ from proxy.settings import ProxySettings
 
 S = TypeVar("S", bound=ServiceSettings)
 
+# What the launcher decides itself, and vLLM workers, which cannot share a fleet with its nodes.
+_NOT_FOR_SERVE = (
+    *("expect_nodes", "node_id", "proxy", "advertise_url", "nixl_ports"),
+    *(name for name in ProxySettings.model_fields if name.startswith("vllm_")),
+)
+
 # Rich's help cuts long option names short, and its tracebacks show locals, secrets among them.
 app = typer.Typer(
     no_args_is_help=True,
@@ -66,7 +72,7 @@ def _root(
 
 
 @app.command()
-@with_settings(omit=("expect_nodes", "node_id", "proxy", "advertise_url", "nixl_ports"))
+@with_settings(omit=_NOT_FOR_SERVE)
 def serve(
     cluster: ClusterSettings, front: ProxySettings, node: NodeSettings, process: ProcessSettings
 ) -> None:

@@ -43,7 +43,7 @@ def run_node(settings: NodeSettings, role: Role, listener: socket.socket) -> int
     from node.main import run
     from prefill_node.service import PrefillService
 
-    return run(settings, role, listener, [PrefillService, DecodeService])
+    return run(settings, role, listener, (PrefillService, DecodeService))
 
 
 def _fetch(settings: ServiceSettings) -> int:

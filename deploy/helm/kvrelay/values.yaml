@@ -72,15 +72,15 @@ decode:
     enabled: false
     minReplicas: 1
     maxReplicas: 8
-    # Requests being answered, per node.
-    metric: kvrelay_running_requests
+    # Sequences being answered, per node.
+    metric: kvrelay_running
     target: "32"
 
 gpuResource: nvidia.com/gpu
 sharedMemory: 1Gi
 # How long a node may take to download and load the model, and to hand its streams over.
 nodeStartSeconds: 1800
-nodeDrainSeconds: 120
+nodeDrainSeconds: 60
 
 rdma:
   # The resource that your device plugin offers, such as rdma/hca. Empty: KV moves over TCP.

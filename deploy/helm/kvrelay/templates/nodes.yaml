@@ -1,5 +1,5 @@
 {{- $name := include "kvrelay.name" . }}
-{{- $defaults := dict "proxy" (printf "http://%s-proxies:8000" $name) }}
+{{- $defaults := dict "proxy" (printf "http://%s-proxies:8000" $name) "drain_timeout" .Values.nodeDrainSeconds }}
 {{- if .Values.rdma.resource }}
 {{- $_ := set $defaults "require_rdma" .Values.rdma.required }}
 {{- else }}
@@ -41,7 +41,7 @@ spec:
         {{- end }}
     spec:
       {{- include "kvrelay.pod" $context | nindent 6 }}
-      terminationGracePeriodSeconds: {{ $.Values.nodeDrainSeconds }}
+      terminationGracePeriodSeconds: {{ add $.Values.nodeDrainSeconds 15 }}
       volumes:
         - {{ include "kvrelay.models" $ }}
         - { name: shm, emptyDir: { medium: Memory, sizeLimit: {{ $.Values.sharedMemory }} } }
