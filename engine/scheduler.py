@@ -116,7 +116,7 @@ class Scheduler:
         self.cache.pool.release(step.pins)
 
     def _share_out(self, prompts: list[Request], budget: int) -> list[tuple[Request, int]]:
-        """The oldest prompt gets a quarter, so it is never starved; the rest goes shortest first."""
+        """The oldest prompt gets a quarter, so it never starves; the rest goes shortest first."""
         if not prompts:
             return []
         # Streams come first, but they cannot take the whole step.

@@ -89,7 +89,7 @@ class LocalBackend:
             ticket = tickets.issue(lease, node.info.tensor_parallel_size, secret)
             stream.generation.start_after(export, ticket)
         else:
-            stream.generation.start(source and node.decode.handoff(job, source))
+            stream.generation.start(node.decode.handoff(job, source) if source else None)
         return stream
 
     def refused(self, params: dict[str, Any]) -> None:

@@ -48,6 +48,8 @@ class EngineLoop:
         self._metrics = metrics
         self._wake = asyncio.Event()
         self._longest_idle = 0.0
+        # A step with fewer prompt tokens measures memory bandwidth, not the speed of a prefill.
+        self._fair_chunk = max(1, min(24, settings.max_num_batched_tokens // 2))
         self._prompt_tokens = metrics.computed_tokens.labels("prompt")
         self._output_tokens = metrics.computed_tokens.labels("output")
         self.io = BlockIO(ranks, cache.pool, self._wake.set)
@@ -143,9 +145,9 @@ class EngineLoop:
         self._prompt_tokens.inc(total - output)
         self._output_tokens.inc(output)
         self._metrics.step_seconds.observe(seconds)
-        if total > len(step.plan.rows):
+        if total - len(step.plan.rows) >= self._fair_chunk:
             self.prefill_rate.add(total, seconds)
-        elif total:
+        elif 0 < total == len(step.plan.rows):
             self.step_rate.add(1, seconds)
 
     def _advanced(self, request: Request) -> None:

@@ -89,8 +89,9 @@ class Session:
                     generation = self._generations[job.id] = self._node.admit(job, self)
                 except ApiError as error:
                     self.on_failure(job.id, error.failure)
+                    self._pending().status = self._node.status()
                 else:
-                    generation.start(source and self._node.decode.handoff(job, source))
+                    generation.start(self._node.decode.handoff(job, source) if source else None)
             case wire.StorePrompt(job=job):
                 self._stores[job.id] = asyncio.create_task(self._store(job))
             case wire.Abort(job=job_id, choice=choice):

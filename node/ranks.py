@@ -107,10 +107,9 @@ class RankGroup:
         await asyncio.gather(*(other.connect() for other in self._others))
         for other in self._others:
             other.send(0, (options, setup))
-        self.first, *_ = await asyncio.gather(
-            asyncio.to_thread(Rank, self._settings, setup, 0),
-            *(other.expect(STARTED) for other in self._others),
-        )
+        first = asyncio.ensure_future(asyncio.to_thread(Rank, self._settings, setup, 0))
+        await asyncio.gather(first, *(other.expect(STARTED) for other in self._others))
+        self.first = first.result()
         movers = owners(setup.layout, self._settings.tensor_parallel_size)
         self._other_owners = [other for other in self._others if other.index in movers]
 

@@ -31,9 +31,6 @@ class EngineSettings(TierSettings):
     stall_timeout: float = Field(
         60.0, gt=0, description="Seconds of waiting work without progress that turn health red."
     )
-    drain_timeout: float = Field(
-        60.0, gt=0, description="Seconds that a draining service waits for its requests to end."
-    )
     lease_seconds: float = Field(
         30.0, gt=0, description="How long blocks wait for a pull that another router arranges."
     )

@@ -44,9 +44,6 @@ class ProxySettings(ServiceSettings):
     max_unread_tokens: int = Field(
         16384, ge=1, description="Tokens that may pile up for a client that reads nothing."
     )
-    drain_timeout: float = Field(
-        300.0, ge=0, description="Seconds that running requests get to finish after SIGTERM."
-    )
     prefix_entries: int = Field(
         131072, ge=0, description="Size of the proxy's picture of the nodes' caches."
     )

@@ -28,7 +28,7 @@ def _load_nixl() -> tuple[Any, UcxLog]:
         raise StartupError("NIXL is built for Linux only. Run kvrelay with `docker compose up`.")
     log = UcxLog()
     try:
-        from nixl import _bindings
+        from nixl import _bindings  # type: ignore[import-untyped]
     except ImportError as error:
         raise StartupError(f"NIXL cannot be loaded: {error}") from error
     return _bindings, log

@@ -21,7 +21,7 @@ from api.wire import Beat, Message, NodeInfo, Refused
 PEER_PATH = "/cluster/peer"
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
-Address = Annotated[int, Meta(ge=0, lt=2**63)]
+Address = Annotated[int, Meta(ge=0, lt=2**62)]
 
 
 class Region(Struct, frozen=True):
