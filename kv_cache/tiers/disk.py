@@ -87,9 +87,10 @@ class DiskTier(SharedTier):
         with self._ledger():
             for name in names:
                 with suppress(FileNotFoundError):
+                    size = os.stat(self._path(name)).st_size
                     os.unlink(self._path(name))
-                    # Damage may have changed its length, but not what the ledger was charged.
-                    self.bytes_used = max(0, self.bytes_used - self._entry_bytes)
+                    # Damage may have changed its length. Err on the side of too high.
+                    self.bytes_used = max(0, self.bytes_used - min(size, self._entry_bytes))
 
     def check(self, writing: bool) -> None:
         if not writing:

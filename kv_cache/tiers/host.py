@@ -1,6 +1,8 @@
 """The host-memory tier: equal slots in one mapping, private to its rank."""
 
+import ctypes
 import heapq
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +12,9 @@ from kv_cache.memory import BlockMemory
 from kv_cache.tiers.entry import Entry, entry_bytes, entry_slots, pack
 from kv_cache.tiers.settings import TierError
 from kv_cache.tiers.tier import Tier
+
+_MADV_POPULATE_WRITE = 23
+_POPULATE_STEP = 8 * 2**20
 
 
 class HostTier(Tier):
@@ -25,6 +30,9 @@ class HostTier(Tier):
             self._slots = entry_slots(self._capacity, self._entry_bytes)
         except (OSError, OverflowError) as error:
             raise TierError(f"--cpu-cache: cannot reserve {size} bytes ({error})") from None
+        threading.Thread(
+            target=_populate, args=[self._slots], name="tier-fill", daemon=True
+        ).start()
         self._free: list[int] = []
         self._slot_of: dict[str, int] = {}
         self._stamps: dict[str, int] = {}
@@ -86,3 +94,16 @@ class HostTier(Tier):
         self._free.append(self._slot_of.pop(name))
         del self._stamps[name]
         self.bytes_used = len(self._slot_of) * self._entry_bytes
+
+
+def _populate(slots: Bytes) -> None:
+    """Have Linux provide the pages now: a page's first write costs several times the copy.
+
+    This changes no byte, so stores need not wait for it. `mmap.madvise` would hold the GIL.
+    """
+    if sys.platform == "linux":
+        madvise = ctypes.CDLL(None).madvise
+        madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+        for start in range(0, slots.nbytes, _POPULATE_STEP):
+            length = min(_POPULATE_STEP, slots.nbytes - start)
+            madvise(slots.ctypes.data + start, length, _MADV_POPULATE_WRITE)

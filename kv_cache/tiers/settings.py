@@ -9,8 +9,17 @@ from pydantic import ByteSize, Field, SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 DEFAULT_SIZE = 10 * 2**30
+DEFAULT_STAGING_SIZE = 48 * 2**20
+DEFAULT_STAGING_TOKENS = 1024
 TLS_SCHEMES = ("rediss", "valkeys")
-SCHEMES = ("redis", "valkey", *TLS_SCHEMES, "s3")
+
+# By tier name or URL scheme: the module, which is also the name of its extra, and the class.
+SHARED_TIERS = {
+    "disk": ("disk", "DiskTier"),
+    **dict.fromkeys(("valkey", "valkeys", "redis", "rediss"), ("valkey", "ValkeyTier")),
+    "s3": ("s3", "S3Tier"),
+}
+SCHEMES = [kind for kind in SHARED_TIERS if kind != "disk"]
 
 # Options that mean nothing without another.
 _NEEDS = {
@@ -106,9 +115,10 @@ class TierSettings(BaseSettings):
     cache_timeout: float = Field(
         3.0, gt=0, le=600, description="Seconds of silence after which a tier counts as down."
     )
-    cache_staging_size: ByteSize = Field(
-        ByteSize(48 * 2**20),
-        description="Memory of a node for blocks on their way out, for each of disk and remote.",
+    cache_staging_size: ByteSize | None = Field(
+        None,
+        description="A node's memory for blocks on their way to disk, and again to the remote "
+        "store. Default: 48MiB, or 1,024 tokens if that is more.",
     )
 
     @property
@@ -124,8 +134,9 @@ class TierSettings(BaseSettings):
 
     @property
     def tier_memory(self) -> int:
-        """The most memory that a node's tiers fill with blocks."""
-        return (self.cpu_cache or 0) + self.cache_staging_size * len(self.shared_tier_names)
+        """The memory that a node's tiers may fill. A large model's default staging is more."""
+        staging = self.cache_staging_size or DEFAULT_STAGING_SIZE
+        return (self.cpu_cache or 0) + staging * len(self.shared_tier_names)
 
     @property
     def remote_url(self) -> RemoteUrl:

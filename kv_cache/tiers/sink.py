@@ -61,6 +61,7 @@ class Sink:
             missing = self._touch(call, entries, stamp)
             for name in pending.keys() - {entry.name for entry in missing}:
                 del pending[name]
+            self._close_gap(entries, stamp)
             missing = self._before_gap(missing, stamp)
             parcel.wanted = {entry.name for entry in missing}
             parcel.answered.set()
@@ -152,10 +153,18 @@ class Sink:
         self._health.count(stores=stored, bytes_written=stored * self._scratch.shape[1])
         self._health.succeeded(writing=True)
 
-    def _note_gap(self, lost: Sequence[Entry], stamp: int) -> None:
+    def _chain_depths(self, entries: Sequence[Entry]) -> list[int]:
+        """The depths of the entries that every deeper block needs: those of full attention."""
         groups = self._memory.layout.groups
-        depths = [ref.depth for _, ref, _ in lost if groups[ref.group].window is None]
-        if depths:
+        return [ref.depth for _, ref, _ in entries if groups[ref.group].window is None]
+
+    def _close_gap(self, offered: Sequence[Entry], stamp: int) -> None:
+        with self._lock:
+            if stamp in self._gaps and self._gaps[stamp] in self._chain_depths(offered):
+                del self._gaps[stamp]
+
+    def _note_gap(self, lost: Sequence[Entry], stamp: int) -> None:
+        if depths := self._chain_depths(lost):
             with self._lock:
                 self._gaps[stamp] = min(*depths, self._gaps.get(stamp, depths[0]))
                 if len(self._gaps) > MAX_GAPS:

@@ -77,7 +77,7 @@ class Source:
         self._local = threading.local()
         # Apart, so that a long load delays no other request's look-up.
         failed = partial(health.failed, writing=False)
-        self._look_ups = Lane("tier-look-up", 1, timeout, failed)
+        self._look_ups = Lane("tier-look-up", 2, timeout, failed)
         self._loads = Lane("tier-load", 2, timeout, failed)
 
     def look_up(self, refs: Sequence[BlockRef]) -> Future[list[bool]]:
@@ -92,7 +92,9 @@ class Source:
             return found if call.ended else answer()
 
         # Every request waits for its look-ups, so they give up long before a tier counts as down.
-        call = Call(work, answer, patience=self._timeout / 4, limit=self._timeout)
+        batches = 1 + len(refs) * len(self._memory.heads) // self._tier.look_up_batch
+        patience = self._timeout / 4
+        call = Call(work, answer, patience, limit=self._timeout + batches * patience)
         return self._submit(self._look_ups, call)
 
     def load(self, refs: Sequence[BlockRef]) -> Future[Loaded]:

@@ -216,11 +216,10 @@ def _read_value(reply: io.BufferedReader, row: Bytes) -> Bytes | None:
     length = _length(reply, b"$")
     if length < 0:
         return None
-    # A value that is too long passes through the row piece by piece, and fails by its length.
     left = length + len(b"\r\n")
-    while left:
-        received = reply.readinto(row.data[:left])
-        if not received:
+    left -= reply.readinto(row.data[:left])
+    while left:  # too long for the row, and so for a good entry
+        if not (excess := reply.read(min(left, 2**16))):
             raise ConnectionError("the server hung up")
-        left -= received
+        left -= len(excess)
     return row[:length]

@@ -162,4 +162,6 @@ class SeaweedFS(Server):
     def ping(self):
         if not self.client.list_buckets()["Buckets"]:
             self.client.create_bucket(Bucket=self.bucket)
-        self.client.put_object(Bucket=self.bucket, Key="ready", Body=b"ready")
+        # Once it has a volume, it holds writes back until it has been up for about 15 s.
+        for _ in range(2):
+            self.client.put_object(Bucket=self.bucket, Key="ready", Body=b"ready")

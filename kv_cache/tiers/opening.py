@@ -1,17 +1,10 @@
-"""Which class serves which tier. A client library is imported only when its tier is asked for."""
+"""Opens a shared tier. A client library is imported only when its tier is asked for."""
 
 import ssl
 from importlib import import_module
 
-from kv_cache.tiers.settings import TierError, TierSettings
+from kv_cache.tiers.settings import SHARED_TIERS, TierError, TierSettings
 from kv_cache.tiers.tier import SharedTier
-
-# By tier name or URL scheme: the module, which is also the name of its extra, and the class.
-SHARED_TIERS = {
-    "disk": ("disk", "DiskTier"),
-    **dict.fromkeys(("valkey", "valkeys", "redis", "rediss"), ("valkey", "ValkeyTier")),
-    "s3": ("s3", "S3Tier"),
-}
 
 
 def open_shared_tier(name: str, settings: TierSettings, entry_bytes: int) -> SharedTier:
