@@ -1,0 +1,149 @@
+"""`kvrelay bench`. Every service imports this, so the benchmarks load only when they are run."""
+
+import json
+import re
+from importlib import import_module
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+from typer import Option
+from typer.core import TyperGroup
+
+from benchmarks.command import command
+from benchmarks.errors import BenchError
+from benchmarks.options import Goodput, Steps, Workload, parse_targets
+
+if TYPE_CHECKING:
+    from benchmarks.report import Report
+
+SUITES = (
+    "compare",
+    "speed",
+    "latency",
+    "handoff",
+    "perplexity",
+    "models",
+    "tiers",
+    "blocks",
+    "pressure",
+    "faults",
+    "routing",
+    "proxy",
+    "features",
+)
+"""Each is a module of `benchmarks.suites` with a function `run`."""
+
+
+class Suites(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return [*SUITES, *super().list_commands(ctx)]
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if cmd_name not in SUITES:
+            return super().get_command(ctx, cmd_name)
+        suite = typer.Typer(add_completion=False)
+        suite.command(cmd_name)(
+            command(cmd_name, import_module(f"benchmarks.suites.{cmd_name}").run)
+        )
+        return typer.main.get_command(suite)
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Accept vLLM's `--goodput ttft:500 tpot:50`, where one flag takes several values."""
+        joined: list[str] = []
+        for arg in args:
+            if joined[-2:-1] == ["--goodput"] and re.fullmatch(r"\w+:\S*", arg):
+                joined[-1] += f" {arg}"
+            else:
+                joined.append(arg)
+        return super().parse_args(ctx, joined)
+
+
+async def drive(
+    report: "Report",
+    workload: Workload,
+    base_url: Annotated[str, Option(help="The server.")] = "http://127.0.0.1:8000",
+    endpoint: Annotated[str, Option(help="Or /v1/chat/completions.")] = "/v1/completions",
+    model: Annotated[str | None, Option(help="Default: the server's first model.")] = None,
+    api_key: Annotated[str | None, Option(envvar="KVRELAY_API_KEY")] = None,
+    header: Annotated[list[str] | None, Option(metavar="NAME=VALUE")] = None,
+    max_concurrency: Annotated[int | None, Option(min=1, help="Sessions in flight.")] = None,
+    goodput: Goodput = None,
+    search: Annotated[
+        bool, Option("--search", help="Find the highest rate at which 90% meet --goodput.")
+    ] = False,
+    search_steps: Steps = 8,
+    prompt_format: Annotated[
+        Literal["auto", "ids", "text"],
+        Option(help="Ids have exact lengths. `auto` sends text to chat routes and in chats."),
+    ] = "auto",
+    ignore_eos: Annotated[bool, Option(help="Ask for answers of the full length.")] = True,
+    token_ids: Annotated[bool, Option(help="Ask for the token ids in each chunk.")] = True,
+    temperature: Annotated[float, Option(min=0)] = 0.0,
+    extra_body: Annotated[str, Option(help="A JSON object to add to every request.")] = "{}",
+    num_warmups: Annotated[int, Option(min=0, help="Requests sent first, not measured.")] = 1,
+    request_timeout: Annotated[float, Option(min=0.001, help="Seconds.")] = 600,
+    disable_tqdm: Annotated[bool, Option("--disable-tqdm", help="Show no progress.")] = False,
+) -> None:
+    """Measure any OpenAI-compatible server, or run one of the benchmarks below."""
+    from benchmarks import client, load, stats, workloads
+    from benchmarks.search import Ladder, describe
+
+    targets, sessions = parse_targets(goodput), workloads.build(workload)
+    if search and (not targets or max_concurrency or len(sessions) < 2):
+        raise BenchError("--search needs --goodput, several prompts and no --max-concurrency.")
+    chat = endpoint.endswith("chat/completions")
+    if chat and prompt_format == "ids":
+        raise BenchError("A chat route takes no token ids: use --prompt-format text.")
+    async with client.connect(base_url, _headers(header, api_key), request_timeout) as server:
+        server.endpoint, server.model = "/" + endpoint.lstrip("/"), model or ""
+        wordy = chat or workload.dataset_name == "multi_turn"
+        if prompt_format == "text" or (prompt_format == "auto" and wordy):
+            server.vocabulary = None
+        extras = {"ignore_eos": ignore_eos, "return_token_ids": token_ids}
+        server.body = {name: True for name, wanted in extras.items() if wanted}
+        server.body |= {"temperature": temperature, **_json_object(extra_body)}
+        if not model:
+            await server.find_model()
+        if search:
+            ladder = Ladder(report, "The server", server, workloads.pattern(workload), search_steps)
+            await ladder.warm_up()
+            rung = await ladder.goodput(targets)
+            if rung is None:
+                report.verdict = f"No rate down to {ladder.rate(min(ladder.trials)):.3g}/s"
+                report.verdict += f" keeps 90% of requests within {describe(targets)}."
+                return
+            stats.summarize(report, ladder.trials[rung], targets)
+            report.data["goodput"] = ladder.rate(rung)
+            report.verdict = f"Goodput is {ladder.rate(rung):.3g} arrivals a second: the highest"
+            report.verdict += f" rate that kept 90% of requests within {describe(targets)}."
+            return
+        for _ in range(num_warmups):
+            await load.play(server, sessions[:1], title=None)
+        title = None if disable_tqdm else "requests"
+        run = await load.play(server, sessions, concurrency=max_concurrency, title=title)
+    if all(sample.error for sample in run.samples):
+        raise BenchError(f"Every request failed: {run.samples[0].error}")
+    stats.summarize(report, run, targets)
+
+
+def _headers(given: list[str] | None, api_key: str | None) -> dict[str, str]:
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    for item in given or []:
+        if not (match := re.fullmatch(r"([\w-]+)=(.*)", item)):
+            raise BenchError("--header takes NAME=VALUE.")
+        headers[match[1]] = match[2]
+    return headers
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise BenchError(f"--extra-body is not JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise BenchError("--extra-body must be a JSON object.")
+    return value
+
+
+app = typer.Typer(cls=Suites, add_completion=False)
+app.callback(invoke_without_command=True)(command("serve", drive))

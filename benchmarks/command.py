@@ -1,0 +1,141 @@
+"""Turns `async def benchmark(report, ...options)` into a command that prints and saves."""
+
+import asyncio
+import dataclasses
+import inspect
+import re
+import signal
+import time
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+from typer import Option
+
+from benchmarks.errors import BenchError
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SECRET_OPTIONS = {"api_key", "header"}
+
+Model = Annotated[str, Option(help="A Hugging Face id or a folder.")]
+Rounds = Annotated[int, Option(min=1, help="How often each figure is measured.")]
+Length = Annotated[int, Option(min=2, help="In tokens.")]
+Count = Annotated[int, Option(min=1)]
+
+
+@dataclasses.dataclass
+class Output:
+    result_dir: Annotated[Path, Option(help="Where the JSON and HTML go.")] = Path("bench-results")
+    result_filename: Annotated[
+        str | None, Option(help="Their name. Default: the benchmark and the time.")
+    ] = None
+    save_result: Annotated[bool, Option(help="Write the JSON and the HTML.")] = True
+    markdown: Annotated[bool, Option("--markdown", help="Print the tables as Markdown.")] = False
+
+
+def command(name: str, benchmark: Callable[..., Awaitable[None]]) -> Callable[..., None]:
+    """A parameter whose type is a dataclass stands for one option per field."""
+    _report, *own = inspect.signature(benchmark).parameters.values()
+    groups = {p.name: p.annotation for p in own if dataclasses.is_dataclass(p.annotation)}
+    plain = [p for p in own if p.name not in groups]
+
+    def fields(group: Any) -> list[inspect.Parameter]:
+        return list(inspect.signature(group).parameters.values())
+
+    def run(context: typer.Context, **given: Any) -> None:
+        if other := context.invoked_subcommand:
+            sources = (context.get_parameter_source(key) for key in given)
+            if any(source and source.name == "COMMANDLINE" for source in sources):
+                _refuse(f"Options before `{other}` would be ignored: put them after it.")
+            return
+
+        def build(group: Any) -> Any:
+            return group(**{field.name: given[field.name] for field in fields(group)})
+
+        hidden = SECRET_OPTIONS | {field.name for field in fields(Output)}
+        settings = {key: publishable(given[key]) for key in given if key not in hidden}
+        try:
+            options = {p.name: given[p.name] for p in plain}
+            options |= {key: build(group) for key, group in groups.items()}
+            _execute(name, benchmark, options, settings, build(Output))
+        except (BenchError, OSError) as error:
+            _refuse(str(error))
+        except asyncio.CancelledError:
+            raise typer.Exit(128 + signal.SIGTERM) from None
+
+    context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
+    flat = [context, *plain, *(f for group in (*groups.values(), Output) for f in fields(group))]
+    signature = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])
+    run.__signature__ = signature  # type: ignore[attr-defined]
+    run.__annotations__ = {p.name: p.annotation for p in flat}
+    run.__doc__ = benchmark.__doc__
+    return run
+
+
+def _refuse(message: str) -> NoReturn:
+    typer.echo(f"kvrelay bench: {message}", err=True)
+    raise typer.Exit(2)
+
+
+def publishable(value: Any) -> Any:
+    """A setting without this machine's paths, or a URL's password and query."""
+    if isinstance(value, list | tuple):
+        return [publishable(item) for item in value]
+    if isinstance(value, Path):
+        return value.name
+    if isinstance(value, str):
+        value = re.sub(r"(://)(?:[^/\s]*@)?([^?\s]*)\S*", r"\1\2", value)
+        return re.sub(r"(?<![^\s=])(?:~|\.\.?)?/(?!v1/)(?:\S*/)?(?=[^\s/])", "", value)
+    return str(value) if value == float("inf") else value
+
+
+def _execute(
+    name: str,
+    benchmark: Callable[..., Awaitable[None]],
+    options: dict[str, Any],
+    settings: dict[str, Any],
+    output: Output,
+) -> None:
+    import resource
+
+    import uvloop
+
+    from benchmarks import machine, page
+    from benchmarks.report import Report, markdown, print_tables, save_json, stderr
+
+    now, start = datetime.now(UTC), time.monotonic()
+    report = Report(
+        benchmark=name,
+        started=now.isoformat(timespec="seconds"),
+        machine=machine.describe(),
+        versions=machine.versions(),
+        settings=settings,
+    )
+    stem = (output.result_filename or f"{name}-{now:%Y%m%d-%H%M%S}").removesuffix(".json")
+    path = output.result_dir / f"{stem}.json"
+    if output.save_result:
+        path.parent.mkdir(parents=True, exist_ok=True)  # fail before the run, not after it
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard != resource.RLIM_INFINITY and soft < hard:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))  # a socket per stream
+
+    async def main() -> None:
+        task = asyncio.ensure_future(benchmark(report, **options))
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        try:
+            await task
+        except* BenchError as group:
+            raise group.exceptions[0] from None
+
+    uvloop.run(main())
+    report.seconds = time.monotonic() - start
+    if output.save_result:
+        path.with_suffix(".html").write_text(page.render(report), encoding="utf-8")
+        save_json(report, path)
+        stderr.print(f"Saved {path} and {path.with_suffix('.html')}", soft_wrap=True)
+    if output.markdown:
+        typer.echo(markdown(report))
+    else:
+        print_tables(report)

@@ -1,0 +1,116 @@
+"""Prefill and decode speed of several engines, which take turns on the same cores."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from importlib.util import find_spec
+from typing import NamedTuple, Protocol
+
+from benchmarks import servers
+from benchmarks.client import Client
+from benchmarks.errors import BenchError
+from benchmarks.load import new_prompt
+from benchmarks.peers import Contender
+from benchmarks.report import Repeats, Report, stderr
+from benchmarks.stats import steady_rate
+
+
+class Shape(NamedTuple):
+    tokens: int
+    streams: int = 0
+    """Decoding streams, each with a context of `tokens`. With none, the prefill of `tokens`."""
+    steps: int = 0
+
+    def __str__(self) -> str:
+        if not self.streams:
+            return f"prefill {self.tokens:,}"
+        return f"decode, {self.streams} stream{'s' * (self.streams > 1)}"
+
+
+class Engine(Protocol):
+    async def rate(self, shape: Shape) -> float: ...
+
+
+class Served:
+    """An engine behind HTTP."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._prompts: dict[Shape, list[list[int] | str]] = {}
+
+    async def rate(self, shape: Shape) -> float:
+        client = self._client
+        if not shape.streams:
+            sample = await client.must(new_prompt(client, shape.tokens), 1)
+            if (sample.cached_tokens or 0) > 2 or sample.prompt_tokens < shape.tokens:
+                raise BenchError(f"A server did not compute all of a {shape.tokens}-token prompt.")
+            return shape.tokens / sample.ttft
+        if shape not in self._prompts:
+            # The prompts differ, and are computed once; from the cache, streams start together.
+            self._prompts[shape] = [new_prompt(client, shape.tokens) for _ in range(shape.streams)]
+            await asyncio.gather(*(client.must(prompt, 1) for prompt in self._prompts[shape]))
+        streams = (client.must(prompt, shape.steps + 1) for prompt in self._prompts[shape])
+        return steady_rate(await asyncio.gather(*streams))
+
+
+class Transformers(NamedTuple):
+    worker: servers.Process
+
+    async def rate(self, shape: Shape) -> float:
+        if shape.streams:
+            return float(
+                await self.worker.ask(["decode", shape.streams, shape.tokens, shape.steps])
+            )
+        return float(await self.worker.ask(["prefill", shape.tokens]))
+
+
+Rates = dict[tuple[str, str], dict[Shape, Repeats]]
+"""By family and setting."""
+
+
+async def measure(
+    contenders: Sequence[Contender],
+    model: str,
+    dtypes: Sequence[str],
+    cores: Sequence[int],
+    shapes: Sequence[Shape],
+    rounds: int,
+) -> Rates:
+    """`dtypes` are those to run transformers in."""
+    if dtypes and not find_spec("transformers"):
+        raise BenchError("transformers is not installed: install kvrelay's `bench` extra.")
+    async with AsyncExitStack() as stack:
+        engines: dict[tuple[str, str], Engine] = {}
+        for contender in contenders:
+            client = await stack.enter_async_context(contender.start())
+            engines[contender.family, contender.setting] = Served(client)
+        for dtype in dtypes:
+            worker = servers.worker("benchmarks.transformers_peer", cores, model, dtype, len(cores))
+            engines["transformers", dtype] = Transformers(stack.enter_context(worker))
+        for engine in engines.values():
+            await engine.rate(Shape(min(128, shapes[0].tokens)))
+            await engine.rate(Shape(16, 1, 8))
+        rates: Rates = {key: {shape: Repeats() for shape in shapes} for key in engines}
+        for shape in shapes:
+            racing = list(engines)
+            for _ in range(rounds):
+                for key in racing:
+                    rates[key][shape].values.append(rate := await engines[key].rate(shape))
+                    stderr.print(f"{shape}: {' '.join(key).strip()}: {rate:,.1f} tokens/s")
+                # A setting far behind the best of its family is not worth more rounds.
+                racing = [
+                    key
+                    for key in reversed(racing)
+                    if rates[key][shape].median > 0.7 * best(rates, shape, key[0])
+                ]
+    return rates
+
+
+def best(rates: Rates, shape: Shape, *families: str) -> float:
+    return max(row[shape].median for (family, _), row in rates.items() if family in families)
+
+
+def tabulate(report: Report, title: str, rates: Rates, shapes: Sequence[Shape]) -> None:
+    rows = report.table(f"{title}: tokens a second", "engine", *map(str, shapes))
+    for (family, setting), row in rates.items():
+        rows.append([f"{family} ({setting})" if setting else family, *row.values()])

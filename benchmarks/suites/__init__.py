@@ -1,0 +1,1 @@
+"""The subcommands of `kvrelay bench`. Each fills a `Report`."""

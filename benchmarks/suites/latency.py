@@ -1,0 +1,98 @@
+import asyncio
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import psutil
+
+from benchmarks import machine, servers
+from benchmarks.client import Client, Sample, until
+from benchmarks.command import SMALL_MODEL, Length, Model, Rounds
+from benchmarks.errors import BenchError
+from benchmarks.load import new_prompt
+from benchmarks.report import Plot, Repeats, Report
+from benchmarks.stats import percentile
+
+QUIET_TOKENS = 100
+
+
+async def run(
+    report: Report, model: Model = SMALL_MODEL, prompt_len: Length = 2048, rounds: Rounds = 5
+) -> None:
+    """What a hand-off costs and buys: first token, token gaps, memory and start-up."""
+    cores = machine.cores(2)
+    longest = max(4096, prompt_len + 16)
+    sizes: dict[str, Any] = {"max_model_len": longest, "kv_cache_tokens": 2 * longest}
+    async with (
+        servers.kvrelay(model, cores, **sizes) as split,
+        servers.kvrelay(model, cores[:1], name="colocated", prefill=0, **sizes) as single,
+    ):
+        setups = {"disaggregated": split.client, "colocated, on one core": single.client}
+        firsts = {name: Repeats() for name in setups}
+        for client in setups.values():
+            await client.must(new_prompt(client, prompt_len), 2)
+        for turn in range(rounds):
+            for name, client in list(setups.items())[:: -1 if turn % 2 else 1]:
+                sample = await client.must(new_prompt(client, prompt_len), 1)
+                firsts[name].values.append(sample.ttft * 1000)
+                if client is split.client and sample.account["prompt_tokens"]["computed"] != 1:
+                    raise BenchError(f"The KV was not handed off: {sample.account}")
+        rows = report.table(
+            f"{prompt_len:,}-token prompts and a running stream, ms",
+            *("set-up", "first token", "quiet gap, median"),
+            *("gap under prompts, median", "p99", "worst"),
+        )
+        series = {}
+        for name, client in setups.items():
+            quiet, busy = await _gaps(client, prompt_len, rounds, longest)
+            rows.append(
+                [name, firsts[name], median(quiet), *(percentile(busy, p) for p in (50, 99, 100))]
+            )
+            series[name] = [(p / 2, percentile(busy, p / 2)) for p in range(201)]
+            if client is split.client:
+                ratio = percentile(busy, 99) / median(quiet)
+                report.at_most("p99 gap under prompts, over the quiet median", ratio, 2, "x")
+        report.plots.append(Plot("Token gaps while prompts arrive", "percentile", "ms", series))
+        handed, alone = (first.median for first in firsts.values())
+        report.at_most("first token, above the prefill alone", 100 * (handed / alone - 1), 5, "%")
+        await _memory(report, split)
+        report.at_most("start to healthy", split.start_seconds, 20, " s")
+
+
+async def _gaps(
+    client: Client, prompt_len: int, prompts: int, longest: int
+) -> tuple[list[float], list[float]]:
+    """One stream's gaps in ms: alone, and then while long prompts arrive one after another."""
+    stream = Sample()
+    task = asyncio.create_task(client.send(new_prompt(client, 128), longest - 128, stream))
+    try:
+        await until(lambda: len(stream.times) > QUIET_TOKENS or task.done(), "a stream")
+        quiet, start = len(stream.times), perf_counter()
+        for _ in range(prompts):
+            await client.must(new_prompt(client, prompt_len), 1)
+        seen = len(stream.times)
+        await until(lambda: len(stream.times) > seen or task.done(), "a token")
+        if task.done():
+            cause = stream.error or f"it outran {perf_counter() - start:.0f} s: lower --rounds"
+            raise BenchError(f"The stream ended before the prompts did: {cause}.")
+    finally:
+        task.cancel()
+    gaps = [gap * 1000 for gap in stream.gaps]
+    return gaps[: quiet - 1], gaps[quiet - 1 : seen]
+
+
+async def _memory(report: Report, cluster: servers.Server) -> None:
+    rows = report.table("Peak resident memory, MB", "process", "in all", "weights", "KV", "rest")
+    nodes = await cluster.nodes()
+    for node in nodes:
+        metrics, total = await cluster.metrics(node["role"]), servers.peak_megabytes(node["pid"])
+        weights = metrics("kvrelay_weight_bytes") / 1e6
+        buffers = metrics("kvrelay_kv_buffer_bytes") / 1e6
+        rows.append([node["id"], total, weights, buffers, total - weights - buffers])
+        report.at_most(
+            f"{node['id']}: memory beyond weights and KV", total - weights - buffers, 500, " MB"
+        )
+    children = psutil.Process(cluster.process.handle.pid).children()
+    proxy = next(child for child in children if "proxy" in child.cmdline())
+    rows.append(["proxy", total := servers.peak_megabytes(proxy.pid), None, None, None])
+    report.at_most("the proxy's memory", total, 250, " MB")

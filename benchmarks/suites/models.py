@@ -1,0 +1,75 @@
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import psutil
+from typer import Option
+
+from benchmarks import machine, servers, shapes
+from benchmarks.command import Count, Length, Rounds
+from benchmarks.peers import ours
+from benchmarks.report import Report
+from benchmarks.shapes import Shape
+
+SIZES: dict[str, Any] = {
+    "vocab_size": 16384,
+    "hidden_size": 768,
+    "intermediate_size": 2048,
+    "moe_intermediate_size": 384,
+    "num_attention_heads": 12,
+    "num_experts_per_tok": 4,
+}
+MODELS: dict[str, dict[str, Any]] = {
+    "deepseek_v3": {
+        "n_routed_experts": 16,
+        "num_key_value_heads": 12,
+        "q_lora_rank": 384,
+        "kv_lora_rank": 256,
+        "qk_nope_head_dim": 64,
+        "qk_rope_head_dim": 32,
+        "v_head_dim": 64,
+    },
+    "qwen3_moe": {"num_experts": 16, "num_key_value_heads": 4, "head_dim": 64},
+}
+
+
+async def run(
+    report: Report,
+    layers: Annotated[int, Option(min=2, help="8 gives about 150M parameters.")] = 8,
+    prompt_len: Length = 512,
+    steps: Count = 32,
+    rounds: Rounds = 3,
+) -> None:
+    """MLA and mixture-of-experts speed beside transformers, and a rank's share of the weights."""
+    from benchmarks.random_model import write_model
+
+    cores, wanted = machine.cores(), [Shape(prompt_len), Shape(prompt_len, 1, steps)]
+    longest = prompt_len + steps + 16
+    options: dict[str, Any] = {"prefill": 0, "max_model_len": longest}
+    options["kv_cache_tokens"] = 4 * longest
+    for family, config in MODELS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            path = write_model(Path(folder), family, num_hidden_layers=layers, **SIZES, **config)
+            size = (path / "model.safetensors").stat().st_size // 2
+            contenders = [ours("kvrelay", "", folder, cores[:1], **options)]
+            dtypes = ["bfloat16", "float32"]
+            rates = await shapes.measure(contenders, folder, dtypes, cores[:1], wanted, rounds)
+            title = f"{family}, {size / 1e6:.0f}M random parameters, on one core"
+            shapes.tabulate(report, title, rates, wanted)
+            for shape in wanted:
+                mine, theirs = (shapes.best(rates, shape, f) for f in ("kvrelay", "transformers"))
+                report.at_least(f"{family}, {shape}: over transformers", mine / theirs, 1.5, "x")
+            await _ranks(report, family, folder, options)
+
+
+async def _ranks(report: Report, family: str, model: str, options: dict[str, Any]) -> None:
+    rows = report.table(f"{family}: a rank's memory, MB", "ranks", "weights", "resident in all")
+    weights = []
+    for size in (1, 2):
+        launch = servers.kvrelay(model, machine.cores(), tensor_parallel_size=size, **options)
+        async with launch as server:
+            weights.append((await server.metrics())("kvrelay_weight_bytes") / 1e6)
+            node = psutil.Process((await server.nodes())[0]["pid"])
+            resident = max(rank.memory_info().rss for rank in (node, *node.children()))
+            rows.append([size, weights[-1], resident / 1e6])
+    report.at_most(f"{family}: a rank's weights at size 2", 100 * weights[1] / weights[0], 60, "%")

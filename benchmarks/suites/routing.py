@@ -1,0 +1,80 @@
+from typing import Annotated
+
+from typer import Option
+
+from benchmarks import machine, servers, workloads
+from benchmarks.client import Sample
+from benchmarks.command import SMALL_MODEL, Count, Model
+from benchmarks.errors import BenchError
+from benchmarks.load import play
+from benchmarks.options import Workload
+from benchmarks.report import Report
+from benchmarks.stats import percentile
+
+BLOCK = 16
+
+
+async def run(
+    report: Report,
+    model: Model = SMALL_MODEL,
+    chats: Count = 16,
+    turns: Count = 4,
+    concurrency: Count = 8,
+    system_len: Annotated[int, Option(min=0, help="A prefix that every chat shares.")] = 128,
+    input_len: Count = 96,
+    output_len: Count = 32,
+) -> None:
+    """Prompt tokens computed for multi-turn chats on 2 + 2 nodes, against one ideal cache."""
+    workload = Workload(
+        "multi_turn",
+        num_prompts=chats,
+        turns=turns,
+        random_prefix_len=system_len,
+        random_input_len=input_len,
+        random_output_len=output_len,
+        random_range_ratio=0.5,
+    )
+    sessions = workloads.build(workload)
+    longest = max(map(workloads.length, sessions))
+    rows = report.table(
+        f"{chats} chats of {turns} turns on 2 + 2 nodes",
+        *("routing", "prompt tokens", "computed", "with one ideal cache", "% above it"),
+        "median first token, ms",
+    )
+    for policy in ("expected-time", "round-robin"):
+        async with servers.kvrelay(
+            model,
+            machine.cores(),
+            name=policy,
+            prefill=2,
+            decode=2,
+            routing_policy=policy,
+            block_size=BLOCK,
+            max_model_len=longest,
+            kv_cache_tokens=(chats + 1) * (longest + BLOCK),
+        ) as server:
+            before = (await server.metrics())("kvrelay_computed_tokens_total", phase="prompt")
+            samples = (await play(server.client, sessions, concurrency=concurrency)).samples
+            after = (await server.metrics())("kvrelay_computed_tokens_total", phase="prompt")
+        if error := next((sample.error for sample in samples if sample.error), None):
+            raise BenchError(f"A request failed: {error}")
+        computed, least = int(after - before), ideal(samples, system_len)
+        excess = 100 * (computed / least - 1)
+        first = percentile([sample.ttft * 1000 for sample in samples], 50)
+        rows.append([policy, sum(s.prompt_tokens for s in samples), computed, least, excess, first])
+        if policy == "expected-time":
+            report.at_most("prompt tokens computed, above one ideal cache", excess, 10, "%")
+
+
+def ideal(samples: list[Sample], shared: int) -> int:
+    """The prompt tokens that one cache of full blocks, which never evicts, would leave to do."""
+    total = 0
+    for last, sample in zip([None, *samples], samples, strict=False):
+        if last is None:
+            known = 0
+        elif sample.turn:
+            known = last.prompt_tokens + last.output_tokens - 1  # the last token has no KV yet
+        else:
+            known = shared
+        total += sample.prompt_tokens - known // BLOCK * BLOCK
+    return total

@@ -1,0 +1,81 @@
+import asyncio
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from benchmarks.cli import SUITES, app
+from benchmarks.command import publishable
+from benchmarks.servers import free_port
+from tests.support.fake_openai import fake_openai
+
+
+async def test_a_run_prints_a_table_and_saves_json_and_one_safe_page(tmp_path):
+    prompts = tmp_path / "prompts.txt"
+    prompts.write_text("one\ntwo\nthree\nfour\n")
+    async with fake_openai(fault="status") as fake:
+        words = f"""--base-url {fake.url}/v1/ --api-key hunter2 --dataset-name custom --markdown
+            --dataset-path {prompts} --custom-output-len 5 --goodput ttft:60000 tpot:60000
+            --num-warmups 0 --result-dir {tmp_path} --result-filename run.json"""
+        process = await asyncio.create_subprocess_exec(
+            sys.executable, "-m", "kvrelay", "bench", *words.split(), stdout=subprocess.PIPE
+        )
+        printed = (await process.communicate())[0].decode()
+    assert fake.headers[0]["Authorization"] == "Bearer hunter2"
+    assert "| output tokens | 10 |" in printed and "| within targets, % | 50.0 |" in printed
+    saved, page = ((tmp_path / f"run.{kind}").read_text() for kind in ("json", "html"))
+    result = json.loads(saved)
+    assert result["format_version"] == 1 and result["machine"]["cores"] and result["versions"]
+    assert result["settings"]["dataset_path"] == "prompts.txt"
+    assert len(result["data"]["requests"]) == 4
+    assert page.count('src="data:image/svg+xml') == page.count("src=") == 5
+    assert "no room" in page and "<script" not in page
+    for private in ("hunter2", str(tmp_path)):
+        assert private not in saved + page
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("", "No answer to GET /v1/models"),
+        ("--model m --num-prompts 2", "Every request failed"),
+        ("--goodput ttft:fast", "--goodput takes"),
+        ("--search", "--search needs --goodput"),
+        ("--request-rate 0", "--request-rate must be a number above 0"),
+        ("--dataset-name azure", "needs --dataset-path"),
+        ("--dataset-name azure --dataset-path missing.csv", "Cannot read missing.csv"),
+        ("--extra-body [1]", "must be a JSON object"),
+        ("compare", "before `compare`"),
+    ],
+)
+def test_bad_input_gets_one_line_that_names_the_cause(words, message):
+    url = f"http://127.0.0.1:{free_port()}"
+    result = CliRunner().invoke(app, ["--base-url", url, "--no-save-result", *words.split()])
+    assert result.exit_code == 2
+    assert message in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_every_benchmark_is_listed_and_none_is_loaded_before_it_is_used():
+    listed = CliRunner().invoke(app, ["--help"]).stdout
+    assert all(f" {name} " in listed for name in SUITES)
+    code = "import sys, benchmarks.cli; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "matplotlib", "aiohttp", "numpy"} & set(loaded)
+
+
+@pytest.mark.parametrize(
+    ("setting", "saved"),
+    [
+        (Path("/home/me/trace.csv"), "trace.csv"),
+        ("/home/me/model", "model"),
+        ("org/model", "org/model"),
+        ("/v1/chat/completions", "/v1/chat/completions"),
+        ("--disk-cache=/var/kv --seed 1", "--disk-cache=kv --seed 1"),
+        ("peer=http://me:secret@host:80/v1?key=secret", "peer=http://host:80/v1"),
+    ],
+)
+def test_saved_settings_hold_no_paths_and_no_passwords(setting, saved):
+    assert publishable(setting) == saved

@@ -1,0 +1,62 @@
+import json
+from itertools import pairwise
+from statistics import mean, stdev
+
+import pytest
+
+from benchmarks import workloads
+from benchmarks.errors import BenchError
+from benchmarks.options import Workload
+from benchmarks.workloads import Piece
+
+
+@pytest.mark.parametrize(("burstiness", "variation"), [(1, 1), (0.25, 2)])
+def test_arrivals_have_the_asked_rate_and_burstiness(burstiness, variation):
+    sessions = workloads.build(Workload(num_prompts=4000, request_rate=5, burstiness=burstiness))
+    gaps = [b.at - a.at for a, b in pairwise(sessions)]
+    assert mean(gaps) == pytest.approx(0.2)
+    assert stdev(gaps) / mean(gaps) == pytest.approx(variation, rel=0.1)
+
+
+def test_a_seed_fixes_lengths_and_times():
+    def build(seed):
+        return workloads.build(Workload(seed=seed, request_rate=1, random_range_ratio=0.5))
+
+    assert build(1) == build(1) != build(2)
+    assert all(128 <= s.turns[0].prompt[0].tokens <= 384 for s in build(1))
+
+
+def test_repeated_prefixes_are_shared_and_suffixes_are_not():
+    workload = Workload("prefix_repetition", num_prompts=12, prefix_repetition_num_prefixes=3)
+    prefixes, suffixes = zip(*(s.turns[0].prompt for s in workloads.build(workload)), strict=True)
+    assert (len(set(prefixes)), len(set(prefixes + suffixes))) == (3, 15)
+
+
+@pytest.fixture
+def mooncake(tmp_path):
+    rows = [(0, 9, 9, [5]), (1000, 1100, 40, [0, 1, 2]), (3000, 600, 1, [0, 3])]
+    names = ("timestamp", "input_length", "output_length", "hash_ids")
+    path = tmp_path / "trace.jsonl"
+    path.write_text("\n".join(json.dumps(dict(zip(names, row, strict=True))) for row in rows))
+    return path
+
+
+def test_a_trace_is_scaled_in_time_and_length_and_keeps_its_shared_prefixes(mooncake):
+    workload = Workload("mooncake", mooncake, skip=1, time_scale=0.5, length_scale=0.25)
+    first, second = workloads.build(workload)
+    assert (first.at, second.at) == (0, 1)
+    assert [piece.tokens for piece in first.turns[0].prompt] == [128, 128, 19]
+    assert (first.turns[0].output_tokens, second.turns[0].output_tokens) == (10, 1)
+    shared, own = second.turns[0].prompt
+    assert shared == first.turns[0].prompt[0] == Piece(0, 128)
+    assert own.name not in {piece.name for piece in first.turns[0].prompt}
+
+
+def test_a_rate_stretches_a_traces_own_pattern(mooncake):
+    sessions = workloads.build(Workload("mooncake", mooncake, request_rate=2 / 6))
+    assert [session.at for session in sessions] == pytest.approx([0, 2, 6])
+
+
+def test_asking_for_more_than_the_file_holds_is_refused(mooncake):
+    with pytest.raises(BenchError, match="holds 3 requests"):
+        workloads.build(Workload("mooncake", mooncake, skip=2, num_prompts=2))
