@@ -41,7 +41,7 @@ class Suites(TyperGroup):
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         if cmd_name not in SUITES:
             return super().get_command(ctx, cmd_name)
-        suite = typer.Typer(add_completion=False)
+        suite = typer.Typer(add_completion=False, rich_markup_mode=None)
         suite.command(cmd_name)(
             command(cmd_name, import_module(f"benchmarks.suites.{cmd_name}").run)
         )
@@ -145,5 +145,7 @@ def _json_object(text: str) -> dict[str, Any]:
     return value
 
 
-app = typer.Typer(cls=Suites, add_completion=False)
+app = typer.Typer(
+    cls=Suites, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
+)
 app.callback(invoke_without_command=True)(command("serve", drive))

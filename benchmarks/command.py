@@ -44,9 +44,9 @@ def command(name: str, benchmark: Callable[..., Awaitable[None]]) -> Callable[..
     def fields(group: Any) -> list[inspect.Parameter]:
         return list(inspect.signature(group).parameters.values())
 
-    def run(context: typer.Context, **given: Any) -> None:
-        if other := context.invoked_subcommand:
-            sources = (context.get_parameter_source(key) for key in given)
+    def run(ctx: typer.Context, **given: Any) -> None:
+        if other := ctx.invoked_subcommand:
+            sources = (ctx.get_parameter_source(key) for key in given)
             if any(source and source.name == "COMMANDLINE" for source in sources):
                 _refuse(f"Options before `{other}` would be ignored: put them after it.")
             return
@@ -65,8 +65,8 @@ def command(name: str, benchmark: Callable[..., Awaitable[None]]) -> Callable[..
         except asyncio.CancelledError:
             raise typer.Exit(128 + signal.SIGTERM) from None
 
-    context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
-    flat = [context, *plain, *(f for group in (*groups.values(), Output) for f in fields(group))]
+    ctx = inspect.Parameter("ctx", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
+    flat = [ctx, *plain, *(f for group in (*groups.values(), Output) for f in fields(group))]
     signature = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])
     run.__signature__ = signature  # type: ignore[attr-defined]
     run.__annotations__ = {p.name: p.annotation for p in flat}

@@ -108,7 +108,9 @@ def read_text(path: Path) -> str:
         raise BenchError(
             f"Cannot read {path}: {getattr(error, 'strerror', '') or error}."
         ) from None
-    return re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "")).rstrip("\x1a")
+    text = re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "")).rstrip("\x1a")
+    fenced = re.fullmatch(r"```\w*(\n.*)```\s*", text, re.DOTALL)  # pasted from Markdown
+    return fenced[1] if fenced else text
 
 
 def _key(name: str) -> str:

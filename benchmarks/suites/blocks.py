@@ -1,5 +1,5 @@
 import random
-from time import perf_counter
+from time import thread_time
 
 from benchmarks.command import Count, Length, Rounds
 from benchmarks.report import Repeats, Report
@@ -81,14 +81,14 @@ def _time(cache: CacheManager, tokens: int) -> tuple[float, float, float]:
     """Hash a new prompt; book it, which evicts; then find it again."""
     first = cache.open(_tokens(tokens), None)
     again = cache.open(first.tokens, None)
-    start = perf_counter()
+    start = thread_time()
     cache.next_block_is_cached(first, tokens)
-    hashed = perf_counter()
+    hashed = thread_time()
     _compute(cache, first)
     cache.free(first)
-    allocated, again.keys = perf_counter(), first.keys
+    allocated, again.keys = thread_time(), first.keys
     cache.take_hit(again, tokens)
-    found = perf_counter()
+    found = thread_time()
     assert again.ready == tokens - tokens % BLOCK
     cache.free(again)
     return hashed - start, found - allocated, allocated - hashed

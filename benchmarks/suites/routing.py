@@ -1,4 +1,5 @@
-from typing import Annotated
+import tempfile
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -12,6 +13,7 @@ from benchmarks.report import Report
 from benchmarks.stats import percentile
 
 BLOCK = 16
+COMPUTED = "kvrelay_computed_tokens_total"
 
 
 async def run(
@@ -41,29 +43,34 @@ async def run(
         *("routing", "prompt tokens", "computed", "with one ideal cache", "% above it"),
         "median first token, ms",
     )
-    for policy in ("expected-time", "round-robin"):
-        async with servers.kvrelay(
-            model,
-            machine.cores(),
-            name=policy,
-            prefill=2,
-            decode=2,
-            routing_policy=policy,
-            block_size=BLOCK,
-            max_model_len=longest,
-            kv_cache_tokens=(chats + 1) * (longest + BLOCK),
-        ) as server:
-            before = (await server.metrics())("kvrelay_computed_tokens_total", phase="prompt")
-            samples = (await play(server.client, sessions, concurrency=concurrency)).samples
-            after = (await server.metrics())("kvrelay_computed_tokens_total", phase="prompt")
-        if error := next((sample.error for sample in samples if sample.error), None):
-            raise BenchError(f"A request failed: {error}")
-        computed, least = int(after - before), ideal(samples, system_len)
-        excess = 100 * (computed / least - 1)
-        first = percentile([sample.ttft * 1000 for sample in samples], 50)
-        rows.append([policy, sum(s.prompt_tokens for s in samples), computed, least, excess, first])
-        if policy == "expected-time":
-            report.at_most("prompt tokens computed, above one ideal cache", excess, 10, "%")
+    sizes: dict[str, Any] = {
+        "prefill": 2,
+        "decode": 2,
+        "block_size": BLOCK,
+        "max_model_len": longest,
+    }
+    sizes["kv_cache_tokens"] = (chats + 1) * (longest + BLOCK)
+    with tempfile.TemporaryDirectory() as folder:
+        setups: dict[str, dict[str, Any]] = {
+            "expected time": {},
+            "expected time, shared disk tier": {"disk_cache": folder},
+            "expected time, auto": {"disaggregate": "auto"},
+            "round-robin": {"routing_policy": "round-robin"},
+        }
+        for name, options in setups.items():
+            launch = servers.kvrelay(model, machine.cores(), name=name, **sizes, **options)
+            async with launch as server:
+                before = (await server.metrics())(COMPUTED, phase="prompt")
+                samples = (await play(server.client, sessions, concurrency=concurrency)).samples
+                computed = int((await server.metrics())(COMPUTED, phase="prompt") - before)
+            if error := next((sample.error for sample in samples if sample.error), None):
+                raise BenchError(f"A request failed: {error}")
+            asked, least = sum(s.prompt_tokens for s in samples), ideal(samples, system_len)
+            excess = 100 * (computed / least - 1)
+            first = percentile([sample.ttft * 1000 for sample in samples], 50)
+            rows.append([name, asked, computed, least, excess, first])
+            if name != "round-robin":
+                report.at_most(f"{name}: computed, above one ideal cache", excess, 10, "%")
 
 
 def ideal(samples: list[Sample], shared: int) -> int:

@@ -39,6 +39,7 @@ def saved(tmp_path):
         AZURE.replace(HEADER, " timestamp , Context Tokens ,generated_tokens\n"),
         AZURE.replace("1020", '"1,020"').replace("374", "374.0"),
         AZURE + HEADER,
+        f"```csv\n{AZURE}```\n",
         HEADER + "".join(reversed(AZURE.splitlines(keepends=True)[1:])),
         timed("3/15/2024 1:59:59.5 PM", "3/15/2024 2:00:02 PM"),
         timed("15.03.2024 13:59:59,5", "15.03.2024 14:00:02"),
