@@ -1,5 +1,8 @@
 """A node's tensor-parallel group. Every rank here is a rank of that group, never a global one."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -39,7 +42,8 @@ class Parallel:
         dist: Any = torch.distributed  # its stubs leave out these classes
         gloo = dist.ProcessGroupGloo
         options = gloo._Options()
-        options._devices = [gloo.create_device(hostname="127.0.0.1")]
+        with ThreadPoolExecutor(1, initializer=_never_preempt) as starter:
+            options._devices = [starter.submit(gloo.create_device, hostname="127.0.0.1").result()]
         options._timeout = timedelta(seconds=timeout)
         options._threads = 1
         try:
@@ -96,6 +100,16 @@ class Parallel:
 
     def receive(self, tensors: list[torch.Tensor], peer: int) -> None:
         _wait([self._group.recv([tensor], peer, 0) for tensor in tensors])
+
+
+def _never_preempt() -> None:
+    """Set a policy that gloo's socket thread inherits from the thread that starts it.
+
+    That thread spins on a lock that the sender holds. If it took the core from the sender on
+    waking, it would spin out a whole time slice: milliseconds for a sum of microseconds.
+    """
+    with suppress(OSError, AttributeError):  # only a hint, and only on Linux
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _wait(works: list[Any]) -> None:

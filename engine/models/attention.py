@@ -49,14 +49,17 @@ class SelfAttention(ABC):
 
 
 class GroupedAttention(SelfAttention):
-    """Multi-head or grouped-query attention."""
+    """Multi-head or grouped-query attention.
+
+    `attention_bias` in the config puts a bias on all four projections; `qkv_bias` overrides it.
+    """
 
     def __init__(
         self, loader: Loader, layer: int, *, qkv_bias: bool = False, qk_norm: bool = False
     ) -> None:
         config = loader.config
         width = config.head_dim
-        super().__init__(loader, layer, width, config.attention_bias)
+        super().__init__(loader, layer, width, config.attention_bias and not qkv_bias)
 
         def projection(name: str, heads: int, own: range) -> Slice:
             shape = (heads * width, config.hidden_size)

@@ -86,6 +86,12 @@ def test_the_older_and_the_current_spelling_are_the_same_model(family, scaled, c
     assert layout_of(current) == layout_of(older)
 
 
+def test_qwen2_never_has_a_bias_on_its_output_projection(copy_of):
+    model, tokens = tiny_model("qwen2"), random_tokens(8)
+    declared = copy_of(model, attention_bias=True)
+    assert torch.equal(Bench(declared).logits(tokens), Bench(model).logits(tokens))
+
+
 def test_yarn_stretches_the_context():
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
     assert Checkpoint.open(str(tiny_model("qwen2", rope_scaling=yarn))).max_model_len == 16384

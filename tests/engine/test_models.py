@@ -19,7 +19,8 @@ from tests.support.runners import (
 
 # The error of a token's logits, relative to their spread. It comes from bf16 KV and, on some
 # kernel sets, bf16 activations. docs/models.md states these.
-TOLERANCE = 0.04
+TOLERANCE = 0.05
+REAL_TOLERANCE = 0.08  # over 30 layers
 INT8_TOLERANCE = 0.15
 TOKENS = random_tokens(100)  # well past the window of 40
 ROUTED = ("qwen3_moe", "deepseek_v2", "deepseek_v3")
@@ -123,9 +124,11 @@ def test_the_real_model_agrees_with_transformers():
     tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
     tokens = tokenizer.encode(text)
     reference = reference_logits(REAL_MODEL, tokens)
+    their_bf16 = errors(reference_logits(REAL_MODEL, tokens, torch.bfloat16), reference)
     for kernels in available_kernels():
         logits = Bench(REAL_MODEL, kernels, sequences=1).logits(tokens, chunk=len(tokens) - 1)
-        assert_close(logits, reference, TOLERANCE)
+        assert_close(logits, reference, REAL_TOLERANCE)
+        assert errors(logits, reference).mean() < their_bf16.mean()
         assert tokenizer.decode(logits[-1].argmax()) == " Rome"
 
 

@@ -151,6 +151,17 @@ def test_ranks_use_only_loopback(on_ranks):
     assert on_ranks(2, addresses) == [{"127.0.0.1"}] * 2
 
 
+def scheduling_policies(parallel):
+    parallel.sum(torch.ones(1))
+    threads = psutil.Process().threads()
+    return os.sched_getscheduler(0), {os.sched_getscheduler(thread.id) for thread in threads}
+
+
+def test_only_the_socket_thread_gives_way_to_the_one_that_computes(on_ranks):
+    own = os.sched_getscheduler(0)
+    assert on_ranks(2, scheduling_policies) == [(own, {own, os.SCHED_BATCH})] * 2
+
+
 def leave_or_sum(parallel):
     if parallel.rank == 0:
         with pytest.raises(RuntimeError, match=r"(?i)connection|closed|reset"):

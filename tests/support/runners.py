@@ -67,20 +67,16 @@ class Bench:
         return torch.from_numpy(self.memory.data[self.tables[sequence]])
 
 
-def load_reference(model):
-    """The model in transformers, in fp32. It must find exactly the tensors that it expects."""
+def reference_logits(model, tokens, dtype=torch.float32):
+    """From transformers, which must find exactly the tensors that it expects."""
     from transformers import AutoModelForCausalLM
 
     reference, report = AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, output_loading_info=True
+        model, dtype=dtype, output_loading_info=True
     )
     assert not any(report.values()), report
-    return reference
-
-
-def reference_logits(model, tokens):
     with torch.no_grad():
-        return load_reference(model)(torch.tensor([tokens])).logits[0]
+        return reference(torch.tensor([tokens])).logits[0].float()
 
 
 def errors(logits, expected):
@@ -91,7 +87,7 @@ def errors(logits, expected):
 def assert_close(logits, expected, tolerance, routed=False):
     """Rounding can tip a near tie between experts, so routed models may have a few outliers."""
     measured = errors(logits, expected)
-    assert (measured.quantile(0.8) if routed else measured.max()) < tolerance
+    assert (measured.quantile(0.9) if routed else measured.max()) < tolerance, measured
 
 
 def mixed_schedule(bench, tokens):
