@@ -25,7 +25,11 @@ Turn = dict[str, Any]
 
 _CUT = "\ufdd1\ufdef"
 _RESERVED = ("messages", "tools", "add_generation_prompt")
-_PROBE_TOOL = Function("probe_tool", "Probes.", {"type": "object", "properties": {}})
+_EMPTY_TOOL: dict[str, Any] = {
+    "description": "",
+    "parameters": {"type": "object", "properties": {}},
+}
+_PROBE_TOOL = Function("probe_tool", **_EMPTY_TOOL)
 _USER = {"role": "user", "content": "Hello"}
 
 
@@ -35,8 +39,10 @@ class Prompter:
         self._format = format
         self._vocabulary = vocabulary
         self.thinks = THINK in template.source or END_THINK in template.source
-        self._shows_system = self._shows([{"role": "system", "content": "probe"}, _USER], "probe")
-        self._shows_tools = self._shows([_USER], "probe_tool", tools=_definitions([_PROBE_TOOL]))
+        self._shows_system = self._shows([{"role": "system", "content": "Obey"}, _USER], "Obey")
+        self._shows_tools = self._shows([_USER], "probe_tool")
+        takes_bare = self._shows([_USER], "bare_tool", tool=Function("bare_tool"))
+        self._tool_defaults = _EMPTY_TOOL if self._shows_tools and not takes_bare else {}
         # Templates disagree on the content beside calls, and on arguments as an object or as text.
         self._call_style = next(
             (s for s in product(("", None), (True, False)) if self._shows_calls(1, *s)), None
@@ -68,7 +74,7 @@ class Prompter:
                 )
         plain = self._vocabulary.as_plain_text
         turns = [plain(_turn(message, f"messages[{i}]")) for i, message in enumerate(messages)]
-        tools = plain(_definitions(functions))
+        tools = plain(_definitions(functions, self._tool_defaults))
         turns = self._native_calls(turns) if self._call_style else self._written_calls(turns)
         if tools and not self._shows_tools:
             turns = _with_instruction(turns, self._describe(tools))
@@ -140,9 +146,10 @@ class Prompter:
         example = self._format.write([("FUNCTION_NAME", '{"ARGUMENT": "VALUE"}')])
         return f"You can call these functions:\n{listed}\n\nTo call one, answer:\n{example}"
 
-    def _shows(self, turns: list[Turn], *wanted: str, **variables: Any) -> bool:
+    def _shows(self, turns: list[Turn], *wanted: str, tool: Function = _PROBE_TOOL) -> bool:
+        tools = _definitions([tool], {})
         try:
-            prompt = self._template.render(turns, add_generation_prompt=True, **variables)
+            prompt = self._template.render(turns, add_generation_prompt=True, tools=tools)
         except TemplateError:
             return False
         return all(text in prompt for text in wanted)
@@ -204,8 +211,8 @@ def _mistral_id(id: str) -> str:
     return id if len(id) == 9 and id.isalnum() else hashlib.sha256(id.encode()).hexdigest()[:9]
 
 
-def _definitions(functions: list[Function]) -> list[dict[str, Any]]:
-    return [{"type": "function", "function": msgspec.to_builtins(f)} for f in functions]
+def _definitions(functions: list[Function], defaults: dict[str, Any]) -> list[dict[str, Any]]:
+    return [{"type": "function", "function": defaults | msgspec.to_builtins(f)} for f in functions]
 
 
 def _joined(*texts: str | None) -> str:

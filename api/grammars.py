@@ -148,6 +148,8 @@ class ReplyGrammars:
         only_calls = f"{literal(format.opener)} calls"
         if offer.required:
             return [f"answer: {only_calls}", *rules]
+        if content and content.kind == "json_schema" and not format.opener:
+            return [f"answer: %json {_content_or_call(content, offer)}"]
         if content:
             return [f"answer: content | {only_calls}", f"content: {_as_rule(content)}", *rules]
         if not format.opener:  # Such calls are whole answers, told by their first character.
@@ -182,6 +184,28 @@ def _as_rule(grammar: Grammar) -> str:
     if grammar.kind == "choice":
         return " | ".join(map(_quoted, json.loads(grammar.text)))
     return f"%lark {{\n{grammar.text}\n}}"
+
+
+def _content_or_call(content: Grammar, offer: ToolOffer) -> str:
+    """Where calls are bare JSON, one schema for both keeps the lexer from choosing early."""
+
+    def embedded(name: str, text: str) -> Schema:
+        # With an id of its own, a schema's references still start from its own root.
+        return {"$id": f"json-schema:///{name}", **json.loads(text)}
+
+    calls = [
+        {
+            "type": "object",
+            "properties": {
+                "name": {"const": function.name},
+                "parameters": embedded(f"tool{i}", _arguments_schema(function)),
+            },
+            "required": ["name", "parameters"],
+            "additionalProperties": False,
+        }
+        for i, function in enumerate(offer.callable)
+    ]
+    return _schema_text({"anyOf": [embedded("content", content.text), *calls]})
 
 
 def _arguments_schema(function: Function) -> str:

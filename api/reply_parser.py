@@ -102,8 +102,10 @@ class ReplyParser:
         if not self._shape.format.bare_names:
             return False
         name = yield from self._name()
-        if name == "function" and (yield from self._scanner.peek()) != "{":
-            name = yield from self._name()
+        if name in self._shape.tools or name == "function":
+            # DeepSeek writes the tool's type before the name, and Mistral an id after it.
+            second = yield from self._name()
+            name = second if second and name == "function" else name
         if (yield from self._scanner.peek()) != "{" or not self._begin(name):
             return False
         yield from self._scanner.json_value(self._arguments)

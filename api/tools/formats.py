@@ -53,7 +53,7 @@ MISTRAL = replace(
     separator=", ",
     closer="]",
     triggers=("[TOOL_CALLS]",),
-    punctuation=("[", ",", "]", "[ARGS]"),
+    punctuation=("[", ",", "]", "[CALL_ID]", "[ARGS]"),
     bare_names=True,
 )
 MISTRAL_V11 = replace(
