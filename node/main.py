@@ -6,8 +6,7 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import uvloop
 
@@ -53,10 +52,9 @@ async def _serve(
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGINT, end, 128 + signal.SIGINT)
     loop.add_signal_handler(signal.SIGTERM, node.draining.set)
-    duties: Sequence[Any] = [
+    duties = [
         _drain(node, server),
-        ranks.watch(),
-        node.engine.run(),
+        ranks.while_whole(node.engine.run()),
         node.watch_progress(),
         *(stay_joined(node, url) for url in proxy_urls(settings.proxy)),
     ]

@@ -5,8 +5,8 @@ import itertools
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
-from typing import Protocol, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 import torch
@@ -112,10 +112,17 @@ class RankGroup:
         self.first = first.result()
         movers = owners(setup.layout, self._settings.tensor_parallel_size)
         self._other_owners = [other for other in self._others if other.index in movers]
+        listeners = (other.listen() for other in self._others)
+        self._watching = asyncio.gather(self._count_silence(), *listeners)
 
-    async def watch(self) -> None:
-        """Take the other ranks' replies, until one of them dies or freezes: RankLost."""
-        await asyncio.gather(self._count_silence(), *(other.listen() for other in self._others))
+    async def while_whole(self, work: Awaitable[T]) -> T:
+        """Await `work`, unless a rank dies or freezes first: RankLost."""
+        task = asyncio.ensure_future(work)
+        either: list[asyncio.Future[Any]] = [task, self._watching]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if self._watching.done():
+            self._watching.result()
+        return task.result()
 
     async def run(self, plan: StepPlan, finish: Callable[[torch.Tensor], T]) -> T:
         calls = [other.call(Run(plan)) for other in self._others]

@@ -68,8 +68,9 @@ async def start_node(
         await ranks.start(setup)
     sampler = Sampler(checkpoint.vocab_size, files.tokenizer_path, files.end_tokens)
     sampler.warm_up()
-    await ranks.run(_warm_up_step(layout), lambda logits: None)
-    endpoints = [reply.endpoint for reply in await ranks.ask(Describe()) if reply.endpoint]
+    await ranks.while_whole(ranks.run(_warm_up_step(layout), lambda logits: None))
+    described = await ranks.while_whole(ranks.ask(Describe()))
+    endpoints = [reply.endpoint for reply in described if reply.endpoint]
 
     info = NodeInfo(
         id=node_id,
