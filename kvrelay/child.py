@@ -42,7 +42,7 @@ class Child:
     _process: asyncio.subprocess.Process | None = None
 
     async def run(self) -> Exit:
-        """Start it, and wait until it has ended and its ranks are killed."""
+        """Start it and wait for its end, or kill it if cancelled. Its ranks are killed too."""
         listener = self.listener or listen("127.0.0.1", 0, has_secret=True)
         with os.fdopen(os.memfd_create("report"), "rb") as report:
             try:
@@ -59,12 +59,12 @@ class Child:
             text = os.pread(report.fileno(), _MAX_REPORT_BYTES, 0).decode(errors="replace")
         return Exit(status, text)
 
-    async def stop(self, how: signal.Signals, patience: float) -> None:
+    async def drain(self, patience: float) -> None:
         """Ask it to end, frozen or not, and wait for that at most `patience` seconds."""
         if self._process is None or self._process.returncode is not None:
             return
         with suppress(ProcessLookupError, TimeoutError):
-            os.kill(self._process.pid, how)
+            os.kill(self._process.pid, signal.SIGTERM)
             os.killpg(self._process.pid, signal.SIGCONT)
             await asyncio.wait_for(self._process.wait(), patience)
 

@@ -50,16 +50,13 @@ class Supervisor:
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
             loop.add_signal_handler(signal.SIGHUP, self._end, True)
         async with self._http, asyncio.TaskGroup() as group:
-            tasks = [group.create_task(self._keep(child)) for child in (*self._nodes, self._proxy)]
+            tasks = [group.create_task(self._keep(child)) for child in (self._proxy, *self._nodes)]
             tasks.append(group.create_task(self._await_ready(on_ready)))
             await self._ending.wait()
             if self._started and not self._hurry.is_set():
                 drain = group.create_task(self._drain())
                 await self._hurry.wait()
                 drain.cancel()
-            await asyncio.gather(
-                *(child.stop(signal.SIGINT, END_SECONDS) for child in (self._proxy, *self._nodes))
-            )
             for task in tasks:
                 task.cancel()  # which kills what is left
         if self._failure:
@@ -74,8 +71,8 @@ class Supervisor:
         log.info("Finishing the requests in flight; a second signal ends at once")
         if self._proxy.listener:
             self._proxy.listener.close()  # or new clients would queue on our copy, unanswered
-        await self._proxy.stop(signal.SIGTERM, self._drain_seconds + END_SECONDS)
-        await asyncio.gather(*(node.stop(signal.SIGTERM, END_SECONDS) for node in self._nodes))
+        await self._proxy.drain(self._drain_seconds + END_SECONDS)
+        await asyncio.gather(*(node.drain(END_SECONDS) for node in self._nodes))
         self._hurry.set()
 
     async def _keep(self, child: Child) -> None:

@@ -1,0 +1,173 @@
+"""The chart, on a real kube-apiserver. No kubelet runs, so no pod does."""
+
+import base64
+import json
+import ssl
+import subprocess
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+from prometheus_client import generate_latest
+
+from api.wire import NodeStatus
+from kvrelay.options import variable
+from node.metrics import NodeMetrics
+from node.settings import NodeSettings
+from proxy.settings import ProxySettings
+from tests.support.cluster import Metrics, free_port, wait_until
+from tests.support.servers import certificate, find_program
+
+CHART = Path(__file__).parents[2] / "deploy/helm/kvrelay"
+IMAGE = {"image": {"repository": "example.test/kvrelay"}}
+EVERYTHING = IMAGE | {
+    "options": {"max-model-len": 2_000_000},
+    "secret": {"apiKey": 12345, "remoteCache": "valkey://:password@store"},
+    "claims": {"models": "models", "kv": "kv"},
+    "rdma": {"resource": "rdma/hca", "annotations": {"k8s.v1.cni.cncf.io/networks": "ib"}},
+    "networkPolicy": {"clients": [{"ipBlock": {"cidr": "10.0.0.0/8"}}]},
+    "proxy": {"options": {"transfer": "pull"}},
+    "prefill": {
+        "gpus": 2,
+        "options": {"tensor-parallel-size": 2},
+        "autoscaling": {"enabled": True},
+    },
+    "decode": {"gpus": 1, "options": {"require-rdma": False}, "autoscaling": {"enabled": True}},
+}
+COLLECTIONS = {
+    "Deployment": "apis/apps/v1/namespaces/default/deployments",
+    "HorizontalPodAutoscaler": "apis/autoscaling/v2/namespaces/default/horizontalpodautoscalers",
+    "NetworkPolicy": "apis/networking.k8s.io/v1/namespaces/default/networkpolicies",
+    "PodDisruptionBudget": "apis/policy/v1/namespaces/default/poddisruptionbudgets",
+    "Secret": "api/v1/namespaces/default/secrets",
+    "Service": "api/v1/namespaces/default/services",
+}
+
+
+@pytest.fixture(scope="module")
+def kube(tmp_path_factory):
+    """An HTTP client of the API server, and the environment that points helm at it."""
+    folder = tmp_path_factory.mktemp("kube")
+    cert, key = certificate(folder)
+    (folder / "tokens").write_text("token,admin,admin,system:masters\n")
+    store, peers, port = f"http://127.0.0.1:{free_port()}", free_port(), free_port()
+    commands = {
+        "etcd": f"--listen-client-urls={store} --advertise-client-urls={store} --unsafe-no-fsync"
+        f" --listen-peer-urls=http://127.0.0.1:{peers} --log-level=error",
+        "kube-apiserver": f"--etcd-servers={store} --bind-address=127.0.0.1 --secure-port={port}"
+        " --advertise-address=127.0.0.1 --endpoint-reconciler-type=none --token-auth-file=tokens"
+        f" --tls-cert-file={cert} --tls-private-key-file={key} --service-account-issuer=test"
+        f" --service-account-key-file={cert} --service-account-signing-key-file={key}"
+        " --service-cluster-ip-range=10.96.0.0/24",
+    }
+    url = f"https://127.0.0.1:{port}"
+    with ExitStack() as stack:
+        servers = []
+        for program, words in commands.items():
+            servers.append(subprocess.Popen([find_program(program), *words.split()], cwd=folder))
+            stack.callback(servers[-1].wait)
+            stack.callback(servers[-1].kill)
+        trust = ssl.create_default_context(cafile=cert)
+        headers = {"Authorization": "Bearer token"}
+        api = httpx.Client(base_url=url, headers=headers, verify=trust, trust_env=False, timeout=60)
+        stack.enter_context(api)
+
+        def ready():
+            assert all(server.poll() is None for server in servers)
+            with suppress(httpx.TransportError):
+                return all(api.get(p).is_success for p in ("/readyz", "/api/v1/namespaces/default"))
+
+        wait_until(ready, 180)
+        helm_environment = {"HELM_KUBEAPISERVER": url, "HELM_KUBETOKEN": "token"}
+        yield api, helm_environment | {"HELM_KUBECAFILE": str(cert), "HOME": str(folder)}
+
+
+def helm(verb, release, values, environment=None):
+    words = [find_program("helm"), verb, release, CHART, "--values", "-"]
+    result = subprocess.run(
+        words, input=json.dumps(values), env=environment or {}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def rendered(values, kind=None):
+    found = [each for each in yaml.safe_load_all(helm("template", "kvrelay", values)) if each]
+    return (
+        {each["metadata"]["name"]: each for each in found if each["kind"] == kind}
+        if kind
+        else found
+    )
+
+
+def container(deployment):
+    return deployment["spec"]["template"]["spec"]["containers"][0]
+
+
+@pytest.mark.parametrize("values", [IMAGE, EVERYTHING], ids=["defaults", "everything"])
+def test_the_api_server_accepts_every_field(kube, values):
+    api, _ = kube
+    objects = rendered(values)
+    assert {each["kind"] for each in objects} >= COLLECTIONS.keys() - {"HorizontalPodAutoscaler"}
+    for each in objects:
+        strictly = {"dryRun": "All", "fieldValidation": "Strict"}
+        response = api.post(COLLECTIONS[each["kind"]], params=strictly, json=each)
+        assert response.status_code == 201, response.text
+
+
+def test_each_release_makes_its_own_secret_and_an_upgrade_keeps_it(kube):
+    api, environment = kube
+
+    def secret(release):
+        data = api.get(f"{COLLECTIONS['Secret']}/{release}-kvrelay").json()["data"]
+        return {name: base64.b64decode(value).decode() for name, value in data.items()}
+
+    helm("install", "one", IMAGE, environment)
+    helm("install", "two", IMAGE, environment)
+    first = secret("one")
+    assert len(first["KVRELAY_CLUSTER_SECRET"]) > 40
+    assert first != secret("two")
+    helm("upgrade", "one", EVERYTHING, environment)
+    added = {"KVRELAY_API_KEY": "12345", "KVRELAY_REMOTE_CACHE": "valkey://:password@store"}
+    assert secret("one") == first | added
+
+
+def test_the_services_understand_the_environment_that_they_get(monkeypatch):
+    settings = {}
+    for deployment in rendered(EVERYTHING, "Deployment").values():
+        (command,) = container(deployment)["args"]
+        kind = ProxySettings if command == "proxy" else NodeSettings
+        with monkeypatch.context() as patch:
+            for each in container(deployment)["env"]:
+                assert each["name"] in map(variable, kind.model_fields)
+                patch.setenv(each["name"], each.get("value", "pod-name"))
+            settings[command] = kind()
+        assert container(deployment)["ports"][0]["containerPort"] == settings[command].port
+    proxy, prefill, decode = (settings[name] for name in ("proxy", "prefill", "decode"))
+    assert (proxy.transfer, proxy.max_model_len) == ("pull", 2_000_000)
+    assert (prefill.tensor_parallel_size, decode.tensor_parallel_size) == (2, 1)
+    assert (prefill.require_rdma, decode.require_rdma) == (True, False)
+    # A proxy is not ready until a node joins it, so its address must be published before then.
+    proxies = rendered(EVERYTHING, "Service")[httpx.URL(decode.proxy).host]["spec"]
+    assert (proxies["clusterIP"], proxies["publishNotReadyAddresses"]) == ("None", True)
+
+
+def test_each_pool_has_its_own_devices_and_scales_on_its_own_signal():
+    prefill = rendered(EVERYTHING, "Deployment")["kvrelay-prefill"]
+    limits = container(prefill)["resources"]["limits"]
+    assert (limits["nvidia.com/gpu"], limits["rdma/hca"]) == (2, 1)
+    assert "replicas" not in prefill["spec"]  # or each upgrade would undo the autoscaler's work
+    signals = {
+        each["spec"]["scaleTargetRef"]["name"]: each["spec"]["metrics"][0]["pods"]["metric"]["name"]
+        for each in rendered(EVERYTHING, "HorizontalPodAutoscaler").values()
+    }
+    assert signals == {
+        "kvrelay-prefill": "kvrelay_queued_tokens",
+        "kvrelay-decode": "kvrelay_running",
+    }
+    node = NodeMetrics()
+    node.status = NodeStatus(role="decode", queued_tokens=7, running=3)
+    exported = Metrics(generate_latest(node.registry).decode())
+    assert list(map(exported, signals.values())) == [7, 3]
