@@ -55,6 +55,7 @@ class Agent:
             self._agent.createBackend("UCX", {})
             self._agent.registerMem(self._nixl.nixlRegDList(self._nixl.DRAM_SEG, regions), [])
         except Exception as error:
+            self._log.transports()  # brings UCX's own account of the fault into our log
             raise StartupError(
                 f"NIXL could not start ({error}). Check --nixl-devices, --nixl-ports and, for "
                 "RDMA, the locked-memory limit."
@@ -79,6 +80,7 @@ class Agent:
 
     def disconnect(self, agent: str) -> None:
         """The next transfer with this peer starts from a fresh connection."""
+        self._log.flush()
         if self._connected.pop(agent, None) is not None:
             with suppress(self._nixl.nixlNotFoundError):  # NIXL forgets a dead peer by itself
                 self._agent.invalidateRemoteMD(agent)

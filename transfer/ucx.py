@@ -1,5 +1,6 @@
 """Configures UCX, NIXL's back end, and reads its log for the transports that it really chose."""
 
+import ctypes
 import logging
 import os
 import re
@@ -61,15 +62,21 @@ class UcxLog:
 
     def transports(self) -> list[str]:
         """One for each kind of link that UCX has set up so far, oldest first."""
+        self.flush()
         with self._lock:
             self._read()
             return list(self._transports)
+
+    def flush(self) -> None:
+        """UCX writes through a buffer of the C library."""
+        ctypes.CDLL(None).fflush(None)
 
     def _follow(self) -> None:
         poller = select.poll()
         poller.register(self._pipe, select.POLLIN)
         while poller.poll():
-            self.transports()
+            with self._lock:
+                self._read()
 
     def _read(self) -> None:
         try:
