@@ -1,8 +1,9 @@
 """A tier as a source of blocks: look-ups and verified loads, beside the engine."""
 
 import logging
+import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
@@ -123,22 +124,40 @@ class Source:
         return lane.submit(call)
 
     def _find(self, call: Call[list[bool]], refs: Sequence[BlockRef], found: list[bool]) -> None:
-        heads, groups = self._memory.heads, self._memory.layout.groups
-        # Nothing is of use beyond a miss in full attention, so a cold prompt costs one batch.
-        useful_depth = float("inf")
+        groups = self._memory.layout.groups
+        useful_depth = self._depth_worth_asking(call, refs)
+        answers = self._ask(call, refs, lambda: useful_depth)
+        for index, held in enumerate(answers):
+            found[index] = held
+            # Nothing is of use beyond a miss in full attention, so a cold prompt costs one batch.
+            if not held and groups[refs[index].group].window is None:
+                useful_depth = min(useful_depth, refs[index].depth)
+
+    def _depth_worth_asking(self, call: Call[list[bool]], refs: Sequence[BlockRef]) -> float:
+        """With only windows, no miss ends the search. One block in each window shows where to."""
+        layout = self._memory.layout
+        windows = [group.window for group in layout.groups if group.window is not None]
+        if len(windows) < len(layout.groups) or len(refs) <= self._tier.look_up_batch // 16:
+            return math.inf
+        stride = max(1, (min(windows) - 1) // layout.block_size)
+        sample = [ref for ref in refs if (ref.depth - refs[0].depth) % stride == 0]
+        answers = zip(sample, self._ask(call, sample, lambda: math.inf), strict=False)
+        return max((ref.depth + stride for ref, held in answers if held), default=-1)
+
+    def _ask(
+        self, call: Call[list[bool]], refs: Sequence[BlockRef], last_depth: Callable[[], float]
+    ) -> Iterator[bool]:
+        """Whether each block is there, asked in batches, of which the first is small."""
+        heads = self._memory.heads
         start, step = 0, max(1, self._tier.look_up_batch // 16 // len(heads))
-        while start < len(refs) and refs[start].depth <= useful_depth:
+        while start < len(refs) and refs[start].depth <= last_depth():
             if call.ended or not self._health.readable:
                 return
-            batch = refs[start : start + step]
-            names = [entry.name for entry in entries_of(batch, heads)]
+            names = [entry.name for entry in entries_of(refs[start : start + step], heads)]
             answers = zip(names, self._tier.contains(names), strict=True)
             there = [held and not self._bans.get(name) for name, held in answers]
-            for index, ref in enumerate(batch):
-                found[start + index] = all(there[index * len(heads) : (index + 1) * len(heads)])
-                if not found[start + index] and groups[ref.group].window is None:
-                    useful_depth = min(useful_depth, ref.depth)
             call.progress()
+            yield from (all(there[at : at + len(heads)]) for at in range(0, len(there), len(heads)))
             start, step = start + step, max(1, self._tier.look_up_batch // len(heads))
 
     def _copy(

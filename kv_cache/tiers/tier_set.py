@@ -63,7 +63,8 @@ class TierSet:
     def look_up(self, tier: str, refs: Sequence[BlockRef]) -> Future[list[bool]]:
         """Whether the tier has all of this rank's heads of each block. It takes no pins.
 
-        `refs` are sorted by depth. Beyond a miss in full attention, the answer may be False.
+        `refs` are sorted by depth. The answer may be False for blocks that no hit could use:
+        those beyond a miss in full attention, and runs that are shorter than a window.
         """
         return self._sources[tier].look_up(tuple(refs))
 

@@ -1,11 +1,13 @@
 import logging
 
 import pytest
+from msgspec.structs import replace
 
+from kv_cache.layout import LayerGroup
 from kv_cache.tiers.admin import cache_stats
 from kv_cache.tiers.s3_bucket import Bucket
 from tests.support.servers import Valkey, certificate
-from tests.support.tier_rig import BLOCK, eventually, name_of, prompt
+from tests.support.tier_rig import BLOCK, LAYOUT, eventually, name_of, prompt
 
 
 def outages(caplog):
@@ -151,6 +153,18 @@ def test_a_cold_look_up_on_s3_asks_for_one_block(rig, store, monkeypatch):
     monkeypatch.setattr(Bucket, "has", lambda bucket, key: asked.append(key) or has(bucket, key))
     assert not any(node.look_up(prompt("a", 12_500)))
     assert len(asked) == 2
+
+
+@pytest.mark.parametrize("store", ["s3"], indirect=True)
+def test_a_model_of_windows_alone_asks_s3_for_one_block_in_each(rig, store, monkeypatch):
+    node = rig(layout=replace(LAYOUT, groups=(LayerGroup((0, 1), window=81),)), **store.options())
+    refs = prompt("a", 200)
+    node.store(refs[41:61])
+    assert node.look_up(refs) == [41 <= depth < 61 for depth in range(200)]
+    has, asked = Bucket.has, []
+    monkeypatch.setattr(Bucket, "has", lambda bucket, key: asked.append(key) or has(bucket, key))
+    assert not any(node.look_up(prompt("b", 200)))
+    assert len(asked) == 20
 
 
 @pytest.mark.parametrize("store", ["s3"], indirect=True)
