@@ -1,0 +1,111 @@
+"""Proxy, prefill node and decode node on three hosts, with the link between the nodes cut.
+
+The scenario runs as a program in a network namespace of its own, which is the proxy's host and
+holds the bridge. So it neither needs nor changes the machine's network.
+"""
+
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from itertools import count
+from pathlib import Path
+
+from tests.support.checkpoints import tiny_model
+from tests.support.cluster import KVRELAY, service, wait_until
+
+PROXY, PREFILL, DECODE = "10.77.0.1", "10.77.0.2", "10.77.0.3"
+LENGTH = 200
+
+
+def sh(script, host=()):
+    subprocess.run([*host, "sh", "-ec", script], check=True)
+
+
+@contextmanager
+def new_host(name, address):
+    """Yields the words that run a command there. UCX finds its devices in /sys."""
+    hold = "mount -t sysfs sysfs /sys && echo up && exec cat"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["unshare", "--net", "--mount", "sh", "-c", hold], **pipes) as holder:
+        assert holder.stdout.readline() == b"up\n"
+        host = ("nsenter", "--target", str(holder.pid), "--net", "--mount", "--wd")
+        sh(f"ip link add name {name} type veth peer name eth0 netns {holder.pid}")
+        sh(f"ip link set dev {name} master bridge0 up")
+        sh(f"ip link set lo up; ip address add {address}/24 dev eth0; ip link set eth0 up", host)
+        yield host
+
+
+@contextmanager
+def cut(host, peer):
+    """Packets vanish without a word, as they do when a cable is pulled."""
+    rules = f"""table ip cut {{
+        chain incoming {{ type filter hook input priority 0; ip saddr {peer} drop; }}
+        chain outgoing {{ type filter hook postrouting priority 0; ip daddr {peer} drop; }}
+    }}"""
+    subprocess.run([*host, "nft", "-f", "-"], input=rules, text=True, check=True)
+    try:
+        yield
+    finally:
+        sh("nft delete table ip cut", host)
+
+
+def scenario(model):
+    sh("ip link set lo up; ip link add bridge0 type bridge")
+    sh(f"ip address add {PROXY}/24 dev bridge0; ip link set bridge0 up")
+    shared = {"cluster_secret": "only-for-this-test", "max_model_len": 2048, "wait": False}
+    with ExitStack() as stack:
+        enter = stack.enter_context
+        proxy = enter(service("proxy", model, host=PROXY, expect_nodes="prefill,decode", **shared))
+        hosts = {}
+        for role, address in (("prefill", PREFILL), ("decode", DECODE)):
+            hosts[role] = enter(new_host(role, address))
+            node = {"host": address, "proxy": proxy.url, "node_id": role, "nixl_devices": "eth0"}
+            # Shared memory would carry KV past the cut.
+            how = {"program": (*hosts[role], *KVRELAY), "env": {"UCX_TLS": "tcp,self"}}
+            enter(service(role, model, **node, **how, **shared))
+        proxy.wait_healthy()
+        salts = count()
+
+        def ask(**fields):
+            return proxy.client.completions.create(
+                model=proxy.model,
+                prompt=list(range(10, 10 + LENGTH)),
+                seed=3,
+                extra_body={"ignore_eos": True, "cache_salt": f"cold-{next(salts)}"},
+                **{"max_tokens": 20} | fields,
+            )
+
+        def transferred(reply):
+            assert reply.choices[0].text == expected.choices[0].text
+            sources = reply.kvrelay["prompt_tokens"]
+            return sources["pushed"] + sources["pulled"]
+
+        expected = ask()
+        assert transferred(expected) == LENGTH - 1
+
+        with cut(hosts["prefill"], DECODE):
+            assert transferred(ask()) == 0
+            assert {node["state"] for node in proxy.nodes().values()} == {"ready"}
+        wait_until(lambda: transferred(ask()) == LENGTH - 1, what="transfers to resume")
+
+        whole = ask(max_tokens=1500).choices[0].text
+        chunks = [next(stream := ask(max_tokens=1500, stream=True))]
+        with cut(hosts["decode"], PROXY):
+            chunks += stream
+        assert "".join(chunk.choices[0].text for chunk in chunks if chunk.choices) == whole
+        assert chunks[-1].kvrelay["decode_node"] == "prefill"
+        proxy.wait_ready("decode")
+        wait_until(lambda: transferred(ask()) == LENGTH - 1, what="the decode node to serve again")
+        proxy.wait_idle()
+        assert "tcp" in proxy.node("decode")["links"]["prefill"]
+
+
+def test_a_cut_link_costs_only_time_and_transfers_resume_when_it_is_back():
+    # With its own PID namespace, nothing that the scenario started can outlive it.
+    isolated = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
+    program = [sys.executable, "-m", "tests.cluster.test_partition", tiny_model()]
+    subprocess.run([*isolated, *program], cwd=Path(__file__).parents[2], check=True, timeout=300)
+
+
+if __name__ == "__main__":
+    scenario(sys.argv[1])
