@@ -240,6 +240,7 @@ class Scheduler:
             load.end, load.refs = tokens, refs
             self._sources.start(load)
         elif tokens > load.start and not request.export:  # growing streams took its blocks
+            request.load = None
             self._preempt(request)
         else:
             self._ask_next_source(request)

@@ -29,12 +29,18 @@ void checksum_units(const uint64_t *jobs, int64_t count, int64_t planes, int64_t
     for (int64_t job = 0; job < count; job++, jobs += 4) {
         const uint8_t *source = (const uint8_t *)(uintptr_t)jobs[0];
         uint8_t *unit = (uint8_t *)(uintptr_t)jobs[1];
-        int64_t words = (int64_t)jobs[3] / 8;
+        int64_t whole = (int64_t)jobs[3] / 8, odd = (int64_t)jobs[3] % 8, words = whole + (odd > 0);
         uint64_t sum = jobs[2];
         for (int64_t plane = 0; plane < planes; plane++) {
             uint8_t *bytes = unit + plane * plane_bytes;
             if (source) memcpy(bytes, source + plane * plane_bytes, (size_t)plane_bytes);
-            sum += sum_words(bytes, words, jobs[2] + (uint64_t)(plane * words) * STEP);
+            uint64_t mask = jobs[2] + (uint64_t)(plane * words) * STEP;
+            sum += sum_words(bytes, whole, mask);
+            if (odd) {
+                uint8_t last[8] = {0};
+                memcpy(last, bytes + 8 * whole, (size_t)odd);
+                sum += sum_words(last, 1, mask + (uint64_t)whole * STEP);
+            }
         }
         sums[job] = sum;
     }

@@ -1,7 +1,8 @@
 """The checksum that every unit carries once it leaves a node. Stored entries depend on it.
 
-Take the rows of the tokens that a unit holds, plane after plane, as little-endian 64-bit words
-w[i]. With `seed` from the unit's name, and all arithmetic modulo 2^64:
+Take the rows of the tokens that a unit holds, plane after plane, each plane padded with zeros to a
+multiple of 8 bytes, as little-endian 64-bit words w[i].
+With `seed` from the unit's name, and all arithmetic modulo 2^64:
 
     x[i] = w[i] xor (seed + i * STEP)
     sum  = seed + the total over i of (low32(x[i]) * high32(x[i]) + w[i])
@@ -78,7 +79,8 @@ def reference_checksum(layout: KVLayout, unit: Unit) -> int:
     if unit.copy_from is not None:
         unit.data[:] = unit.copy_from
     rows = unit.data.reshape(-1, layout.block_size, layout.row_bytes)[:, : unit.ref.tokens]
-    words = np.ascontiguousarray(rows).reshape(-1).view("<u8")
+    planes = rows.reshape(len(rows), -1)
+    words = np.pad(planes, ((0, 0), (0, -planes.shape[1] % 8))).reshape(-1).view("<u8")
     seed = _seed(unit)
     mixed = words ^ (np.arange(len(words), dtype=np.uint64) * np.uint64(STEP) + np.uint64(seed))
     terms = (mixed & np.uint64(0xFFFFFFFF)) * (mixed >> np.uint64(32)) + words

@@ -1,0 +1,133 @@
+"""Arrivals, aborts, preemptions, evictions and failed loads, in any order that a seed picks."""
+
+import random
+from array import array
+from collections import Counter
+
+import pytest
+
+from engine.request import State
+from kv_cache.manager import blocks_to_serve
+from tests.support.scheduling import Rig, answer, layout_of
+
+LENGTH = 60
+SHAPES = [(None,), (7,), (1,), (None, 6, 6), (None, None, 9, 5, 5)]
+
+
+class World:
+    def __init__(self, seed):
+        self.random = pick = random.Random(seed)
+        windows, size, chunk = pick.choice(SHAPES), pick.choice([1, 4, 8]), pick.choice([1, 5, 32])
+        least = blocks_to_serve(layout_of(windows, size), LENGTH, chunk)
+        blocks = int(least * pick.choice([1, 1.2, 2, 4]))
+        sources = ["host", "peer"][: pick.randrange(3)]
+        self.rig = Rig(blocks, windows, pick.choice([1, 3, 8]), chunk, sources, size, LENGTH)
+        self.stems = [[pick.randrange(3) for _ in range(LENGTH)] for _ in range(2)]
+        self.aborted = set()
+        self.seen = Counter()
+
+    @property
+    def live(self):
+        return [request for request in self.rig.prompts if request.state is not State.ENDED]
+
+    def arrive(self):
+        pick = self.random
+        if len(self.live) > 10:
+            return
+        prompt = pick.choice(self.stems)[: pick.randrange(45)] + [pick.randrange(3)]
+        length = pick.randint(1, LENGTH - len(prompt))
+        kind = pick.choice([{}, {}, {}, {"choices": 3}, {"export": True}, {"scores_prompt": True}])
+        self.rig.add(prompt, length, **kind)
+
+    def abort(self):
+        if self.live:
+            request = self.random.choice(self.live)
+            self.aborted.add(request)
+            self.rig.scheduler.end(request)
+
+    def answer_look_up(self):
+        if self.rig.look_ups:
+            load = self.random.choice(self.rig.look_ups)
+            part = self.random.randint(load.start, load.end)
+            whole_blocks = max(load.start, part - part % self.rig.size)
+            self.rig.promise(load, self.random.choice([load.start, whole_blocks, load.end]))
+
+    def answer_load(self):
+        if self.rig.loads:
+            load = self.random.choice(self.rig.loads)
+            blocks = self.random.choice([len(load.refs), self.random.randint(0, len(load.refs))])
+            self.seen["short loads"] += blocks < len(load.refs)
+            self.rig.deliver(load, blocks)
+
+    def plan(self):
+        if len(self.rig.steps) < 2:
+            self.rig.plan()
+
+    def finish_step(self):
+        if self.rig.steps:
+            self.rig.finish_step()
+
+    def release_export(self):
+        for request in self.live:
+            if request.state is State.HELD:
+                assert request.sequence.ready == len(request.sequence.tokens)
+                self.rig.scheduler.end(request)
+                return
+
+    def check(self):
+        rig = self.rig
+        holders = Counter(
+            block
+            for request in self.live
+            for table in request.sequence.tables
+            for block in table.blocks[table.first :]
+        )
+        loading = [ref.block for load in rig.loads for ref in load.refs]
+        holders.update(loading)
+        assert all(holders[block] == 1 for block in loading), "a load writes in a shared block"
+        for step in rig.steps:
+            for row in step.plan.rows:
+                depths = range(row.start // rig.size, -(-(row.start + len(row.tokens)) // rig.size))
+                written = {array("i", table)[depth] for table in row.tables for depth in depths}
+                assert not written & set(loading), "a step and a load write in one block"
+                assert all(holders[block] <= 1 for block in written), "a step writes a shared block"
+        pinned = {block for step in (*rig.steps, rig.scheduler._next) for block in step.pins}
+        assert rig.cache.pool.in_use == len(holders.keys() | pinned), "a block is lost"
+
+    def live_out(self):
+        moves = [self.answer_look_up, self.answer_load, self.plan, self.finish_step]
+        moves.append(self.release_export)
+        for _ in range(250):
+            weights = [3, 3, 8, 8, 1, 2, 0.4]
+            self.random.choices([*moves, self.arrive, self.abort], weights)[0]()
+            self.check()
+        for _ in range(5000):
+            if not self.live:
+                break
+            for move in moves:
+                move()
+        self.rig.run()
+        assert not self.live, "a request never ends"
+        assert self.rig.cache.pool.in_use == 0
+        for request, prompt in self.rig.prompts.items():
+            if request not in self.aborted and not request.export:
+                assert self.rig.output(request) == answer(prompt, self.rig.lengths[request])
+        self.seen.update(
+            preemptions=len(self.rig.preempted),
+            evictions=self.rig.cache.pool.evictions,
+            aborts=len(self.aborted),
+        )
+
+
+@pytest.mark.parametrize("first_seed", [0, 300])
+def test_no_block_is_lost_or_written_twice_and_every_request_ends(first_seed):
+    seen = Counter()
+    for seed in range(first_seed, first_seed + 100):
+        world = World(seed)
+        try:
+            world.live_out()
+        except Exception as error:
+            error.add_note(f"World({seed}).live_out() replays it")
+            raise
+        seen += world.seen
+    assert all(seen[kind] > 20 for kind in ("preemptions", "evictions", "aborts", "short loads"))

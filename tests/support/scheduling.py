@@ -1,0 +1,165 @@
+"""The real scheduler and managers over pretend memory, with sources that the test answers.
+
+A slot's content is a hash of every token up to its own, so reading a wrong, stale or missing slot
+is caught at the step that would have attended to it.
+"""
+
+from array import array
+from collections import deque
+from itertools import accumulate, count
+
+from engine.request import Request, State
+from engine.scheduler import Limits, Scheduler
+from kv_cache.layout import KVLayout, group_layers
+from kv_cache.manager import CacheManager
+
+
+def layout_of(windows=(None,), block_size=4, kv_heads=2, width=8):
+    groups = group_layers(list(windows))
+    return KVLayout(
+        block_size=block_size,
+        kv_heads=kv_heads,
+        planes=2,
+        width=width,
+        groups=groups,
+        config="config",
+        weights="weights",
+    )
+
+
+def contents(tokens):
+    return list(accumulate(tokens, lambda before, token: hash((before, token)), initial=0))[1:]
+
+
+def next_token(tokens):
+    return contents(tokens)[-1] % 3
+
+
+def answer(prompt, length):
+    tokens = list(prompt)
+    for _ in range(length):
+        tokens.append(next_token(tokens))
+    return tokens[len(prompt) :]
+
+
+class Rig:
+    def __init__(
+        self, blocks=64, windows=(None,), seqs=8, chunk=16, sources=(), block_size=4, length=200
+    ):
+        self.layout = layout_of(windows, block_size)
+        self.size = block_size
+        self.cache = CacheManager(self.layout, blocks, length)
+        self.preempted = []
+        self.scheduler = Scheduler(
+            self.cache, Limits(seqs, chunk), self, preempted=self.preempted.append
+        )
+        self.sources = list(sources)
+        self.memory = {}
+        self.look_ups, self.loads, self.stored, self.steps = [], [], [], deque()
+        self.computed_tokens = 0
+        self.prompts, self.lengths = {}, {}
+        self._ids = count()
+
+    # The scheduler's `Sources`.
+
+    def order(self, request):
+        return list(self.sources)
+
+    def look_up(self, load):
+        self.look_ups.append(load)
+
+    def start(self, load):
+        self.loads.append(load)
+
+    def cancel(self, load):
+        (self.loads if load in self.loads else self.look_ups).remove(load)
+
+    def store(self, request, refs):
+        wanted = contents(request.sequence.tokens)
+        for ref in refs:
+            assert ref.tokens == self.size
+            for slot in range(self.size):
+                assert self.memory[ref.block, slot] == (
+                    ref.group,
+                    wanted[ref.depth * self.size + slot],
+                )
+        self.stored += refs
+
+    # What a test does.
+
+    def request(self, prompt, length=1, **how):
+        request = Request(f"r{next(self._ids)}", self.cache.open(list(prompt), None), **how)
+        self.prompts[request], self.lengths[request] = list(prompt), length
+        return request
+
+    def add(self, prompt, length=1, choices=1, **how):
+        leader = self.request(prompt, length, **how)
+        leader.followers = [self.request(prompt, length) for _ in range(choices - 1)]
+        leader.shared = len(prompt) - 1
+        self.scheduler.add(leader)
+        return leader
+
+    def output(self, request):
+        return request.sequence.tokens[len(self.prompts[request]) :]
+
+    def promise(self, load, tokens=None):
+        self.look_ups.remove(load)
+        self.scheduler.promised(load, load.end if tokens is None else tokens)
+
+    def deliver(self, load, blocks=None):
+        """The first `blocks` arrive whole. The rest are overwritten with rubbish."""
+        self.loads.remove(load)
+        load.verified = len(load.refs) if blocks is None else blocks
+        wanted = contents(load.request.sequence.tokens)
+        for index, ref in enumerate(load.refs):
+            for slot in range(self.size):
+                good = index < load.verified and slot < ref.tokens
+                value = (ref.group, wanted[ref.depth * self.size + slot]) if good else "rubbish"
+                self.memory[ref.block, slot] = value
+        return self.scheduler.loaded(load)
+
+    def plan(self):
+        if step := self.scheduler.plan():
+            self.steps.append(step)
+        return step
+
+    def finish_step(self):
+        step = self.steps.popleft()
+        for source, copy in step.plan.copies:
+            for slot in range(self.size):
+                self.memory[copy, slot] = self.memory.get((source, slot))
+        for request, row in zip(step.requests, step.plan.rows, strict=True):
+            self._compute(request, row)
+        self.scheduler.step_ended(step)
+        for request, sampled in zip(step.requests, step.sampled, strict=True):
+            if sampled and request.state is not State.ENDED:
+                self.scheduler.append(request, next_token(request.sequence.tokens))
+                if len(self.output(request)) == self.lengths[request]:
+                    self.scheduler.end(request)
+
+    def step(self):
+        step = self.plan()
+        while self.steps:
+            self.finish_step()
+        return step
+
+    def run(self):
+        for _ in range(10_000):
+            if not self.step():
+                return
+        raise AssertionError("the scheduler goes round in circles")
+
+    def _compute(self, request, row):
+        end = row.start + len(row.tokens)
+        assert row.tokens == request.sequence.tokens[row.start : end]
+        wanted = contents(request.sequence.tokens[:end])
+        self.computed_tokens += len(row.tokens)
+        for index, (group, raw) in enumerate(zip(self.layout.groups, row.tables, strict=True)):
+            table = array("i", raw)
+            first = max(0, row.start - group.window + 1) if group.window else 0
+            for position in range(first, end):
+                place = (table[position // self.size], position % self.size)
+                assert place[0] >= 0
+                if position >= row.start:
+                    self.memory[place] = (index, wanted[position])
+                assert self.memory[place] == (index, wanted[position])
