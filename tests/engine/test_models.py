@@ -68,11 +68,14 @@ VARIANTS = {
         "qwen3_moe",
         {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]} | ALL_EXPERTS,
     ),
-    "unnormalised routing": ("qwen3_moe", {"norm_topk_prob": False}),
+    # With experts in the last layer only, a tipped tie moves no other token.
+    "softmax routing": ("qwen3_moe", {"mlp_only_layers": [0]}),
+    "unnormalised routing": ("qwen3_moe", {"mlp_only_layers": [0], "norm_topk_prob": False}),
+    "sigmoid routing": ("deepseek_v3", {"first_k_dense_replace": 2}),
     "grouped routing": (
         "deepseek_v2",
         {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 1}
-        | {"routed_scaling_factor": 2.0},
+        | {"routed_scaling_factor": 2.0, "first_k_dense_replace": 2},
     ),
     "latent yarn": (
         "deepseek_v2",
@@ -95,7 +98,7 @@ def expected(model):
 def test_a_family_agrees_with_transformers(family, kernels):
     model = tiny_model(family)
     logits = mixed_schedule(Bench(model, kernels), TOKENS)
-    assert_close(logits, expected(model), TOLERANCE, routed=family in ROUTED)
+    assert_close(logits, expected(model), TOLERANCE, share=0.5 if family in ROUTED else 1.0)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -104,9 +107,9 @@ def test_a_config_feature_agrees_with_transformers(variant):
     model = tiny_model(family, **overrides)
     tokens = [token % 300 for token in TOKENS]
     reference = reference_logits(model, tokens)
-    routed = family in ROUTED and overrides.get("num_experts_per_tok") != 8
+    share = 0.9 if variant.endswith("routing") else 1.0
     for kernels in available_kernels():
-        assert_close(Bench(model, kernels).logits(tokens, 37), reference, TOLERANCE, routed)
+        assert_close(Bench(model, kernels).logits(tokens, 37), reference, TOLERANCE, share)
 
 
 def test_the_tolerance_would_not_hide_a_window_that_is_one_token_too_long():

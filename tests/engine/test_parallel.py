@@ -90,7 +90,7 @@ def test_ranks_together_compute_what_one_does(on_ranks, name, ranks):
     assert np.array_equal(results[0]["mixed"], results[0]["alone"])
     # Between sizes, sums are split differently from the first output projection on.
     logits, expected = (torch.from_numpy(result["alone"]) for result in (results[0], single))
-    assert_close(logits, expected, TOLERANCE, routed)
+    assert_close(logits, expected, TOLERANCE, share=0.5 if routed else 1.0)
     for rank, result in enumerate(results):
         heads = list(result["heads"])
         assert np.array_equal(first_layers_kv(result), first_layers_kv(single)[:, heads])

@@ -84,10 +84,14 @@ def errors(logits, expected):
     return (logits - expected).square().mean(-1).sqrt() / expected.std(-1)
 
 
-def assert_close(logits, expected, tolerance, routed=False):
-    """Rounding can tip a near tie between experts, so routed models may have a few outliers."""
+def assert_close(logits, expected, tolerance, share=1.0):
+    """At least this `share` of the tokens is within the tolerance.
+
+    Rounding can tip a near tie between experts. That moves the token by much more and, through
+    its KV in later layers, the tokens that attend to it.
+    """
     measured = errors(logits, expected)
-    assert (measured.quantile(0.9) if routed else measured.max()) < tolerance, measured
+    assert measured.quantile(share) < tolerance, measured
 
 
 def mixed_schedule(bench, tokens):
