@@ -12,8 +12,6 @@ COPY . .
 RUN /opt/kvrelay/bin/pip install --no-cache-dir -c constraints.txt ".[$EXTRAS]"
 
 FROM python:3.11-slim
-RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 \
-    && rm -rf /var/lib/apt/lists/*
 # A new volume takes the owner and mode of the folder that it covers.
 RUN useradd --uid 10001 --create-home kvrelay \
     && install -d -o kvrelay -g kvrelay -m 700 /data/models /data/kv /data/run

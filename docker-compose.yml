@@ -16,6 +16,7 @@ x-service: &service
     - path: .env
       required: false
   init: true
+  stop_grace_period: 310s # past --drain-timeout
   restart: unless-stopped
   cap_drop: [ALL]
   security_opt: [no-new-privileges:true]
@@ -54,7 +55,6 @@ x-node: &node
   shm_size: 1g
   ulimits:
     memlock: -1
-  stop_grace_period: 70s
 
 services:
   proxy:
@@ -72,7 +72,6 @@ services:
     depends_on: [prefill, decode]
     ulimits:
       nofile: 65536
-    stop_grace_period: 310s
 
   prefill:
     <<: *node

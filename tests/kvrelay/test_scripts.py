@@ -15,7 +15,7 @@ def clone(tmp_path):
     shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
     for name in ("pyproject.toml", "setup.py", "constraints.txt"):
         shutil.copy(ROOT / name, tmp_path)
-    for name in ("engine/kernel.c", "engine/model.py", "kv_cache/_native.so"):
+    for name in ("engine/kernel.cpp", "engine/model.py", "kv_cache/_native.so"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     return tmp_path
@@ -45,7 +45,7 @@ def test_serve_installs_once_and_again_only_when_the_build_is_stale(clone):
     assert installs() == ["torch==2.13.0", ".[valkey,s3]"]
     (clone / "engine/model.py").write_text("changed")
     assert not installs()
-    for changed in ("engine/kernel.c", "pyproject.toml"):
+    for changed in ("engine/kernel.cpp", "pyproject.toml"):
         (clone / changed).write_text("changed")
         assert installs()
     (clone / "kv_cache/_native.so").unlink()
@@ -54,7 +54,7 @@ def test_serve_installs_once_and_again_only_when_the_build_is_stale(clone):
 
 
 def test_a_missing_compiler_or_an_old_python_is_named(clone):
-    assert "need a C compiler" in run(clone / "scripts/serve", CC="no-such-cc").stderr
+    assert "g++-0 is missing" in run(clone / "scripts/serve", CXX="g++-0").stderr
     old = program(clone / "python3.9", '[ "$1" = --version ] && echo Python 3.9.2')
     result = run(clone / "scripts/serve", PYTHON=old)
     assert result.returncode == 2
