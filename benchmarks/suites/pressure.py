@@ -67,8 +67,10 @@ async def run(
         weights="",
     )
     depth, longest = prefix // block_size, prompt_len + output_len
+    # Prefixes come as A B A B C D C D: some return while host memory has them, and some later.
+    order = [(turn // 4 * 2 + turn % 2) % prefixes for turn in range(requests)]
     pieces = [
-        (Piece(index // GROUP % prefixes, prefix), Piece(prefixes + index, suffix_len))
+        (Piece(order[index // GROUP], prefix), Piece(prefixes + index, suffix_len))
         for index in range(requests)
     ]
     sessions = [Session((Turn(prompt, output_len),)) for prompt in pieces]
@@ -77,8 +79,8 @@ async def run(
     common["tensor_parallel_size"] = tensor_parallel_size
     ample = prefixes * prefix + (requests + 1) * (suffix_len + output_len + 3 * block_size)
     tight = prefix + (GROUP - 1) * (suffix_len + 2 * block_size) + output_len
-    # Three fifths of one prefix: always full, and a prefix's tail always comes from the disk.
-    host = depth * 3 // 5 * heads * (HEADER_BYTES + layout.unit_bytes)
+    # The prefix in use and 3/5 of the last one, so a prefix's tail always comes from the disk.
+    host = depth * 8 // 5 * heads * (HEADER_BYTES + layout.unit_bytes)
 
     async def answers(server: servers.Server, some: list[Session], **more: Any) -> Run:
         server.client.body |= {"temperature": 1.0, "seed": 1, "logprobs": 0}

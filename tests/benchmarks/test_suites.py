@@ -1,0 +1,101 @@
+"""The benchmarks' own arithmetic, and small real runs. Nothing here asserts a speed."""
+
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from benchmarks import limits, machine, servers
+from benchmarks.client import Sample, until
+from benchmarks.errors import BenchError
+from benchmarks.options import Workload
+from benchmarks.peers import Peers
+from benchmarks.report import Report
+from benchmarks.suites import blocks, compare, routing, speed
+from engine.checkpoint import Checkpoint
+from tests.support.checkpoints import tiny_model
+from tests.support.fake_openai import fake_openai
+
+
+@pytest.fixture
+def model():
+    return str(tiny_model(vocab_size=10240))
+
+
+async def test_speed_measures_every_engine_on_every_shape(model):
+    report, all_cores = Report(benchmark="speed"), len(machine.cores())
+    sizes = {"prefill_lens": "64", "streams": "1", "context": 32, "steps": 200, "rounds": 1}
+    await speed.run(report, Peers(), model, all_cores, int8=False, transformers="float32", **sizes)
+    rates, bounds = report.tables
+    assert [row[0] for row in rates.rows] == ["kvrelay", "transformers (float32)"]
+    assert all(cell.median > 0 for row in rates.rows for cell in row[1:])
+    assert [row[0] for row in bounds.rows] == ["prefill 64", "decode, 1 stream"]
+
+
+async def test_compare_gives_a_verdict_and_no_goodput_to_a_peer_that_fails_requests(model):
+    report, workload = Report(benchmark="compare"), Workload(num_prompts=10, random_output_len=2)
+    async with fake_openai(fault="status") as fake:
+        options = {"goodput": ["ttft:600000"], "chunks": "64", "colocated_nodes": "1"}
+        peers = Peers(peer=[f"flaky={fake.url}"])
+        await compare.run(report, workload, peers, model, splits=["1+1"], **options)
+    (apart,), (together,), (flaky,) = report.data["goodput"].values()
+    assert apart > 0 and together > 0 and flaky == 0
+    assert "Under ttft 600000 ms, disaggregated (1+1 nodes) serves" in report.verdict
+    assert any("passed at every rate" in warning for warning in report.warnings)
+
+
+async def test_a_window_bounds_what_is_held_and_sent():
+    report = Report(benchmark="blocks")
+    await blocks.run(report, prompt_len=64, entries=200, window=64, rounds=1)
+    assert report.tables[1].rows[-1] == [12800, 576, 64, 63]
+
+
+def test_a_decode_step_reads_every_weight_but_the_input_embeddings_and_norms(model):
+    checkpoint = Checkpoint.open(model)
+    work, read = limits.needs(checkpoint.config, tokens=0, streams=1, steps=0)
+    assert work == read == pytest.approx(checkpoint.weight_bytes(1) - 10240 * 128 * 2, rel=0.002)
+
+
+def test_an_ideal_cache_computes_the_shared_prefix_and_each_turn_once():
+    turns = [(0, 40, 9), (1, 60, 5), (0, 50, 5)]
+    samples = [Sample(turn=t, prompt_tokens=p, output_tokens=o) for t, p, o in turns]
+    assert routing.ideal(samples, shared=35) == 40 + (60 - 48) + (50 - 32)
+
+
+def test_an_unknown_metric_is_an_error_not_zero():
+    metrics = servers.Metrics(['# TYPE a_total counter\na_total{x="1"} 2\na_total{x="2"} 3\n'] * 2)
+    assert (metrics("a_total"), metrics("a_total", x="1"), metrics("a_total", x="3")) == (10, 4, 0)
+    with pytest.raises(BenchError, match="no metric b_total"):
+        metrics("b_total")
+
+
+async def test_a_server_that_cannot_start_is_reported_with_its_log():
+    argv = [sys.executable, "-c", "raise SystemExit('no such model')"]
+    with pytest.raises(BenchError, match=r"(?s)peer ended with status 1.*no such model"):
+        async with servers.server("peer", argv, machine.cores()):
+            pass
+
+
+async def test_a_process_is_pinned_and_its_children_end_with_it():
+    code = "import os, subprocess; child = subprocess.Popen(['sleep', '600']);"
+    code += "print([child.pid, *os.sched_getaffinity(0)], flush=True); os.read(0, 9); input()"
+    with servers.process(
+        "peer", [sys.executable, "-c", code], machine.cores(1), piped=True
+    ) as peer:
+        pid, *cores = await peer.ask(None)
+        child = psutil.Process(pid)
+    assert cores == machine.cores(1)
+
+    def ended():
+        try:
+            return child.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    await until(ended, "the child to end")
+
+
+def test_a_peer_program_needs_its_model():
+    with pytest.raises(BenchError, match="go together"):
+        Peers(llama_server=Path(sys.executable)).contenders(Report(benchmark=""), "m", [0], 1, 8)
