@@ -19,7 +19,7 @@ from api.options import unsupported
 from api.reply_parser import END_THINK, THINK, Thinking
 from api.tools.formats import ToolFormat
 from api.tools.offer import Function
-from api.vocabulary import Vocabulary
+from api.vocabulary import Vocabulary, check_characters
 
 Turn = dict[str, Any]
 
@@ -64,6 +64,7 @@ class Prompter:
         functions: list[Function],
         variables: dict[str, Any],
         *,
+        limit: int,
         add_generation_prompt: bool,
         continue_final_message: bool,
     ) -> str:
@@ -72,8 +73,10 @@ class Prompter:
                 raise bad_request(
                     f"chat_template_kwargs cannot set {name}.", "chat_template_kwargs"
                 )
+        turns = [_turn(message, f"messages[{i}]") for i, message in enumerate(messages)]
+        check_characters(sum(len(turn["content"]) for turn in turns), limit, "messages")
         plain = self._vocabulary.as_plain_text
-        turns = [plain(_turn(message, f"messages[{i}]")) for i, message in enumerate(messages)]
+        turns = plain(turns)
         tools = plain(_definitions(functions, self._tool_defaults))
         turns = self._native_calls(turns) if self._call_style else self._written_calls(turns)
         if tools and not self._shows_tools:

@@ -112,7 +112,7 @@ def fit_prompt(
     if not prompt:
         raise bad_request("The prompt is empty.", param)
     if len(prompt) >= limit:
-        raise prompt_too_long(len(prompt), limit, param)
+        raise prompt_too_long(f"{len(prompt)} tokens", limit, param)
     vocabulary.check((min(prompt), max(prompt)), param)
     return prompt
 

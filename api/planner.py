@@ -31,6 +31,11 @@ class Call:
     request_id: str
     max_model_len: int
 
+    @property
+    def max_tokenized(self) -> int:
+        """For a text that is only counted, or is truncated afterwards."""
+        return max(self.max_model_len, limits.MAX_TOKENIZED)
+
 
 class Planner:
     def __init__(self, settings: ServiceSettings, files: ModelFiles, on_node: bool) -> None:
@@ -69,9 +74,7 @@ class Planner:
     def encode(self, text: str, options: Options, call: Call, param: str, bos: bool) -> list[int]:
         """`bos` is whether the route adds the tokenizer's special tokens unless told."""
         add = bos if options.add_special_tokens is None else options.add_special_tokens
-        limit = call.max_model_len
-        if options.truncate_prompt_tokens:
-            limit = max(limit, limits.MAX_TOKENIZED)
+        limit = _token_limit(options, call)
         return self.vocabulary.encode(text, add_special_tokens=add, limit=limit, param=param)
 
     def chat(
@@ -95,6 +98,7 @@ class Planner:
             messages,
             offer.shown if offer else [],
             _effort_variables(prompter, effort) | variables,
+            limit=_token_limit(options, call),
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
         )
@@ -192,6 +196,10 @@ class Planner:
             opens_text=opens,
             shape=shape,
         )
+
+
+def _token_limit(options: Options, call: Call) -> int:
+    return call.max_tokenized if options.truncate_prompt_tokens else call.max_model_len
 
 
 def _effort_variables(prompter: Prompter, effort: str | None) -> dict[str, Any]:

@@ -61,9 +61,8 @@ class Vocabulary:
                 count = len(self._encode(text[start : start + _SLICE], False))
                 at_least += max(0, count - _SLACK_PER_SLICE)
                 if at_least > limit:
-                    raise prompt_too_long(f"more than {at_least}", limit, param)
-            if len(text) > (most := max(2**20, limit * _MOST_CHARACTERS_PER_TOKEN)):
-                raise bad_request(f"The prompt is longer than {most} characters.", param)
+                    raise prompt_too_long(f"more than {at_least} tokens", limit, param)
+            check_characters(len(text), limit, param)
         return self._encode(text, add_special_tokens)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -120,10 +119,16 @@ class Vocabulary:
         return text.encode()
 
 
-def prompt_too_long(count: int | str, limit: int, param: str) -> ApiError:
+def check_characters(count: int, limit: int, param: str) -> None:
+    """Refuse, at no cost, a text far longer than any real one of `limit` tokens."""
+    if count > max(2**20, limit * _MOST_CHARACTERS_PER_TOKEN):
+        raise prompt_too_long(f"{count} characters", limit, param)
+
+
+def prompt_too_long(size: str, limit: int, param: str) -> ApiError:
     return bad_request(
         f"This model's maximum context length is {limit} tokens, the answer included, "
-        f"but the prompt has {count} tokens.",
+        f"but the prompt has {size}.",
         param,
         "context_length_exceeded",
     )

@@ -45,14 +45,14 @@ def tokenize(planner: Planner, request: TokenizeRequest, call: Call) -> Tokenize
     if request.prompt is not None and request.messages is None:
         text, param = request.prompt, "prompt"
     elif request.messages is not None and request.prompt is None:
-        text, param = _render(planner, request, request.messages), "messages"
+        text, param = _render(planner, request, request.messages, call), "messages"
     else:
         raise bad_request("Give either prompt or messages.", "prompt")
     add = request.add_special_tokens
     tokens = planner.vocabulary.encode(
         text,
         add_special_tokens=param == "prompt" if add is None else add,
-        limit=max(call.max_model_len, limits.MAX_TOKENIZED),
+        limit=call.max_tokenized,
         param=param,
     )
     names = None
@@ -61,11 +61,12 @@ def tokenize(planner: Planner, request: TokenizeRequest, call: Call) -> Tokenize
     return Tokenized(len(tokens), call.max_model_len, tokens, names)
 
 
-def _render(planner: Planner, request: TokenizeRequest, messages: Messages) -> str:
+def _render(planner: Planner, request: TokenizeRequest, messages: Messages, call: Call) -> str:
     return planner.prompter(bool(request.tools)).render(
         messages,
         functions_of(request.tools or []),
         request.chat_template_kwargs or {},
+        limit=call.max_tokenized,
         add_generation_prompt=request.add_generation_prompt and not request.continue_final_message,
         continue_final_message=request.continue_final_message,
     )

@@ -51,6 +51,7 @@ def tool(**fields):
         (CHAT, {"messages": HELLO * 10_001}, "messages", "10000"),
         (CHAT, {"messages": [{"content": "a"}]}, "messages[0].role", "required"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content", "no content"),
+        (CHAT, {"messages": [HELLO[0] | {"content": "a" * 2**21}]}, "messages", "characters"),
         (CHAT, {"messages": IMAGE}, "messages[0].content", "image_url"),
         (CHAT, {"temperature": -1}, "temperature", ">= 0"),
         (CHAT, {"n": 129}, "n", "128"),
