@@ -166,7 +166,7 @@ class PeerHandoff:
         replies = await node.engine.io.ask(Unpack(refs, slots, checksums), refs)
         good = min(reply.count for reply in replies)
         load.verified += good
-        node.metrics.transfer_bytes.labels("received").inc(len(refs) * node.block_bytes)
+        node.metrics.transfer_bytes.labels("received").inc(sum(reply.moved for reply in replies))
         if good < len(refs):
             detail = f"block {refs[good].depth} from {self._source.id} failed its checksum"
             raise LoadFailure("corrupt", detail)

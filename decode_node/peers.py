@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from dataclasses import dataclass, field
 
 from api.wire import Refused
@@ -13,6 +14,9 @@ from transfer.link import Dialled, Link, LinkError
 from transfer.messages import PEER_PATH, Begin, Chunk, Closed, End, Hello, ToReceiver
 
 logger = logging.getLogger(__name__)
+
+_SECOND_CALL_SECONDS = 0.25
+_MAX_UNANSWERED = 4096
 
 
 @dataclass(eq=False)
@@ -90,13 +94,20 @@ class Peers:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._links: dict[str, asyncio.Task[ReceivingLink]] = {}
+        self._unanswered: set[str] = set()
+        """Peers whose last call ran into its time-out."""
 
     async def link_to(self, url: str) -> ReceivingLink:
         """A link that is open and not silent, or LoadFailure."""
         self._links = {known: task for known, task in self._links.items() if _of_use(task)}
         if url not in self._links:
             self._links[url] = asyncio.create_task(self._dial(url))
-        peer = await asyncio.shield(self._links[url])
+        dialling = self._links[url]
+        if url in self._unanswered:  # the call goes on, but no request waits long for it again
+            await asyncio.wait([dialling], timeout=_SECOND_CALL_SECONDS)
+            if not dialling.done():
+                raise LoadFailure("unreachable", f"{url} still does not answer")
+        peer = await asyncio.shield(dialling)
         if not peer.open:
             raise LoadFailure("peer_lost", f"the link to {peer.peer.info.id} ended")
         return peer
@@ -104,7 +115,7 @@ class Peers:
     async def _dial(self, url: str) -> ReceivingLink:
         node = self._node
         secret, timeout = node.settings.cluster_secret, node.settings.peer_timeout
-        link = None
+        link, started = None, time.monotonic()
         try:
             link = Link(await Dialled.open(url + PEER_PATH, secret, timeout), ToReceiver, timeout)
             await link.send_now(hello_from(node))
@@ -117,8 +128,11 @@ class Peers:
         except (LinkError, LoadFailure) as error:
             if link is not None:
                 link.abort()
+            if time.monotonic() - started > timeout / 2 and len(self._unanswered) < _MAX_UNANSWERED:
+                self._unanswered.add(url)
             cause = error.cause if isinstance(error, LoadFailure) else "unreachable"
             raise LoadFailure(cause, f"{url}: {error}") from error
+        self._unanswered.discard(url)
         return ReceivingLink(node, link, peer)
 
 

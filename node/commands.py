@@ -85,6 +85,8 @@ class Reply(Struct, omit_defaults=True):
     """Set if the command failed, wholly or (after `count` blocks) in part."""
     detail: str = ""
     count: int = 0
+    moved: int = 0
+    """Bytes that this rank sealed to send, or took out of its inbox."""
     checksums: list[list[int]] = []
     present: list[bool] = []
     transports: list[str] = []

@@ -76,11 +76,6 @@ class Node:
         self.prefill = prefill(self)
         self.decode = decode(self)
 
-    @property
-    def block_bytes(self) -> int:
-        """One block, over all heads."""
-        return self.layout.kv_heads * self.layout.unit_bytes
-
     def check(self, job: Job) -> None:
         if self.draining.is_set():
             raise ApiError(Failure(503, f"Node {self.info.id} is draining.", "draining"))

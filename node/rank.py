@@ -56,6 +56,7 @@ class Rank:
             parallel = Parallel.join(rank, ranks, Path(setup.rendezvous), _COLLECTIVE_SECONDS)
         heads = layout.heads_of(rank, ranks)
         cache = BlockMemory(layout, heads, setup.kv_blocks)
+        self._block_bytes = cache.block_bytes
         if rank in owners(layout, ranks):
             ucx.configure(settings.nixl_devices, settings.nixl_ports, settings.require_rdma)
             inbox = BlockMemory(layout, heads, setup.inbox_blocks)
@@ -79,7 +80,7 @@ class Rank:
 
     def handle(self, command: commands.BlockCommand) -> Future[Reply]:
         """Start a command. None of them waits for a step, or makes one wait."""
-        mover, tiers = self._mover, self._tiers
+        mover, tiers, size = self._mover, self._tiers, self._block_bytes
         match command:
             case commands.Describe():
                 return _now(Reply(endpoint=mover.endpoint, tiers=tiers.stats()))
@@ -88,13 +89,16 @@ class Rank:
             case commands.Disconnect(peers):
                 return _then(mover.disconnect(peers), lambda _: Reply())
             case commands.Seal(refs):
-                return _then(mover.seal(refs), lambda sums: Reply(checksums=sums))
+                sealed = mover.seal(refs)
+                return _then(sealed, lambda sums: Reply(checksums=sums, moved=len(refs) * size))
             case commands.Write(refs, peers, slots):
-                return _then(mover.write(refs, peers, slots), lambda sums: Reply(checksums=sums))
+                written = mover.write(refs, peers, slots)
+                return _then(written, lambda sums: Reply(checksums=sums, moved=len(refs) * size))
             case commands.Read(slots, peers, blocks):
                 return _then(mover.read(slots, peers, blocks), lambda _: Reply())
             case commands.Unpack(refs, slots, sums):
-                return _then(mover.unpack(refs, slots, sums), lambda count: Reply(count=count))
+                unpacked = mover.unpack(refs, slots, sums)
+                return _then(unpacked, lambda count: Reply(count=count, moved=len(refs) * size))
             case commands.LookUp(tier, refs):
                 return _then(tiers.look_up(tier, refs), lambda found: Reply(present=found))
             case commands.Fetch(tier, refs):

@@ -95,7 +95,7 @@ class SendingLink:
         command = Seal(refs) if slots is None else Write(refs, self._peer.endpoints, slots)
         write = self._writes[handoff] = node.engine.io.start(command, refs)
         replies = require_all(await asyncio.shield(write))
-        node.metrics.transfer_bytes.labels("sent").inc(len(refs) * node.block_bytes)
+        node.metrics.transfer_bytes.labels("sent").inc(sum(reply.moved for reply in replies))
         self._link.send(
             Chunk(
                 id=handoff,

@@ -34,7 +34,7 @@ class World:
         pick = self.random
         if len(self.live) > 10:
             return
-        prompt = pick.choice(self.stems)[: pick.randrange(45)] + [pick.randrange(3)]
+        prompt = [*pick.choice(self.stems)[: pick.randrange(45)], pick.randrange(3)]
         length = pick.randint(1, LENGTH - len(prompt))
         kind = pick.choice([{}, {}, {}, {"choices": 3}, {"export": True}, {"scores_prompt": True}])
         self.rig.add(prompt, length, **kind)

@@ -52,7 +52,7 @@ class Relay:
             socket.close()
 
     def address_of(self, chunk, index):
-        """Where a sealed block of the first chunk lies, in the last rank of the node that has it."""
+        """Where a sealed block of the first chunk lies, in the last rank of its holder."""
         pulled = chunk.get("blocks")
         hello = self.latest["prefill" if pulled else "decode", "Hello"]
         layout, rank = hello["info"]["layout"], hello["endpoints"][-1]

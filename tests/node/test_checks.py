@@ -1,0 +1,61 @@
+"""What a node refuses before it can do harm."""
+
+import msgspec
+import pytest
+from pydantic import SecretStr
+
+from api.errors import ApiError
+from api.jobs import Choice, Job, Sampling
+from api.wire import FromPeer
+from engine.errors import StartupError
+from node import tickets
+from node.generation import check_job
+from node.membership import proxy_urls
+
+SECRET = SecretStr("secret")
+LEASE = FromPeer(id="p", url="http://prefill.example:8100", transfer="pull", lease="abc")
+JOB = Job(id="j", prompt=[1, 2], sampling=Sampling(seed=0, max_tokens=8), choices=[Choice(0)])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"prompt": []},
+        {"prompt": [100]},
+        {"prompt": [-1]},
+        {"prompt": [1, 2, 3]},
+        {"choices": []},
+        {"choices": [Choice(0), Choice(0)]},
+        {"choices": [Choice(0, [100])]},
+        {"choices": [Choice(0, [1] * 8)]},
+        {"sampling": Sampling(seed=0, max_tokens=1, logit_bias={100: 1.0})},
+    ],
+)
+def test_a_job_that_would_index_out_of_range_is_a_400(change):
+    check_job(JOB, vocab_size=100, max_model_len=10)
+    with pytest.raises(ApiError) as caught:
+        check_job(msgspec.structs.replace(JOB, **change), vocab_size=100, max_model_len=10)
+    assert caught.value.failure.status == 400
+
+
+def test_a_ticket_names_its_lease_only_within_its_cluster():
+    ticket = tickets.issue(LEASE, 1, SECRET)
+    assert tickets.redeem(ticket, SECRET) == LEASE
+    altered = ticket | {"kvrelay_url": "http://elsewhere.example:1"}
+    for params, secret in ((ticket, SecretStr("other")), (altered, SECRET)):
+        with pytest.raises(ApiError, match="not issued by a node of this cluster"):
+            tickets.redeem(params, secret)
+
+
+def test_without_a_secret_a_ticket_can_name_only_this_machine():
+    local = msgspec.structs.replace(LEASE, url="http://127.0.0.1:8100")
+    assert tickets.redeem(tickets.issue(local, 1, None), None) == local
+    with pytest.raises(ApiError):
+        tickets.redeem(tickets.issue(LEASE, 1, None), None)
+
+
+@pytest.mark.parametrize("option", ["proxy:8000", "http://", "http://a:port", "ftp://a"])
+def test_a_proxy_that_is_no_url_is_named(option):
+    assert proxy_urls("http://a:1/, https://b") == ["http://a:1", "https://b"]
+    with pytest.raises(StartupError, match="--proxy takes URLs"):
+        proxy_urls(option)

@@ -1,0 +1,93 @@
+"""Real NIXL against a peer in another process."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from engine.errors import StartupError
+from transfer import ucx
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("trouble", ["frozen", "killed", "outside"])
+def test_a_transfer_with_a_bad_peer_ends_and_holds_up_no_other(trouble):
+    # UCX takes its settings once per process. Over TCP, a frozen peer stalls a transfer.
+    settings = {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp,self", "PYTHONPATH": str(ROOT)}
+    done = subprocess.run(
+        [sys.executable, __file__, trouble],
+        env=os.environ | settings,
+        capture_output=True,
+        timeout=120,
+    )
+    assert done.returncode == 0, done.stderr.decode()
+    cause = {"frozen": "timeout", "killed": "transport", "outside": "protocol"}[trouble]
+    expected = {"cause": cause, "verified": 2, "transport": ["tcp/lo"]}
+    assert msgspec.json.decode(done.stdout.splitlines()[-1]) == expected
+
+
+def test_require_rdma_refuses_a_machine_without_it_and_bars_tcp_on_one_with_it(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(ucx, "rdma_devices", list)
+    with pytest.raises(StartupError, match="no RDMA device"):
+        ucx.configure(None, None, require_rdma=True)
+    monkeypatch.setattr(ucx, "rdma_devices", lambda: ["mlx5_0"])
+    ucx.configure("mlx5_0:1", "5600-5610", require_rdma=True)
+    assert os.environ["UCX_TLS"] == "^tcp"
+
+
+def meet_trouble(trouble):
+    import multiprocessing
+
+    import torch  # noqa: F401  NIXL imports it, and once is enough for both processes
+
+    from kv_cache.keys import BlockRef
+    from kv_cache.memory import BlockMemory
+    from tests.support.scheduling import layout_of
+    from transfer.mover import Mover
+
+    layout = layout_of([None] * 4, block_size=16, width=64)
+    refs = [BlockRef(bytes([block]) * 16, 0, block, 16, block) for block in range(2)]
+
+    def mover():
+        cache, inbox = (BlockMemory(layout, range(2), 4) for _ in range(2))
+        cache.data[:] = os.getpid() % 250 + 1
+        return Mover(cache, inbox, timeout=3)
+
+    def peer(pipe):
+        theirs = mover()
+        pipe.send((theirs.endpoint, theirs.seal(refs).result()))
+        pipe.recv()
+
+    pipes = [multiprocessing.Pipe() for _ in range(2)]
+    fork = multiprocessing.get_context("fork")
+    peers = [fork.Process(target=peer, args=(theirs,), daemon=True) for _, theirs in pipes]
+    for process in peers:
+        process.start()
+    try:
+        ours = mover()
+        (bad, _), (good, sums) = (pipe.recv() for pipe, _ in pipes)
+        transport = ours.connect([good]).result()
+        ours.read([2], [bad], [0]).result()
+        if trouble != "outside":
+            os.kill(peers[0].pid, signal.SIGSTOP if trouble == "frozen" else signal.SIGKILL)
+            os.waitid(os.P_PID, peers[0].pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        doomed = ours.read([2], [bad], [4 if trouble == "outside" else 0])
+        ours.read([0, 1], [good], [0, 1]).result()
+        assert trouble != "frozen" or not doomed.done()
+        verified = ours.unpack(refs, [0, 1], sums).result()
+        outcome = {"cause": doomed.exception().cause, "verified": verified, "transport": transport}
+        print(msgspec.json.encode(outcome).decode(), flush=True)
+    finally:
+        for process in peers:
+            process.kill()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    meet_trouble(sys.argv[1])
