@@ -15,7 +15,7 @@ def clone(tmp_path):
     shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
     for name in ("pyproject.toml", "setup.py", "constraints.txt"):
         shutil.copy(ROOT / name, tmp_path)
-    for name in ("engine/kernel.cpp", "engine/model.py", "kv_cache/_native.so"):
+    for name in ("engine/kernel.cpp", "engine/model.py", "engine/_native.so", "kv_cache/sum.c"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     return tmp_path
@@ -48,7 +48,7 @@ def test_serve_installs_once_and_again_only_when_the_build_is_stale(clone):
     for changed in ("engine/kernel.cpp", "pyproject.toml"):
         (clone / changed).write_text("changed")
         assert installs()
-    (clone / "kv_cache/_native.so").unlink()
+    (clone / "engine/_native.so").unlink()
     assert installs()
     assert not installs()
 
