@@ -6,8 +6,11 @@ however many nodes write. Look-ups ask for the entries themselves, never the set
 
 import io
 import re
+import socket
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from ssl import SSLSocket
 from typing import Any
 
 import valkey
@@ -115,30 +118,29 @@ class ValkeyTier(SharedTier):
     def read(self, names: Sequence[str], scratch: Bytes) -> Iterator[list[Bytes | None]]:
         # The client's parser copies each value three times while it holds the GIL. This one
         # reply is simple enough to be read straight from the socket into the scratch rows.
-        pool = self._client.connection_pool
-        connection = pool.get_connection("MGET")
-        try:
+        with self._connection() as connection:
             connection.send_command("MGET", *self._keys(names))
             with connection._sock.makefile("rb", buffering=256) as reply:
                 if _length(reply, b"*") != len(names):
                     raise ConnectionError("the server's reply has the wrong length")
                 stored = [_read_value(reply, row) for row in scratch[: len(names)]]
-        except BaseException:
-            connection.disconnect()
-            raise
-        finally:
-            pool.release(connection)
         yield stored
 
     def touch(self, names: Sequence[str], stamp: int) -> list[bool]:
-        return self._note(*self._touch(self._client, names, stamp))
+        return self._note(*self._client.execute_command(*self._touching(names, stamp)))
 
     def write(self, entries: Mapping[str, Bytes], stamp: int) -> int:
-        transaction = self._client.pipeline()
-        for name, data in entries.items():
-            transaction.execute_command("SET", self._prefix + name, data.data)
-        self._touch(transaction, list(entries), stamp)
-        held, used, evicted = _execute(transaction)[-1]
+        pairs = [
+            part for name, data in entries.items() for part in (self._prefix + name, data.data)
+        ]
+        commands = [["MULTI"], ["MSET", *pairs], self._touching(list(entries), stamp), ["EXEC"]]
+        with self._connection() as connection:
+            _send(connection._sock, connection.pack_commands(commands))
+            results = [connection.read_response() for _ in commands][-1]
+        for result in results:
+            if isinstance(result, Exception):
+                raise result
+        held, used, evicted = results[-1]
         return sum(self._note(held, used, evicted - held.count(b"0")))
 
     def drop(self, names: Sequence[str]) -> None:
@@ -149,8 +151,7 @@ class ValkeyTier(SharedTier):
         if not writing:
             self.contains([])
             return
-        probe = self._prefix + "probe"
-        _execute(self._client.pipeline().set(probe, b"").delete(probe))
+        self._client.set(self._prefix + "probe", b"", px=1)
         self.touch([], 0)
         while self.size and self.bytes_used > self.size:  # it was larger at the last start
             self.touch([], 0)
@@ -169,10 +170,22 @@ class ValkeyTier(SharedTier):
     def _keys(self, names: Sequence[str]) -> list[str]:
         return [self._prefix + name for name in names]
 
-    def _touch(self, client: Any, names: Sequence[str], stamp: int) -> Any:
+    @contextmanager
+    def _connection(self) -> Iterator[Any]:
+        pool = self._client.connection_pool
+        connection = pool.get_connection("MGET")
+        try:
+            yield connection
+        except BaseException:
+            connection.disconnect()  # part of a reply may still be on its way
+            raise
+        finally:
+            pool.release(connection)
+
+    def _touching(self, names: Sequence[str], stamp: int) -> list[object]:
         keys = [self._index, *self._keys(names)]
         limits = self.size or 0, self._lifetime_ms
-        return client.eval(_TOUCH, len(keys), *keys, self._entry_bytes, stamp, *limits)
+        return ["EVAL", _TOUCH, len(keys), *keys, self._entry_bytes, stamp, *limits]
 
     def _note(self, held: bytes, used: int, evicted: int) -> list[bool]:
         self.bytes_used = used
@@ -195,10 +208,15 @@ class ValkeyTier(SharedTier):
         return Usage(entries, size)
 
 
-def _execute(transaction: Any) -> Any:
-    """Run a transaction. The client's own error would quote the command, and so an entry."""
-    transaction.annotate_exception = lambda *_: None
-    return transaction.execute()
+def _send(link: socket.socket, pieces: Sequence[bytes]) -> None:
+    """Send many pieces in few calls, which halves the cost of the client's two for each entry."""
+    left = deque(memoryview(piece) for piece in pieces)
+    while left:
+        sent = link.send(left[0]) if isinstance(link, SSLSocket) else link.sendmsg(left)
+        while left and sent >= len(left[0]):
+            sent -= len(left.popleft())
+        if sent:
+            left[0] = left[0][sent:]
 
 
 def _flags(digits: bytes) -> list[bool]:

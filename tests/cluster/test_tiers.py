@@ -133,9 +133,9 @@ def test_valkey_sees_the_same_of_an_mla_prompt_at_every_parallel_size(valkey):
             assert ask(cluster, prompt(1)).source("offloaded") == 10 * BLOCK
             forget(cluster, "remote", heads=1)
             info = valkey.client.info("everything")
-        calls = {name: info[f"cmdstat_{name}"]["calls"] for name in ("set", "mget", "eval", "exec")}
+        assert len(valkey.client.keys("*-*")) == 10 + 2 * 31
+        calls = {name: info[f"cmdstat_{name}"]["calls"] for name in ("mset", "mget", "eval")}
         seen.append((calls, info["total_net_input_bytes"], info["total_net_output_bytes"]))
-    assert seen[0][0]["set"] == 10 + 2 * 31
     assert seen[0] == seen[1] == seen[2]
 
 
