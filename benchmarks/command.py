@@ -32,7 +32,9 @@ class Output:
         str | None, Option(help="Their name. Default: the benchmark and the time.")
     ] = None
     save_result: Annotated[bool, Option(help="Write the JSON and the HTML.")] = True
-    markdown: Annotated[bool, Option("--markdown", help="Print the tables as Markdown.")] = False
+    markdown: Annotated[bool, Option("--markdown", help="Print Markdown; save plots as SVG.")] = (
+        False
+    )
 
 
 def command(name: str, benchmark: Callable[..., Awaitable[None]]) -> Callable[..., None]:
@@ -131,11 +133,16 @@ def _execute(
 
     uvloop.run(main())
     report.seconds = time.monotonic() - start
+    images = []
     if output.save_result:
-        path.with_suffix(".html").write_text(page.render(report), encoding="utf-8")
         save_json(report, path)
+        images = page.draw(report)
+        path.with_suffix(".html").write_text(page.render(report, images), encoding="utf-8")
         stderr.print(f"Saved {path} and {path.with_suffix('.html')}", soft_wrap=True)
     if output.markdown:
         typer.echo(markdown(report))
+        for number, (title, image) in enumerate(images, 1):
+            (file := path.with_name(f"{path.stem}-{number}.svg")).write_bytes(image)
+            typer.echo(f"\n![{title}]({file.name})")
     else:
         print_tables(report)

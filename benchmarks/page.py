@@ -43,17 +43,21 @@ img { max-width: 100%; width: 32rem; margin-top: 1.5rem }
 """
 
 
-def render(report: Report) -> str:
-    plots = report.plots
-    if plots and not find_spec("matplotlib"):
-        report.warn("The HTML report has no plots: install kvrelay's `bench` extra.")
-        plots = []
-    images = [(plot.title, base64.b64encode(svg(plot)).decode()) for plot in plots]
+def draw(report: Report) -> list[tuple[str, bytes]]:
+    """Each plot's title and SVG."""
+    if report.plots and not find_spec("matplotlib"):
+        report.warn("There are no plots: install kvrelay's `bench` extra.")
+        return []
+    return [(plot.title, _svg(plot)) for plot in report.plots]
+
+
+def render(report: Report, images: list[tuple[str, bytes]]) -> str:
+    inlined = [(title, base64.b64encode(image).decode()) for title, image in images]
     template = Environment(autoescape=True).from_string(TEMPLATE)
-    return template.render(report=report, images=images, show=show)
+    return template.render(report=report, images=inlined, show=show)
 
 
-def svg(plot: Plot) -> bytes:
+def _svg(plot: Plot) -> bytes:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 

@@ -118,6 +118,8 @@ def _tabulate(
         rows.append(["disaggregated over the best peer", *map(_ratio, split_rates, rival)])
         if rival[main]:
             report.at_least("goodput over the best peer's", split_rates[main] / rival[main], 2, "x")
+        else:
+            report.warn("No peer met the targets at any rate tried, so there is no ratio.")
     if AUTO in rates and colocated and (better := max(split_rates[main], colocated[main])):
         share = 100 * rates[AUTO][main] / better
         report.at_least("auto's goodput, against the better of always and never", share, 90, "%")

@@ -48,7 +48,7 @@ async def run(
     ] = 256,
     output_len: Length = 256,
     block_size: Count = 64,
-    layers: Count = 1,
+    layers: Annotated[int, Option(min=2, help="With one, no KV would depend on its context.")] = 2,
     tensor_parallel_size: Count = 1,
 ) -> None:
     """Long prompts under cache pressure and damaged tiers, against an unpressured run."""

@@ -17,7 +17,6 @@ async def test_preemptions_and_short_loads_change_no_answer(ranks):
         suffix_len=48,
         output_len=64,
         block_size=16,
-        layers=2,
         tensor_parallel_size=ranks,
     )
     results = {what: result for what, _, _, result in report.targets}
