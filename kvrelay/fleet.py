@@ -47,7 +47,7 @@ def drain(
     proxy = _Proxy(settings)
     draining = proxy.call("POST", f"/cluster/nodes/{quote(node, safe='')}/drain")
     print(f"{node} is draining.", flush=True)
-    if wait:
+    if wait and draining["pid"]:  # a vLLM worker has none, and is not ours to end
         while any(
             each.get("incarnation") == draining["incarnation"] and each["state"] != "down"
             for each in proxy.cluster()["nodes"]

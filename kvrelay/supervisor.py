@@ -12,6 +12,7 @@ import httpx
 
 from engine.errors import StartupError
 from kvrelay.child import Child
+from kvrelay.options import variable
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class Supervisor:
         self._failure: str | None = None
 
     async def run(self, on_ready: Callable[[], None]) -> None:
-        """Serve until told to end. Whatever ends before the cluster is ready ends all of it."""
+        """Serve until told to end. A service that fails to start ends the whole cluster."""
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._end, False)
         loop.add_signal_handler(signal.SIGINT, self._end, True)
@@ -53,7 +54,7 @@ class Supervisor:
             tasks = [group.create_task(self._keep(child)) for child in (self._proxy, *self._nodes)]
             tasks.append(group.create_task(self._await_ready(on_ready)))
             await self._ending.wait()
-            if self._started and not self._hurry.is_set():
+            if not self._hurry.is_set():
                 drain = group.create_task(self._drain())
                 await self._hurry.wait()
                 drain.cancel()
@@ -82,15 +83,15 @@ class Supervisor:
             end = await child.run()
             if self._ending.is_set():
                 return
-            if not self._started:
-                self._failure = f"{child.name} {end}"
+            # Clients may see a healthy cluster before we do, so it is the proxy that knows best.
+            known = await self._entry(child) if child is not self._proxy and not end.report else {}
+            if not self._started and not known.get("pid"):
+                self._failure = self._failure or f"{child.name} {end}"
                 self._end(at_once=True)
             elif end.status != 0:
                 delay = next_delay(delay, time.monotonic() - born)
                 log.warning("%s %s; starting it again in %g s", child.name, end, delay)
-                if child is not self._proxy:  # its role may have been switched
-                    roles = {node["id"]: node["role"] for node in await self._listed()}
-                    child.kind = roles.get(child.name, child.kind)
+                child.kind = known.get("role", child.kind)  # it may have been switched
                 await asyncio.sleep(delay)
             elif child is self._proxy:
                 log.info("The proxy was stopped, so the cluster ends")
@@ -102,7 +103,7 @@ class Supervisor:
     async def _await_ready(self, on_ready: Callable[[], None]) -> None:
         waiting = {node.name for node in self._nodes}
         reminder = time.monotonic() + 10
-        while not await self._healthy():
+        while not self._ending.is_set() and not await self._healthy():
             if time.monotonic() > reminder:
                 waiting -= {node["id"] for node in await self._listed() if node["state"] == "ready"}
                 log.info("Still waiting for %s", ", ".join(sorted(waiting)) or "the proxy")
@@ -110,12 +111,17 @@ class Supervisor:
             await asyncio.sleep(0.1)
         if not self._ending.is_set():
             self._started = True
+            # A restarted proxy must not wait for a node that has been drained since.
+            del self._proxy.environment[variable("expect_nodes")]
             on_ready()
 
     async def _healthy(self) -> bool:
         with suppress(httpx.HTTPError):
             return (await self._http.get("/health")).is_success
         return False
+
+    async def _entry(self, child: Child) -> dict[str, Any]:
+        return next((node for node in await self._listed() if node["id"] == child.name), {})
 
     async def _listed(self) -> list[dict[str, Any]]:
         """The nodes that the proxy knows, alive or lately dead."""

@@ -101,18 +101,18 @@ class TestOneClusterThroughItsLife:
         assert after.kvrelay["prompt_tokens"]["pushed"] == len(PROMPT) - 1
         assert after.choices[0].token_ids == before.choices[0].token_ids
 
-    def test_a_killed_proxy_comes_back_on_its_port_and_the_nodes_find_it(self, cluster):
-        pids = {node["pid"] for node in cluster.nodes().values()}
-        proxy = psutil.Process(cluster.proxy_pid)
-        proxy.kill()
-        all_end([proxy])
-        cluster.wait_healthy()
-        assert {node["pid"] for node in cluster.nodes().values()} == pids
-
     def test_a_drained_node_stays_gone(self, cluster):
         assert "decode-0 has gone" in command(cluster, "drain", "decode-0").stdout
         wait_until(lambda: "decode-0 was drained, and stays gone" in cluster.log)
         assert ask(cluster, "alone").kvrelay["prefill_node"] is None
+
+    def test_a_killed_proxy_comes_back_on_its_port_and_the_remaining_node_finds_it(self, cluster):
+        pid = cluster.pid_of("prefill-0")
+        proxy = psutil.Process(cluster.proxy_pid)
+        proxy.kill()
+        all_end([proxy])
+        cluster.wait_healthy()
+        assert [node["pid"] for node in cluster.nodes().values()] == [pid]
 
     def test_sigterm_lets_a_running_stream_finish_and_then_leaves_nothing(self, cluster):
         family = cluster.descendants()
@@ -153,6 +153,20 @@ def test_ctrl_c_ends_a_colocated_cluster_whose_node_is_frozen():
         assert not any(is_alive(process.pid) for process in family)
         services = {json.loads(line)["service"] for line in cluster.log.splitlines()}
         assert services == {"serve", "proxy", "decode-0"}
+
+
+def test_a_node_that_dies_the_moment_it_has_joined_is_restarted():
+    with serve(tiny_model(), prefill=0, wait=False) as cluster:
+        wait_until(lambda: len(cluster.descendants()) == 2)
+        launcher = psutil.Process(cluster.pid)
+        wait_until(lambda: all("kvrelay.service" in p.cmdline() for p in cluster.descendants()))
+        launcher.suspend()  # so that we see the cluster healthy before it does
+        wait_until(cluster.healthy, 180)
+        node = psutil.Process(cluster.pid_of("decode-0"))
+        node.kill()
+        all_end([node])
+        launcher.resume()
+        cluster.wait_ready("decode-0", other_than=[node.pid])
 
 
 def test_ctrl_c_during_start_up_is_quiet():

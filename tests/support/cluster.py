@@ -217,7 +217,7 @@ class Cluster(Service):
 
     def wait_healthy(self):
         super().wait_healthy()
-        # Until the launcher has seen it too, a death would count as a failure to start.
+        # Until the launcher has seen it too, the proxy's death would end the cluster.
         if self._options.get("log_level", "info") in ("debug", "info"):
             wait_until(lambda: "Ready after" in self.log, what="the launcher to be ready")
 
