@@ -192,7 +192,7 @@ class NativeKernels(Kernels):
             _require(tokens == recording.max_tokens, "every token's row in a captured function")
             recording.add(record, constants)
         else:
-            self._library.run(record, tokens, step and _step(step))
+            self._library.run(record, tokens, None if step is None else _step(step))
         return y
 
     def _tokens(self, step: Step) -> int:
@@ -217,7 +217,7 @@ class NativeKernels(Kernels):
 
     def _matrix(self, matrix: Matrix) -> Fields:
         data = matrix.data
-        _require(data.shape[3:] == (2, self._library.lanes), "a matrix that this set packed")
+        _require(data.shape[4:] == (self._library.lanes,), "a matrix that this set packed")
         addresses = data.data_ptr(), _address(matrix.scales), _address(matrix.bias)
         sizes = matrix.outputs, matrix.inputs, matrix.count
         return *addresses, *sizes, ACTIVATIONS[matrix.activation]

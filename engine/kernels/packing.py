@@ -11,6 +11,7 @@ from torch import Tensor
 
 from engine.kernels.weights import quantize
 
+PANEL = 32
 CHUNK_WORDS = 16
 HUGE_PAGE = 2 << 20
 REGION_BYTES = 64 << 20
@@ -39,31 +40,32 @@ class Arena:
 def allocate(
     arena: Arena, count: int, outputs: int, inputs: int, lanes: int, *, gated: bool, int8: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Room for int32 `[count, panels, words, 2, lanes]`, and for int8's scales without `words`."""
-    panels = -(-outputs // (lanes if gated else 2 * lanes))
+    """Room for int32 `[count, panels, words, vectors, lanes]`, and for int8's scales."""
+    panels = -(-outputs // (PANEL // 2 if gated else PANEL))
     words = -(-inputs // (CHUNK_WORDS * (4 if int8 else 2))) * CHUNK_WORDS
-    memory = torch.from_numpy(arena.take(count * panels * words * 2 * lanes * 4))
-    data = memory.view(torch.int32).view(count, panels, words, 2, lanes)
-    return data, torch.empty(count, panels, 2, lanes) if int8 else None
+    memory = torch.from_numpy(arena.take(count * panels * words * PANEL * 4))
+    data = memory.view(torch.int32).view(count, panels, words, PANEL // lanes, lanes)
+    return data, torch.empty(count, panels, PANEL, dtype=torch.float32) if int8 else None
 
 
 def fill(data: Tensor, scales: Tensor | None, parts: Sequence[Tensor], *, gated: bool) -> None:
     """Pack one matrix of a stack."""
     panels, words, _, lanes = data.shape
     inputs = words * (2 if scales is None else 4)
-    piece = max(1, PIECE // (2 * lanes * inputs))
+    piece = max(1, PIECE // (PANEL * inputs))
     for first in range(0, panels, piece):
         count = min(piece, panels - first)
         if gated:
-            halves = [_rows([part], first * lanes, count * lanes, inputs) for part in parts]
-            rows = torch.stack([half.view(count, lanes, inputs) for half in halves], 1)
+            half = PANEL // 2
+            halves = [_rows([part], first * half, count * half, inputs) for part in parts]
+            rows = torch.stack([side.view(-1, lanes, inputs) for side in halves], 1)
         else:
-            rows = _rows(parts, first * 2 * lanes, count * 2 * lanes, inputs)
+            rows = _rows(parts, first * PANEL, count * PANEL, inputs)
         if scales is not None:
             values, row_scales = quantize(rows.view(-1, inputs))
-            scales[first : first + count] = row_scales.view(count, 2, lanes)
+            scales[first : first + count] = row_scales.view(count, PANEL)
             rows = values.view(torch.uint8) ^ 0x80  # plus 128: VNNI wants one side unsigned
-        packed = rows.view(torch.int32).view(count, 2, lanes, words)
+        packed = rows.view(torch.int32).view(count, -1, lanes, words)
         data[first : first + count] = packed.permute(0, 3, 1, 2)
 
 

@@ -78,12 +78,12 @@ class TorchKernels(Kernels):
             own, end = slice(first, first + count), start + count
             table = torch.tensor(step.tables[starts[layer.group] :][: -(-end // block_size)]).long()
             positions = torch.arange(start, end)
-            queries = _normalize(q[own].unflatten(1, (-1, width)), layer.q_norm)
+            queries = _normalize(q[own].reshape(count, -1, width), layer.q_norm)
             queries = _rotate(queries, layer.rope, positions)
-            keys = _normalize(k[own].unflatten(1, (kv_heads, width)), layer.k_norm)
+            keys = _normalize(k[own].reshape(count, kv_heads, width), layer.k_norm)
             planes = [_rotate(keys, layer.rope, positions)]
             if v is not None:
-                planes.append(v[own].unflatten(1, (kv_heads, width)))
+                planes.append(v[own].reshape(count, kv_heads, width))
             written = torch.stack(planes, 2).to(cache.dtype)
             cache[table[positions // block_size], :, :, positions % block_size] = written
 
@@ -93,7 +93,7 @@ class TorchKernels(Kernels):
             values = stored[:, :, -1, : layer.latent]
             piece = max(1, PIECE // (len(seen) * queries.shape[1]))
             for at in range(0, count, piece):
-                grouped = queries[at : at + piece].unflatten(1, (kv_heads, -1))
+                grouped = torch.unflatten(queries[at : at + piece], 1, (kv_heads, -1))
                 scores = torch.einsum("thgd,shd->hgts", grouped, stored[:, :, 0]) * layer.scale
                 age = positions[at : at + piece, None] - seen
                 scores.masked_fill_((age < 0) | (age >= (layer.window or end)), -torch.inf)
@@ -152,7 +152,7 @@ def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
     biased = scores if routing.bias is None else scores + routing.bias
     if routing.groups > 1:
-        grouped = biased.unflatten(1, (routing.groups, -1))
+        grouped = biased.view(len(biased), routing.groups, -1)
         merit = grouped.topk(min(routing.group_top, grouped.shape[-1])).values.sum(-1)
         ranked = merit.argsort(dim=-1, descending=True, stable=True)
         dropped = torch.zeros_like(merit, dtype=torch.bool)

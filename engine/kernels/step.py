@@ -17,7 +17,7 @@ def paged_cache(memory: BlockMemory) -> Tensor:
     """The same bytes as bf16 `[blocks, kv_heads, layers_per_group, planes, block_size, width]`."""
     layout = memory.layout
     unit = (layout.layers_per_group, layout.planes, layout.block_size, layout.width)
-    return torch.from_numpy(memory.data).view(torch.bfloat16).unflatten(2, unit)
+    return torch.from_numpy(memory.data).view(torch.bfloat16).view(*memory.data.shape[:2], *unit)
 
 
 @dataclass(frozen=True, eq=False)

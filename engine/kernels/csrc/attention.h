@@ -5,6 +5,8 @@
 // are replaced by zeros, never read. So its result depends on nothing but its own keys and values.
 #pragma once
 
+#include <utility>
+
 #include "paging.h"
 
 // Some queries of one sequence that share a KV head. They are numbered token by token.
@@ -13,9 +15,9 @@ struct AttentionTask {
 };
 
 class Attention {
-  static constexpr int TILE = 64 * OPERAND_VALUES, TILE_WORDS = 64;
+  static constexpr int TILE = 64, TILE_WORDS = TILE / OPERAND_VALUES;
   static constexpr int ROWS = 6;           // queries in registers at once
-  static constexpr int SPAN = 4 * LANES;   // a tile is computed in whole spans of keys
+  static constexpr int SPAN = 4 * LANES;   // keys or dimensions in registers at once
   // The softmax's reference point moves only when a score exceeds it by this power of two.
   static constexpr float HEADROOM = 6;
 
@@ -24,7 +26,7 @@ class Attention {
   i64 group_size, key_words, key_rows, value_vectors;
 
   // Carved from the thread's scratch.
-  Word* queries;   // [count / ROWS][key_words][ROWS]
+  Word* queries;   // [count][key_rows]
   Word* keys;      // [TILE / SPAN][key_rows][SPAN]
   Word* values;    // [value_vectors / 4][TILE_WORDS][SPAN]
   Floats* sums;    // [count][value_vectors]
@@ -34,10 +36,20 @@ class Attention {
   float* head;     // [width]
   bf16* zeros;     // [width]
 
-  // The keys of a tile. The next tile's are listed early, to be prefetched.
-  struct Tile {
-    const bf16 *keys[TILE], *values[TILE];
-  };
+  // The next tile is prefetched in address order all through the work on this one, or memory and
+  // arithmetic would take turns. The list is padded, so that the inner loops need no branch.
+  static constexpr int FETCH_BYTES = CACHE_LINE * OPERAND_VALUES;
+  using Fetch = const char*;
+  Fetch *fetches, *next_fetch, *fetches_end;
+
+  static INLINE void fetch(Fetch address) {
+    UNROLL for (int at = 0; at < FETCH_BYTES; at += CACHE_LINE) prefetch(address + at);
+  }
+
+  // Claims at most max(key_words, TILE_WORDS) entries.
+  INLINE const Fetch* take_fetches(i64 count) {
+    return std::exchange(next_fetch, std::min(next_fetch + count, fetches_end));
+  }
 
  public:
   i64 scratch_bytes = 0;
@@ -51,7 +63,7 @@ class Attention {
       if (scratch) array = reinterpret_cast<std::decay_t<decltype(array)>>(scratch + scratch_bytes);
       scratch_bytes += round_up(length * sizeof *array, CACHE_LINE);
     };
-    carve(queries, round_up(count, ROWS) * key_words);
+    carve(queries, count * key_rows);
     carve(keys, TILE * key_rows);
     carve(values, round_up(value_vectors, 4) * TILE_WORDS * LANES);
     carve(sums, count * value_vectors);
@@ -60,25 +72,28 @@ class Attention {
     carve(positions, count);
     carve(head, step.width);
     carve(zeros, step.width);
+    i64 most_fetches = TILE * step.planes * ceil_div(step.width * 2, FETCH_BYTES);
+    carve(fetches, most_fetches + key_words + TILE_WORDS);
   }
 
   void run(const AttentionTask& task, const AttentionTask& following) {
     begin(task);
     i64 end = positions[task.count - 1] + 1;
-    Tile tiles[2], *tile = tiles, *next = tiles + 1;
-    list(*tile, task, first_tile(task));
-    for (i64 base = first_tile(task); base < end; base += TILE, std::swap(tile, next)) {
-      if (base + TILE < end) list(*next, task, base + TILE);
-      else list(*next, following, first_tile(following));
-      pack(*tile, *next, std::min<i64>(TILE, round_up(end - base, SPAN)));
+    for (i64 base = first_tile(task); base < end; base += TILE) {
+      if (base + TILE < end) look_ahead(task, base + TILE);
+      else look_ahead(following, first_tile(following));
+      if ((step.width | op.value_width) % (2 * LANES)) pack<false>(task, base);
+      else pack<true>(task, base);
       for (i64 first = 0; first < task.count; first += ROWS)
         with_constant<ROWS>(task.count - first, [&](auto rows) { attend<rows>(first, base); });
+      while (next_fetch < fetches_end) fetch(*next_fetch++);  // after a short tile
     }
     for (i64 query = 0; query < task.count; query++) {
       float* y = head_of(op.y, op.value_width, task, query);
       float inverse = 1 / total(masses[query]);
-      for (i64 v = 0; v < value_vectors; v++)
-        store_some(y + v * LANES, sums[query * value_vectors + v] * inverse, op.value_width - v * LANES);
+      const Floats* sum = sums + query * value_vectors;
+      for (i64 at = 0; at < op.value_width; at += LANES)
+        store_some(y + at, *sum++ * inverse, op.value_width - at);
     }
   }
 
@@ -106,75 +121,101 @@ class Attention {
       peaks[query] = -1e30f;
       positions[query] = position_of(task, query);
       prepare_head(head, head_of(op.q, width, task, query), width, op.q_norm, op, positions[query]);
-      Word* to = queries + query / ROWS * ROWS * key_words + query % ROWS;
       for (i64 word = 0; word < key_words; word += LANES) {
         Floats x[OPERAND_VALUES];
         for (i64 i = 0, at = word * OPERAND_VALUES; i < OPERAND_VALUES; i++, at += LANES)
           x[i] = load_some(head + at, width - at);
-        Words operands = to_operands(x);
-        for (i64 i = 0; i < std::min<i64>(LANES, key_words - word); i++)
-          to[(word + i) * ROWS] = operands[i];
+        store(queries + query * key_rows + word, to_operands(x));
       }
     }
   }
 
-  void list(Tile& tile, const AttentionTask& task, i64 base) const {
+  // The positions of a tile that any query of the task sees.
+  std::pair<i64, i64> seen(const AttentionTask& task, i64 base) const {
+    return {std::max(base, first_visible(op, position_of(task, 0))),
+            std::min(base + TILE, position_of(task, task.count - 1) + 1)};
+  }
+
+  void look_ahead(const AttentionTask& task, i64 base) {
     Pages pages(op, step, task.row, task.head);
-    i64 from = std::max(base, first_visible(op, position_of(task, 0))) - base;
-    i64 to = std::min<i64>(TILE, position_of(task, task.count - 1) + 1 - base);
-    if (to - from < TILE)
-      for (int i = 0; i < TILE; i++) tile.keys[i] = tile.values[i] = zeros;
-    pages.list_keys(tile.keys + from, base + from, base + to);
-    for (i64 i = from; i < to; i++) tile.values[i] = tile.keys[i] + pages.value_offset;
+    auto [from, to] = seen(task, base);
+    Fetch* end = fetches;
+    const i64 planes = step.planes, width = step.width;
+    pages.for_runs(from, to, [&](const bf16* key, i64 count) {
+      for (i64 plane = 0; plane < planes; plane++, key += pages.value_offset)
+        for (i64 at = 0; at < count * width * 2; at += FETCH_BYTES) *end++ = Fetch(key) + at;
+    });
+    std::fill_n(end, std::max<i64>(key_words, TILE_WORDS), Fetch(zeros));
+    next_fetch = fetches, fetches_end = end;
   }
 
   // Makes operands with a key in each lane of `keys`, and a dimension in each lane of `values`.
-  void pack(const Tile& tile, const Tile& next, i64 count) {
+  // WHOLE says that no row ends inside a vector.
+  template <bool WHOLE>
+  __attribute__((noinline)) void pack(const AttentionTask& task, i64 base) {
     const i64 width = step.width, value_width = op.value_width;
-    for (i64 first = 0; first < count; first += LANES) {
-      Word* to = keys + first / SPAN * key_rows * SPAN + first % SPAN;
+    Pages pages(op, step, task.row, task.head);
+    auto [from, to] = seen(task, base);
+    const bf16 *key_of[TILE], *value_of[TILE];
+    if (to - from < TILE)
+      for (int i = 0; i < TILE; i++) key_of[i] = value_of[i] = zeros;
+    i64 listed = from - base;
+    pages.for_runs(from, to, [&](const bf16* key, i64 count) {
+      for (; count--; listed++, key += width)
+        key_of[listed] = key, value_of[listed] = key + pages.value_offset;
+    });
+
+    // Packing fetches half as much as it reads, and the multiplies the other half.
+    constexpr int FETCHES = std::max(1, 2 * LANES * LANES / FETCH_BYTES), EVERY = LANES / FETCHES;
+    for (i64 first = 0; first < listed; first += LANES) {
+      Word* out = keys + first / SPAN * key_rows * SPAN + first % SPAN;
       for (i64 at = 0; at < width; at += 2 * LANES) {
         Words pairs[LANES];
+        const Fetch* ahead = take_fetches(FETCHES);
         UNROLL for (int i = 0; i < LANES; i++) {
-          pairs[i] = load_some<Words>(tile.keys[first + i] + at, width - at);
-          if (at * 2 % CACHE_LINE == 0) prefetch(next.keys[first + i] + at);
+          pairs[i] = load_some<Words>(key_of[first + i] + at, WHOLE ? 2 * LANES : width - at);
+          if (i % EVERY == 0) fetch(*ahead++);
         }
         transpose(pairs);
-        UNROLL for (int i = 0; i < LANES; i++) {
+        UNROLL for (int i = 0; i < LANES; i++, out += 2 / OPERAND_VALUES * SPAN) {
           if constexpr (OPERAND_VALUES == 2) {
-            store(to, pairs[i]);
+            store(out, pairs[i]);
           } else {
-            store(to, widen_even(pairs[i]));
-            store(to + SPAN, widen_odd(pairs[i]));
+            store(out, widen_even(pairs[i]));
+            store(out + SPAN, widen_odd(pairs[i]));
           }
-          to += 2 / OPERAND_VALUES * SPAN;
         }
       }
-      for (i64 key = first; key < first + LANES; key += OPERAND_VALUES) {
-        const bf16 *low = tile.values[key], *high = tile.values[key + OPERAND_VALUES - 1];
-        to = values + key / OPERAND_VALUES * SPAN;
-        for (i64 at = 0; at < value_width; at += LANES) {
-          Words operands = extend(load_some<Halves>(high + at, value_width - at)) << 16;
-          if (OPERAND_VALUES == 2) operands |= extend(load_some<Halves>(low + at, value_width - at));
-          store(to + size_t(at) / SPAN * TILE_WORDS * SPAN + size_t(at) % SPAN, operands);
-          if (at * 2 % CACHE_LINE == 0)
-            UNROLL for (int i = 0; i < OPERAND_VALUES; i++) prefetch(next.values[key + i] + at);
+      for (i64 at = 0; at < value_width; at += 2 * LANES) {
+        const Fetch* ahead = take_fetches(FETCHES);
+        i64 left = WHOLE ? 2 * LANES : value_width - at;
+        out = values + (at / SPAN * TILE_WORDS + first / OPERAND_VALUES) * SPAN + at % SPAN;
+        UNROLL for (int i = 0; i < LANES; i += OPERAND_VALUES, out += SPAN) {
+          Words operands[2];
+          rows_to_operands(operands, value_of + first + i, at, left);
+          store(out, operands[0]);
+          store(out + LANES, operands[1]);
+          if (i % EVERY == 0) fetch(*ahead++);
         }
       }
     }
   }
 
   // c [R][V] (+)= a [R][words] times b [words][SPAN], of which V vectors are used.
-  template <int R, int V, int A_ROW, int A_WORD, bool ADD>
-  static INLINE void multiply(Floats* c, i64 c_row, const Word* a, const Word* b, i64 words) {
+  template <int R, int V, bool ADD>
+  INLINE void multiply(Floats* c, i64 c_row, const Word* a, i64 a_row, const Word* b, i64 words) {
+    const Fetch* ahead = take_fetches(words);
     Floats sums[R][V];
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++)
       sums[r][v] = ADD ? c[r * c_row + v] : Floats{};
     const Word* end = b + words * SPAN;
     do {
-      UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++)
-        sums[r][v] = dot(sums[r][v], load<Words>(b + v * LANES), splat_word(a[r * A_ROW]));
-      a += A_WORD;
+      UNROLL for (int i = 0; i < R * V; i++) {  // the shorter side stays in registers
+        int r = R < V ? i % R : i / V, v = R < V ? i / R : i % V;
+        sums[r][v] = dot(sums[r][v], load<Words>(b + v * LANES), splat_word(a[r * a_row]));
+      }
+      a++;
+      fetch(*ahead++);
     } while ((b += SPAN) < end);
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++)
       c[r * c_row + v] = sums[r][v];
@@ -189,15 +230,15 @@ class Attention {
     Floats scores[R][TILE / LANES];
     alignas(CACHE_LINE) Word weights[R][TILE_WORDS];
     for (i64 key = 0; key < visible; key += V * LANES)
-      multiply<R, V, 1, ROWS, false>(&scores[0][key / LANES], TILE / LANES, queries + first * key_words,
-                                     keys + key / SPAN * key_rows * SPAN + key % SPAN, key_words);
+      multiply<R, V, false>(&scores[0][key / LANES], TILE / LANES, queries + first * key_rows,
+          key_rows, keys + key / SPAN * key_rows * SPAN + key % SPAN, key_words);
     for (int r = 0; r < R; r++) soften(weights[r], scores[r], first + r, base);
 
     i64 words = ceil_div(visible, OPERAND_VALUES), v = 0;
     auto add = [&](auto width) {
       for (; v + width <= value_vectors; v += width)
-        multiply<R, width, TILE_WORDS, 1, true>(sums + first * value_vectors + v, value_vectors,
-            weights[0], values + v / 4 * TILE_WORDS * SPAN + v % 4 * LANES, words);
+        multiply<R, width, true>(sums + first * value_vectors + v, value_vectors,
+            weights[0], TILE_WORDS, values + v / 4 * TILE_WORDS * SPAN + v % 4 * LANES, words);
     };
     add(std::integral_constant<int, V>());
     if constexpr (V > 2) add(std::integral_constant<int, 2>());

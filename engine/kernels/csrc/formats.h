@@ -1,7 +1,8 @@
 // How weights and activations are laid out for a matmul, and the loops that multiply them.
 //
 // Weights are Word [count][panels][words][PANEL]: a word holds 2 (bf16) or 4 (int8, plus 128)
-// consecutive inputs of one output. A gated panel is a vector of gates and a vector of ups.
+// consecutive inputs of one output. A panel is multiplied in strips of two vectors: both of
+// outputs, or one of gates and one of ups.
 // A tile of activations is [chunks][ROWS][ROW_WORDS]: a chunk faces CHUNK words of weights.
 //
 // A lane is one output, summed over the inputs in order. No shape of tile can change that sum.
@@ -9,26 +10,20 @@
 
 #include "simd.h"
 
-constexpr int PANEL = 2 * LANES;
+constexpr int PANEL = 32, STRIP = 2 * LANES;
 constexpr int CHUNK = 16;
 
-// A tile's way through some neighbouring panels, and through those that come after them.
+// A tile's way down a panel, while it prefetches its share of the weights that come later.
 struct Stream {
   const Word* weights;
-  i64 panel_words;
   const char* ahead;
   i64 ahead_step;
 
-  INLINE Words vector(int index) const {
-    return load<Words>(weights + index / 2 * panel_words + index % 2 * LANES);
-  }
+  INLINE Words vector(int index) const { return load<Words>(weights + index * LANES); }
 
   template <int VECTORS>
   INLINE void advance() {
-    UNROLL for (int panel = 0; panel < VECTORS / 2; panel++) {
-      prefetch(ahead + panel * panel_words * 4);
-      if (PANEL * 4 > CACHE_LINE) prefetch(ahead + panel * panel_words * 4 + CACHE_LINE);
-    }
+    UNROLL for (int at = 0; at < VECTORS * LANES * 4; at += CACHE_LINE) prefetch(ahead + at);
     ahead += ahead_step;
     weights += PANEL;
   }
@@ -85,7 +80,8 @@ struct Int8Format {
       Ints ints = __builtin_convertvector(rounded, Ints);
       if (!VNNI) {  // even bytes of the weights are multiplied first, then odd ones
         Ints plain = ints;
-        UNROLL for (int j = 0; j < LANES; j += 4) ints[j + 1] = plain[j + 2], ints[j + 2] = plain[j + 1];
+        UNROLL for (int j = 0; j < LANES; j += 4)
+          ints[j + 1] = plain[j + 2], ints[j + 2] = plain[j + 1];
       }
       store(whole + i * LANES, ints);
     }

@@ -29,10 +29,10 @@ class Matmul {
   static constexpr int ROWS = Format::ROWS, CHUNK_WORDS = ROWS * Format::ROW_WORDS;
   // The packed rows that meet each panel stay in the L2 cache.
   static constexpr i64 BLOCK_BYTES = (LANES == 16 ? 320 : 192) << 10;
-  // One or two rows take panels in pairs, or they would wait on their own sums.
-  static constexpr int FEW_ROWS = 2, PAIR = 2;
-  // How far ahead the weights are fetched when they are used only once.
-  static constexpr i64 NEAR_BYTES = 2048;
+  // One or two rows take strips in pairs, or they would wait on their own sums.
+  static constexpr int FEW_ROWS = 2, PAIR = STRIP < PANEL ? 2 : 1;
+  // How far ahead weights are fetched when a single tile uses them.
+  static constexpr i64 NEAR_BYTES = 4096;
 
   const LinearOp& op;
   const Matrix& matrix;
@@ -43,7 +43,7 @@ class Matmul {
   explicit Matmul(const Product& product)
       : op(product.op), matrix(op.matrix), sources(product.sources),
         chunks(ceil_div(matrix.inputs, Format::VALUES)), panel_words(chunks * CHUNK * PANEL),
-        panels(ceil_div(matrix.outputs, matrix.activation ? LANES : PANEL)) {}
+        panels(ceil_div(matrix.outputs, matrix.activation ? PANEL / 2 : PANEL)) {}
 
   void run(Pool& pool, const std::vector<Slice>& slices) const {
     i64 tile_bytes = chunks * CHUNK_WORDS * 4;
@@ -60,14 +60,14 @@ class Matmul {
       tallest = std::max(tallest, height);
     }
     i64 packed_bytes = round_up(tallest / ROWS * tile_bytes, CACHE_LINE);
-    i64 width = blocks[0].count <= FEW_ROWS ? PAIR : 1, across = ceil_div(panels, width);
+    i64 scratch_bytes = packed_bytes + matrix.inputs * sizeof(float);
     // Each thread packs the rows for itself, which costs less than waiting for another to do it.
-    pool.run(blocks.size() * across, packed_bytes + matrix.inputs * 4, [&](i64 task, Worker& worker) {
-      i64 block = task / across, panel = task % across * width;
+    pool.run(blocks.size() * panels, scratch_bytes, [&](i64 task, Worker& worker) {
+      i64 block = task / panels;
       Word* packed = worker.scratch.as<Word>();
       if (worker.holds != block) pack(blocks[block], packed, (float*)packed + packed_bytes / 4);
       worker.holds = block;
-      multiply(blocks[block], packed, panel, std::min(panel + width, panels));
+      multiply(blocks[block], packed, task % panels);
     });
   }
 
@@ -96,29 +96,32 @@ class Matmul {
     }
   }
 
-  void multiply(const Slice& block, const Word* packed, i64 panel, i64 end) const {
-    i64 tiles = ceil_div(block.count, ROWS);
+  void multiply(const Slice& block, const Word* packed, i64 panel) const {
+    panel += block.index * panels;
+    const Word* weights = matrix.data + panel * panel_words;
+    i64 tiles = ceil_div(block.count, ROWS), width = block.count <= FEW_ROWS ? PAIR : 1;
+    i64 passes = tiles * (PANEL / STRIP / width);
+    // Each pass fetches its share of the next panel, so that memory and arithmetic overlap.
+    const char* ahead = (const char*)weights + (passes == 1 ? NEAR_BYTES : panel_words * 4);
+    Stream stream{weights, ahead, ceil_div(PANEL * 4, passes)};
     Floats sums[2 * ROWS];
-    for (i64 width; panel < end; panel += width) {
-      width = block.count <= FEW_ROWS && panel + PAIR <= end ? PAIR : 1;
-      const Word* weights = matrix.data + (block.index * panels + panel) * panel_words;
-      Stream stream{weights, panel_words, (const char*)(weights + width * panel_words),
-                    ceil_div(PANEL * 4, tiles)};
-      for (i64 tile = 0; tile < tiles; tile++) {
-        i64 first = tile_start(block, tile), rows = tile_start(block, tile + 1) - first;
-        const Word* x = packed + tile * chunks * CHUNK_WORDS;
-        if (width == PAIR)
+    for (i64 tile = 0; tile < tiles; tile++) {
+      i64 first = tile_start(block, tile), rows = tile_start(block, tile + 1) - first;
+      const Word* x = packed + tile * chunks * CHUNK_WORDS;
+      for (i64 column = 0; column < PANEL; column += width * STRIP) {
+        stream.weights = weights + column;
+        if (width > 1)
           with_constant<FEW_ROWS>(rows, [&](auto r) { sum_tile<r, 2 * PAIR>(sums, x, stream); });
         else
           with_constant<ROWS>(rows, [&](auto r) { sum_tile<r, 2>(sums, x, stream); });
-        // Each tile fetches its share of the next panel, so memory and arithmetic overlap.
         stream.ahead += stream.ahead_step * chunks * CHUNK;
-        for (i64 i = 0; i < width; i++) finish(sums + 2 * rows * i, block, first, rows, panel + i);
+        for (i64 i = 0; i < width; i++)
+          finish(sums + 2 * rows * i, block, first, rows, panel * PANEL + column + i * STRIP);
       }
     }
   }
 
-  // The result is [panels][R][2].
+  // The result is [strips][R][2].
   template <int R, int V>
   __attribute__((noinline)) void sum_tile(Floats* result, const Word* x, const Stream& from) const {
     Stream stream = from;
@@ -130,16 +133,16 @@ class Matmul {
       result[(v / 2 * R + r) * 2 + v % 2] = sums[r][v];
   }
 
-  void finish(Floats* sums, const Slice& block, i64 first, i64 rows, i64 panel) const {
-    if (matrix.scales) {
-      const float* scales = matrix.scales + (block.index * panels + panel) * PANEL;
-      for (i64 i = 0; i < 2 * rows; i++) sums[i] *= load(scales + i % 2 * LANES);
-    }
+  // The strip's first column is counted over the whole packed stack.
+  void finish(Floats* sums, const Slice& block, i64 first, i64 rows, i64 strip) const {
+    if (matrix.scales)
+      for (i64 i = 0; i < 2 * rows; i++) sums[i] *= load(matrix.scales + strip + i % 2 * LANES);
+    strip -= block.index * panels * PANEL;
     const Activation activation = matrix.activation;
     const View y = op.y, residual = op.residual;
     first += block.first;
     for (int v = 0, vectors = activation ? 1 : 2; v < vectors; v++) {
-      i64 column = (panel * vectors + v) * LANES, left = matrix.outputs - column;
+      i64 column = strip / 2 * vectors + v * LANES, left = matrix.outputs - column;
       Floats bias = matrix.bias ? load_some(matrix.bias + column, left) : Floats{};
       column += block.y_column;
       for (i64 r = 0; r < rows; r++) {

@@ -27,11 +27,14 @@ class Pages {
     return base + table[position / block_size] * block_values + position % block_size * width;
   }
 
-  void list_keys(const bf16** keys, i64 position, i64 end) const {
-    while (position < end) {
-      const bf16* at = key(position);
-      i64 stop = std::min(end, round_up(position + 1, block_size));
-      for (; position < stop; position++, at += width) *keys++ = at;
+  // Calls visit(first key, count) for each block's share of the positions.
+  template <class Visit>
+  INLINE void for_runs(i64 position, i64 end, Visit visit) const {
+    const int32_t* block = table + position / block_size;
+    for (i64 slot = position % block_size; position < end; slot = 0, block++) {
+      i64 count = std::min(block_size - slot, end - position);
+      visit(base + *block * block_values + slot * width, count);
+      position += count;
     }
   }
 

@@ -1,6 +1,6 @@
-// One vector type, as wide as the compiler's flags allow. Only this file knows instruction sets.
+// One vector type, as wide as the compiler's flags allow. Only this file names instructions.
 //
-// The library is built without floating-point contraction, so the source alone fixes every rounding.
+// The library is built without floating-point contraction, so the source fixes every rounding.
 #pragma once
 
 #include <algorithm>
@@ -87,7 +87,7 @@ INLINE Ints lane_numbers() {
   return load<Ints>(numbers);
 }
 
-INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
 
 #if defined(__AVX512F__)
 
@@ -194,13 +194,32 @@ INLINE Halves narrow(Floats v) {
 #if defined(__AVX512BF16__)
 constexpr int OPERAND_VALUES = 2;
 INLINE Words to_operands(const Floats* v) { return Words(_mm512_cvtne2ps_pbh(v[1], v[0])); }
+// Two vectors' worth of columns, from `at` on, of as many rows as an operand holds.
+INLINE void rows_to_operands(Words (&out)[2], const bf16* const* rows, i64 at, i64 count) {
+  Words low = load_some<Words>(rows[0] + at, count), high = load_some<Words>(rows[1] + at, count);
+  Words index = Words(lane_numbers()) * 0x10001 + (32 << 16);
+  UNROLL for (int i = 0; i < 2; i++, index += 16 * 0x10001)
+    out[i] = Words(_mm512_permutex2var_epi16(__m512i(low), __m512i(index), __m512i(high)));
+}
 INLINE Floats dot(Floats sum, Words a, Words b) {
   return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
 }
 #else
 constexpr int OPERAND_VALUES = 1;
 INLINE Words to_operands(const Floats* v) { return Words(v[0]); }
-INLINE Floats dot(Floats sum, Words a, Words b) { return fma(Floats(a), Floats(b), sum); }
+INLINE void rows_to_operands(Words (&out)[2], const bf16* const* rows, i64 at, i64 count) {
+  UNROLL for (int i = 0; i < 2; i++)
+    out[i] = Words(widen(load_some<Halves>(rows[0] + at + i * LANES, count - i * LANES)));
+}
+INLINE Floats dot(Floats sum, Words a, Words b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // A tile needs every register, and the compiler spills sums if it may reorder or rename these.
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return fma(Floats(a), Floats(b), sum);
+#endif
+}
 #endif
 
 // Adds four products of unsigned by signed bytes to each lane. It is assembly so that the compiler
