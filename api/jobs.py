@@ -100,7 +100,7 @@ class Account(Struct, kw_only=True):
     prefill_node: str | None = None
     decode_node: str
     transport: str | None = None
-    """"nixl", "store", or None where no KV was handed off."""
+    """One of nixl, store and vllm, or None where no KV was handed off."""
     prompt_tokens: PromptTokens = field(default_factory=PromptTokens)
     load_failures: int = 0
     failovers: int = 0
