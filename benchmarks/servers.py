@@ -159,7 +159,7 @@ def _end(handle: subprocess.Popen[bytes]) -> None:
         if handle.poll() is None:
             family = psutil.Process(handle.pid).children(recursive=True)
             handle.send_signal(signal.SIGINT)
-            handle.wait(5)
+            handle.wait(3)
     handle.kill()
     for member in family:
         with suppress(psutil.Error):

@@ -25,7 +25,7 @@ def model():
 
 async def test_speed_measures_every_engine_on_every_shape(model):
     report, all_cores = Report(benchmark="speed"), len(machine.cores())
-    sizes = {"prefill_lens": "64", "streams": "1", "context": 32, "steps": 200, "rounds": 1}
+    sizes = {"prefill_lens": "64", "streams": "1", "context": 32, "steps": 1000, "rounds": 1}
     await speed.run(report, Peers(), model, all_cores, int8=False, transformers="float32", **sizes)
     rates, bounds = report.tables
     assert [row[0] for row in rates.rows] == ["kvrelay", "transformers (float32)"]
