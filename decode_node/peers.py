@@ -42,6 +42,7 @@ class ReceivingLink:
         self.open = True
         self._node = node
         self._incoming: dict[str, Incoming] = {}
+        self._retired = False
         self._task = asyncio.create_task(self._run())
 
     def begin(self, begin: Begin, receiver: Receiver) -> Incoming:
@@ -56,10 +57,20 @@ class ReceivingLink:
     def is_busy_with(self, handoff: str) -> bool:
         return handoff in self._incoming
 
+    def retire(self) -> None:
+        """End the link once the peer has confirmed that it writes no more."""
+        self._retired = True
+        if not self._incoming:
+            self.link.abort()
+
     async def _run(self) -> None:
         name = self.peer.info.id
-        with ranks_connected(self._node, self.peer):
-            reason = await self.link.run(self._received, self._fell_silent)
+        try:
+            with ranks_connected(self._node, self.peer):
+                reason = await self.link.run(self._received, self._fell_silent)
+        except Exception as error:  # left open, it would keep every later request waiting
+            logger.exception("The link to %s failed.", name)
+            reason = type(error).__name__
         logger.info("The link to %s ended: %s.", name, reason)
         self.open = False
         for incoming in self._incoming.values():
@@ -75,6 +86,8 @@ class ReceivingLink:
             del self._incoming[message.id]
             incoming.receiver.close()
             incoming.fail("peer", f"{self.peer.info.id} stopped: {message.error or 'too early'}")
+            if self._retired:
+                self.retire()
             return
         try:
             incoming.receiver.chunk(message)
@@ -99,7 +112,7 @@ class Peers:
 
     async def link_to(self, url: str) -> ReceivingLink:
         """A link that is open and not silent, or LoadFailure."""
-        self._links = {known: task for known, task in self._links.items() if _of_use(task)}
+        self._forget_useless_links()
         if url not in self._links:
             self._links[url] = asyncio.create_task(self._dial(url))
         dialling = self._links[url]
@@ -111,6 +124,17 @@ class Peers:
         if not peer.open:
             raise LoadFailure("peer_lost", f"the link to {peer.peer.info.id} ended")
         return peer
+
+    def _forget_useless_links(self) -> None:
+        """A silent link is replaced, since TCP can take long to notice that a path is back."""
+        for url, dialling in list(self._links.items()):
+            if not dialling.done():
+                continue
+            if dialling.exception() is not None or not (peer := dialling.result()).open:
+                del self._links[url]
+            elif peer.link.silent:
+                del self._links[url]
+                peer.retire()
 
     async def _dial(self, url: str) -> ReceivingLink:
         node = self._node
@@ -134,12 +158,3 @@ class Peers:
             raise LoadFailure(cause, f"{url}: {error}") from error
         self._unanswered.discard(url)
         return ReceivingLink(node, link, peer)
-
-
-def _of_use(dialling: asyncio.Task[ReceivingLink]) -> bool:
-    """A silent link is left to end by itself: TCP can take long to notice that a path is back."""
-    if not dialling.done():
-        return True
-    if dialling.exception() is not None:
-        return False
-    return dialling.result().open and not dialling.result().link.silent

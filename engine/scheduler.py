@@ -6,6 +6,7 @@ A state machine over integers. It has no clock and does no I/O; results are pass
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import compress
 
 from engine.plan import Row, StepPlan
 from engine.request import LOCAL, Load, Request, Sources, State
@@ -57,6 +58,7 @@ class Scheduler:
         self._preempted = preempted
         self._next = Step(StepPlan([]))
         self._under_way: deque[Step] = deque()
+        self._starved = False
         self._refused_with: tuple[Request, int, int] | None = None
 
     def add(self, request: Request) -> None:
@@ -74,15 +76,21 @@ class Scheduler:
 
     def append(self, request: Request, token: int) -> None:
         request.sequence.tokens.append(token)
-        request.awaits_token = False
+        request.awaits_token = request.planned == len(request.sequence.tokens)  # it ran ahead
 
     # Steps.
+
+    @property
+    def oldest_step(self) -> Step | None:
+        """The step under way that has to end next."""
+        return self._under_way[0] if self._under_way else None
 
     def plan(self) -> Step | None:
         """The next step, if there is work. Earlier steps may still be under way."""
         self._admit()
         prompts = []
-        budget = self.limits.max_num_batched_tokens
+        self._starved, ahead = False, self._able_to_run_ahead()
+        budget = self.limits.max_num_batched_tokens - len(ahead)
         for request in list(self.active):
             if request.state is State.RUNNING and request.target - request.planned > 1:
                 self._take_new_hit(request)
@@ -96,6 +104,10 @@ class Scheduler:
         for request, tokens in self._share_out(prompts, budget):
             if request.state is State.RUNNING:
                 self._schedule(request, tokens)
+        # A request that always has a step under way could never be preempted for an older one.
+        for request, sample in [] if self._starved else ahead:
+            if self.cache.grow(request.sequence, request.planned + 1):
+                self._add_row(request, [-1 - sample], sampled=True)
 
         step = self._next
         if not (step.plan.rows or step.plan.shares or step.plan.copies):
@@ -114,6 +126,19 @@ class Scheduler:
                 self._gained(request, filled)
                 self._reach_target(request)
         self.cache.pool.release(step.pins)
+
+    def _able_to_run_ahead(self) -> list[tuple[Request, int]]:
+        """Those whose next token the last step is sampling, each with that sample's number."""
+        if not self._under_way:
+            return []
+        last = self._under_way[-1]
+        return [
+            (request, sample)
+            for sample, request in enumerate(compress(last.requests, last.sampled))
+            if request.state is State.RUNNING
+            and not request.scores_prompt
+            and request.planned == len(request.sequence.tokens) < request.ahead_until - 1
+        ]
 
     def _share_out(self, prompts: list[Request], budget: int) -> list[tuple[Request, int]]:
         """The oldest prompt gets a quarter, so it never starves; the rest goes shortest first."""
@@ -140,17 +165,22 @@ class Scheduler:
             if victim is not None:
                 self._preempt(victim)
             if victim is None or victim is request:
+                self._starved = True
                 return 0
         sampled = request.samples and end == request.target
-        tables = [table.blocks.tobytes() for table in sequence.tables]
-        logits = tokens if request.scores_prompt else int(sampled)
-        self._next.plan.rows.append(Row(sequence.tokens[start:end], start, tables, logits))
+        self._add_row(request, sequence.tokens[start:end], sampled)
+        return tokens
+
+    def _add_row(self, request: Request, tokens: list[int], sampled: bool) -> None:
+        start, end = request.planned, request.planned + len(tokens)
+        tables = [table.blocks.tobytes() for table in request.sequence.tables]
+        logits = len(tokens) if request.scores_prompt else int(sampled)
+        self._next.plan.rows.append(Row(tokens, start, tables, logits))
         self._next.requests.append(request)
         self._next.sampled.append(sampled)
         request.planned, request.awaits_token = end, sampled
         if request.first_computed is None or start < request.first_computed:
             request.first_computed = start
-        return tokens
 
     # Admission and preemption.
 
@@ -163,10 +193,8 @@ class Scheduler:
 
     def _has_room_for(self, request: Request) -> bool:
         """If all of its KV will fit beside what the active requests still need, take its hit."""
-        seats = 1 + len(request.followers)
-        if request.awaits_token or (
-            self.active and len(self.active) + seats > self.limits.max_num_seqs
-        ):
+        seats = sum(1 + len(each.followers) for each in (*self.active, request))
+        if request.awaits_token or (self.active and seats > self.limits.max_num_seqs):
             return False
         promised = sum(self._blocks_to_come(active) for active in self.active)
         # Looking up a long prompt is too dear to repeat at every step for the same answer.
@@ -292,13 +320,13 @@ class Scheduler:
         if request.samples or request.sequence.ready < request.target:
             return
         followers, request.followers = request.followers, []
-        self._requeue([f for f in followers if not self._fork(request, f)])
         if request.export:
             self.active.remove(request)
             request.state = State.HELD
+        self._requeue([f for f in followers if not self._fork(request, f)])
 
     def _fork(self, leader: Request, follower: Request) -> bool:
-        if follower.state is State.ENDED:
+        if follower.state is State.ENDED or len(self.active) >= self.limits.max_num_seqs:
             return False
         copies = self.cache.fork(leader.sequence, follower.sequence)
         if copies is None:

@@ -98,7 +98,7 @@ class Node:
             running=len(scheduler.active),
             waiting=len(scheduler.waiting),
             queued_tokens=sum(
-                request.target - request.planned
+                max(0, request.target - request.planned)
                 for request in (*scheduler.active, *scheduler.waiting)
                 if isinstance(request, Work) and not _awaits_peer(request)
             ),
@@ -121,6 +121,17 @@ class Node:
                 logger.error("Unhealthy: %s.", self._watchdog.trouble)
             elif before and not self._watchdog.trouble:
                 logger.info("Healthy again.")
+            if trouble := self._watchdog.trouble:
+                self._give_up_exports(trouble, State.WAITING, State.LOADING, State.RUNNING)
+            elif self._watchdog.gridlocked_seconds > self.settings.peer_timeout:
+                # Two nodes that have swapped roles may each be full of requests for the other.
+                self._give_up_exports("it is full of requests that wait for peers", State.WAITING)
+
+    def _give_up_exports(self, reason: str, *states: State) -> None:
+        """Their decode nodes hear our heartbeat, and would wait for as long as it lasts."""
+        failure = Failure(503, f"Node {self.info.id} cannot get on: {reason}", "node_stalled")
+        for work in [work for work in self.exports if work.state in states]:
+            work.fail(failure)
 
 
 def _awaits_peer(work: Work) -> bool:

@@ -105,8 +105,9 @@ class EngineLoop:
                 last = min(row.start + row.logits, work.prompt_len - 1)
                 following = work.sequence.tokens[row.start + 1 : last + 1]
                 scored = logits[start : start + len(following)]
-                if following:
-                    work.scores[row.start :] = prompt_logprobs(scored, following, work.top_scores)
+                if following:  # after a preemption, the later scores stay for the other choices
+                    scores = prompt_logprobs(scored, following, work.top_scores)
+                    work.scores[row.start : last] = scores
             if sampled:
                 assert work.sampling is not None
                 works.append(work)

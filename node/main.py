@@ -24,6 +24,8 @@ from node.startup import Services, start_node
 
 logger = logging.getLogger(__name__)
 
+_FLUSH_SECONDS = 10.0
+
 
 def run(settings: NodeSettings, role: Role, listener: socket.socket, services: Services) -> int:
     """Serve until drained, interrupted or broken, and then end the process."""
@@ -86,5 +88,6 @@ async def _drain(node: Node, server: Server) -> None:
         logger.warning("Cutting off %d requests after --drain-timeout.", len(node.generations))
     server.stop(1.0)
     await asyncio.wait([serving], timeout=3.0)
-    await node.engine.io.ask(Flush())
+    # Bounded, since it waits behind the step under way, which may be why the node is being ended.
+    await asyncio.wait([node.engine.io.start(Flush())], timeout=_FLUSH_SECONDS)
     logger.info("Drained.")

@@ -118,6 +118,9 @@ class Session:
             self._pending().stored.append((job.id, stored))
         except ApiError as error:
             self.on_failure(job.id, error.failure)
+        except Exception:  # unanswered, its client would wait for ever
+            logger.exception("Storing a prompt failed.", extra={"request_id": job.request_id})
+            self.on_failure(job.id, Failure(500, "Storing the prompt failed.", "kv_store_failed"))
         self._stores.pop(job.id, None)
 
 

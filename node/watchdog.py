@@ -1,7 +1,7 @@
 """A node's health: it is red while work waits and no request gets further than it has ever been."""
 
 from engine.request import State
-from engine.scheduler import Scheduler
+from engine.scheduler import Scheduler, Step
 from node.work import PEER
 
 
@@ -10,26 +10,42 @@ class Watchdog:
         self._scheduler = scheduler
         self._stall_timeout = stall_timeout
         self._progress = scheduler.progress
-        self.stalled_seconds = 0.0
+        self._step: Step | None = None
+        self._step_seconds = 0.0
+        self._fruitless_seconds = 0.0
+        self.gridlocked_seconds = 0.0
+        """How long a queue has stood behind requests that all wait for peers."""
 
     def tick(self, seconds: float, leases: int) -> None:
         scheduler = self._scheduler
         running = any(request.state is State.RUNNING for request in scheduler.active)
         # Waiting for a peer, or for blocks that a peer is to read, has deadlines of its own.
-        on_peers = leases or any(r.load and r.load.source == PEER for r in scheduler.active)
-        expected = running or (bool(scheduler.active or scheduler.waiting) and not on_peers)
-        if expected and scheduler.progress == self._progress:
-            self.stalled_seconds += seconds
-        else:
-            self.stalled_seconds = 0.0
+        on_peers = [bool(r.load and r.load.source == PEER) for r in scheduler.active]
+        waits = bool(scheduler.active or scheduler.waiting) and not (leases or any(on_peers))
+        fruitless = (running or waits) and scheduler.progress == self._progress
+        self._fruitless_seconds = self._fruitless_seconds + seconds if fruitless else 0.0
         self._progress = scheduler.progress
+
+        # A step that hangs outlasts its requests, and the cache hits of new ones do not excuse it.
+        step, before = scheduler.oldest_step, self._step
+        self._step_seconds = self._step_seconds + seconds if step and step is before else 0.0
+        self._step = step
+
+        gridlocked = scheduler.waiting and on_peers and all(on_peers)
+        self.gridlocked_seconds = self.gridlocked_seconds + seconds if gridlocked else 0.0
+
+    @property
+    def stalled_seconds(self) -> float:
+        return max(self._step_seconds, self._fruitless_seconds)
 
     @property
     def trouble(self) -> str | None:
-        if self.stalled_seconds <= self._stall_timeout:
+        if self._step_seconds > self._stall_timeout:
+            return f"one step has been running for {self._step_seconds:.0f} s"
+        if self._fruitless_seconds <= self._stall_timeout:
             return None
         count = len(self._scheduler.active) + len(self._scheduler.waiting)
         return (
             f"{count} requests wait, and none has got further than before "
-            f"for {self.stalled_seconds:.0f} s"
+            f"for {self._fruitless_seconds:.0f} s"
         )

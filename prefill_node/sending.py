@@ -39,8 +39,7 @@ class SendingLink:
     def _received(self, message: ToSender) -> None:
         match message:
             case Claim(id=lease):
-                if export := self._leases.claim(lease):
-                    self._exports[lease] = export
+                self._claim(lease)
             case Begin():
                 if message.id in self._sending:
                     raise LinkError("it began a hand-off twice")
@@ -54,8 +53,14 @@ class SendingLink:
             case End(id=handoff):
                 self._end(handoff, None)
 
+    def _claim(self, lease: str) -> None:
+        if export := self._leases.claim(lease):
+            self._exports[lease] = export
+
     def _export_for(self, begin: Begin) -> Export:
         node, tokens = self._node, begin.tokens
+        if begin.leased:  # its Claim may have found no link
+            self._claim(begin.id)
         if not begin.have < len(tokens) < node.info.max_model_len:
             raise LoadFailure("protocol", f"its context is {node.info.max_model_len} tokens")
         if max(tokens) >= node.vocab_size:
@@ -84,6 +89,9 @@ class SendingLink:
                 await self._send_chunk(begin.id, export, export.locate(refs[batch]), slots)
         except LoadFailure as failure:
             self._end(begin.id, f"{failure.cause}: {failure}")
+        except Exception as error:  # the receiver waits for as long as the link beats
+            logger.exception("A hand-off failed.", extra={"request_id": export.work.label})
+            self._end(begin.id, f"internal: {type(error).__name__}")
         else:
             if begin.slots is not None:  # pulled blocks stay until the receiver says End
                 self._end(begin.id, None)

@@ -59,6 +59,17 @@ def test_choices_fork_from_one_prefill():
     assert [rig.output(choice) for choice in choices] == [answer(prompt(11), 3)] * 4
 
 
+def test_choices_count_towards_the_most_sequences_from_their_arrival():
+    rig = Rig(seqs=4, chunk=4)
+    leaders = [rig.add(prompt(11, first=n), length=3, choices=c) for n, c in enumerate([3, 3, 9])]
+    choices = [choice for leader in leaders for choice in (leader, *leader.followers)]
+    running = []
+    while rig.step():
+        running.append(len(rig.scheduler.active))
+    assert max(running) == 4
+    assert all(rig.output(choice) == answer(rig.prompts[choice], 3) for choice in choices)
+
+
 def test_the_youngest_request_is_preempted_and_resumes_with_the_same_tokens():
     rig = Rig(blocks=10, length=40)
     old, young = rig.add(prompt(8), length=25), rig.add(prompt(8, first=1), length=25)
@@ -173,3 +184,20 @@ def test_health_stays_green_when_idle_or_waiting_for_a_peer_but_not_for_a_tier()
         rig.add(prompt(10))
         watchdog.tick(100, leases=0)
         assert bool(watchdog.trouble) is red
+
+
+def test_a_hung_step_is_red_though_its_requests_leave_and_new_ones_hit_the_cache():
+    rig = Rig()
+    watchdog = Watchdog(rig.scheduler, stall_timeout=3)
+    rig.add(prompt(20))
+    rig.run()
+    request = rig.add(prompt(20, first=1))
+    rig.plan()
+    for _ in range(5):
+        rig.scheduler.end(request)
+        request = rig.add(prompt(20))
+        watchdog.tick(1, leases=0)
+    assert "one step has been running" in watchdog.trouble
+    rig.finish_step()
+    watchdog.tick(1, leases=0)
+    assert watchdog.trouble is None

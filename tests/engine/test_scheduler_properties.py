@@ -76,6 +76,7 @@ class World:
 
     def check(self):
         rig = self.rig
+        assert len(rig.scheduler.active) <= rig.scheduler.limits.max_num_seqs
         holders = Counter(
             block
             for request in self.live

@@ -1,0 +1,68 @@
+"""Faults inside a node whose heartbeat goes on. None of them may leave a request waiting."""
+
+import asyncio
+
+import pytest
+
+from decode_node.peers import ReceivingLink
+from prefill_node.sending import SendingLink
+from tests.support.answers import prompt_of
+from tests.support.local_nodes import PATIENCE, job_for, local_node, until
+from transfer.link import Link
+
+PROMPT = prompt_of(100)
+
+
+async def health_becomes(local, status):
+    async with asyncio.timeout(PATIENCE):
+        while (response := await local.http.get("/health")).status_code != status:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+    return response.json()["status"]
+
+
+async def test_a_stuck_engine_is_red_until_it_moves_and_its_peers_do_not_wait_for_it():
+    async with local_node("p", stall_timeout=2) as prefill, local_node("d") as decode:
+        prefill.stepping.clear()
+        account = await decode.ask(PROMPT, prefill.source)
+        assert (account.prompt_tokens.computed, account.load_failures) == (100, 1)
+        await asyncio.sleep(1.2)  # it has no request left, which must not pass for health
+        assert "one step has been running" in await health_becomes(prefill, 503)
+        prefill.stepping.set()
+        assert await health_becomes(prefill, 200) == "ok"
+        assert (await decode.ask(PROMPT, prefill.source)).prompt_tokens.pushed == 99
+
+
+async def test_two_nodes_that_are_full_of_requests_for_each_other_get_on():
+    async with local_node("a", max_num_seqs=1) as a, local_node("b", max_num_seqs=1) as b:
+        both = a.ask(PROMPT, b.source), b.ask(PROMPT, a.source)
+        assert sum([(await asked).load_failures for asked in both]) in (1, 2)
+        assert both[0].tokens == both[1].tokens
+
+
+@pytest.mark.parametrize("place", [(SendingLink, "_send_chunk"), (ReceivingLink, "_received")])
+async def test_a_fault_at_either_end_of_a_link_costs_only_that_hand_off(monkeypatch, place):
+    def fault(*_):
+        raise RuntimeError("a fault")
+
+    async with local_node("p") as prefill, local_node("d") as decode:
+        with monkeypatch.context() as patch:
+            patch.setattr(*place, fault)
+            assert (await decode.ask(PROMPT, prefill.source)).load_failures == 1
+        assert (await decode.ask(PROMPT, prefill.source)).prompt_tokens.pushed == 99
+
+
+async def test_a_link_that_was_replaced_while_silent_is_closed(monkeypatch):
+    async with local_node("p") as prefill, local_node("d") as decode:
+        await decode.ask(PROMPT, prefill.source)
+        with monkeypatch.context() as patch:
+            patch.setattr(Link, "silent", True)
+            assert (await decode.ask(PROMPT, prefill.source)).prompt_tokens.pushed == 99
+        await until(lambda: (prefill.node.peer_links, decode.node.peer_links) == (["d"], ["p"]))
+
+
+async def test_a_lease_is_pulled_though_its_claim_was_lost(monkeypatch):
+    async with local_node("p") as prefill, local_node("d") as decode:
+        export, lease = prefill.node.prefill.lease(job_for(PROMPT, salt="s"), lambda failure: None)
+        prefill.node.engine.add(export)
+        monkeypatch.setattr(decode.node.decode, "_claim", lambda source: asyncio.Event())
+        assert (await decode.ask(PROMPT, lease, salt="s")).prompt_tokens.pulled == 99

@@ -1,0 +1,109 @@
+"""Real nodes on the test's own event loop, so that it can put a fault inside them."""
+
+import asyncio
+import socket
+import threading
+import uuid
+from contextlib import asynccontextmanager
+
+import httpx
+
+from api.jobs import Choice, Job, Sampling
+from api.model_files import ModelFiles
+from api.server import Server
+from api.wire import FromPeer
+from decode_node.service import DecodeService
+from node.app import create_node_app
+from node.settings import NodeSettings
+from node.startup import start_node
+from prefill_node.service import PrefillService
+from tests.support.checkpoints import tiny_model
+
+PATIENCE = 60
+
+
+async def until(condition):
+    async with asyncio.timeout(PATIENCE):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+
+def job_for(prompt, choices=1, salt=None, **sampling):
+    name = uuid.uuid4().hex
+    return Job(
+        id=name,
+        prompt=prompt,
+        sampling=Sampling(**{"seed": 0, "max_tokens": 4, "temperature": 0} | sampling),
+        choices=[Choice(index) for index in range(choices)],
+        cache_salt=salt or name,
+    )
+
+
+class Asked:
+    """One job. Awaiting it gives the account."""
+
+    def __init__(self, node, job, source):
+        self.tokens, self.failure = [], None
+        self._node = node
+        self.generation = node.admit(job, self)
+        self.generation.start(source and node.decode.handoff(job, source))
+
+    def on_served(self, job, served):
+        self.served = served
+
+    def on_token(self, job, token):
+        self.tokens.append(token.id)
+
+    def on_failure(self, job, failure):
+        self.failure = failure
+
+    def __await__(self):
+        yield from until(lambda: self.generation not in self._node.generations).__await__()
+        assert self.failure is None
+        return self.served.account
+
+
+class LocalNode:
+    def __init__(self, node, ranks, http):
+        self.node, self.ranks, self.http = node, ranks, http
+        self.source = FromPeer(id=node.info.id, url=node.info.url, transfer="push")
+        self.stepping = threading.Event()
+        """While it is clear, the compute thread hangs at the end of its step."""
+        self.stepping.set()
+        run = ranks.first.run
+        ranks.first.run = lambda plan, finish, *more: run(
+            plan, lambda logits: (self.stepping.wait(), finish(logits))[1], *more
+        )
+
+    def ask(self, prompt, source=None, **how):
+        return Asked(self.node, job_for(prompt, **how), source)
+
+    @property
+    def holds_nothing(self):
+        status = self.node.status()
+        return not (status.kv_blocks_in_use or status.inbox_set_aside or self.node.exports)
+
+
+@asynccontextmanager
+async def local_node(name, **options):
+    usual = {"threads": 1, "nixl_devices": "lo", "max_model_len": 512, "kv_cache_tokens": 2048}
+    settings = NodeSettings(model=str(tiny_model()), node_id=name, **usual | options)
+    files = ModelFiles.load(settings)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        services = (PrefillService, DecodeService)
+        node, ranks = await start_node(settings, "decode", listener, files, services)
+        server = Server(create_node_app(node, files), listener)
+        serving = asyncio.create_task(server.serve())
+        duties = [asyncio.create_task(duty) for duty in (node.engine.run(), node.watch_progress())]
+        async with httpx.AsyncClient(base_url=node.info.url, trust_env=False) as http:
+            local = LocalNode(node, ranks, http)
+            try:
+                yield local
+                await until(lambda: local.holds_nothing)
+                assert not any(duty.done() for duty in duties)
+            finally:
+                local.stepping.set()
+                for duty in duties:
+                    duty.cancel()
+                server.stop(0)
+                await serving
