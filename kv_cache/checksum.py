@@ -14,6 +14,7 @@ mix-ups; it is no defence against a forger.
 import ctypes
 import logging
 import struct
+from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
 from hashlib import sha256
@@ -50,28 +51,41 @@ def checksums(layout: KVLayout, units: Sequence[Unit]) -> list[int]:
         for data in (unit.data, unit.copy_from):
             if data is not None and (data.nbytes != layout.unit_bytes or not data.flags.contiguous):
                 raise ValueError(f"a unit is {layout.unit_bytes} contiguous bytes")
-        if not 0 < unit.ref.tokens <= layout.block_size:
-            raise ValueError(f"a block holds 1 to {layout.block_size} tokens")
-    native = _native()
-    if native is None:
-        return [reference_checksum(layout, unit) for unit in units]
-    jobs = np.array(
+    return checksums_at(
+        layout,
         [
             (
-                0 if unit.copy_from is None else unit.copy_from.ctypes.data,
+                unit.ref,
+                unit.head,
                 unit.data.ctypes.data,
-                _seed(unit),
-                unit.ref.tokens * layout.row_bytes,
+                0 if unit.copy_from is None else unit.copy_from.ctypes.data,
             )
             for unit in units
         ],
-        dtype=np.uint64,
     )
-    sums = np.empty(len(units), dtype=np.uint64)
-    plane_bytes = layout.block_size * layout.row_bytes
-    planes = layout.unit_bytes // plane_bytes
-    native(jobs.ctypes.data, len(units), planes, plane_bytes, sums.ctypes.data)
-    return [int(total) for total in sums]
+
+
+def checksums_at(layout: KVLayout, units: Sequence[tuple[BlockRef, int, int, int]]) -> list[int]:
+    """The same for (ref, head, address, address to copy from or 0), which the caller vouches for.
+
+    Making an array for each unit would cost as much as reading its bytes.
+    """
+    if not all(0 < unit[0].tokens <= layout.block_size for unit in units):
+        raise ValueError(f"a block holds 1 to {layout.block_size} tokens")
+    size, row, native = layout.unit_bytes, layout.row_bytes, _native()
+    if native is None:
+        return [
+            reference_checksum(
+                layout, Unit(ref, head, _view(at, size), _view(source, size) if source else None)
+            )
+            for ref, head, at, source in units
+        ]
+    jobs, sums = array("Q"), array("Q", bytes(8 * len(units)))
+    for ref, head, at, source in units:
+        jobs.extend((source, at, seed_of(ref, head), ref.tokens * row))
+    plane = layout.block_size * row
+    native(jobs.buffer_info()[0], len(units), size // plane, plane, sums.buffer_info()[0])
+    return sums.tolist()
 
 
 def reference_checksum(layout: KVLayout, unit: Unit) -> int:
@@ -81,15 +95,19 @@ def reference_checksum(layout: KVLayout, unit: Unit) -> int:
     rows = unit.data.reshape(-1, layout.block_size, layout.row_bytes)[:, : unit.ref.tokens]
     planes = rows.reshape(len(rows), -1)
     words = np.pad(planes, ((0, 0), (0, -planes.shape[1] % 8))).reshape(-1).view("<u8")
-    seed = _seed(unit)
+    seed = seed_of(unit.ref, unit.head)
     mixed = words ^ (np.arange(len(words), dtype=np.uint64) * np.uint64(STEP) + np.uint64(seed))
     terms = (mixed & np.uint64(0xFFFFFFFF)) * (mixed >> np.uint64(32)) + words
     return (seed + int(terms.sum())) % 2**64
 
 
-def _seed(unit: Unit) -> int:
-    name = unit.ref.key + struct.pack("<II", unit.ref.group, unit.head)
+def seed_of(ref: BlockRef, head: int) -> int:
+    name = ref.key + struct.pack("<II", ref.group, head)
     return int.from_bytes(sha256(name).digest()[:8], "little")
+
+
+def _view(address: int, size: int) -> Bytes:
+    return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
 
 
 @cache

@@ -1,23 +1,63 @@
 """One rank's share of a run of blocks, as bytes: its paged cache, or its inbox."""
 
 import mmap
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Self
 
 import numpy as np
 
-from kv_cache.checksum import Bytes, Unit, checksums
+from kv_cache.checksum import Bytes, Unit, checksums, checksums_at
 from kv_cache.keys import BlockRef
 from kv_cache.layout import KVLayout
 
 
-class BlockMemory:
-    """Zeroed memory that the system provides only as it is first written."""
+class Memory(ABC):
+    """Blocks as hand-offs and tiers see them, wherever they lie. Every call has ended on return."""
+
+    gpu: int | None = None
+    """The GPU whose memory it is."""
 
     def __init__(self, layout: KVLayout, heads: range, blocks: int) -> None:
         self.layout = layout
         self.heads = heads
+        self.blocks = blocks
         self.block_bytes = len(heads) * layout.unit_bytes
+
+    @property
+    @abstractmethod
+    def address(self) -> int: ...
+
+    @property
+    def nbytes(self) -> int:
+        return self.blocks * self.block_bytes
+
+    def bind_thread(self) -> None:  # noqa: B027  host memory needs nothing
+        """Let the calling thread hand this memory's addresses to other libraries."""
+
+    @abstractmethod
+    def seal(self, refs: Sequence[BlockRef]) -> list[int]:
+        """Make blocks fit to leave the node, and return their units' checksums."""
+
+    @abstractmethod
+    def take(self, refs: Sequence[BlockRef], inbox: Self, slots: Sequence[int]) -> list[int]:
+        """Copy slots into blocks, and return the copies' checksums, in the order of `seal`."""
+
+    @abstractmethod
+    def copy_out(self, units: Sequence[Unit]) -> list[int]:
+        """Fill each unit's `data`, in host memory, from its block. Returns the checksums."""
+
+    @abstractmethod
+    def copy_in(self, units: Sequence[Unit]) -> list[int]:
+        """The reverse. No checksum covers the rest of a partial block, so that is zeroed."""
+
+
+class BlockMemory(Memory):
+    """Zeroed host memory that the system provides only as it is first written."""
+
+    def __init__(self, layout: KVLayout, heads: range, blocks: int) -> None:
+        super().__init__(layout, heads, blocks)
         pages = mmap.mmap(-1, blocks * self.block_bytes, flags=mmap.MAP_PRIVATE)
         with suppress(OSError, AttributeError):  # huge pages are only a hint
             pages.madvise(mmap.MADV_HUGEPAGE)
@@ -45,6 +85,43 @@ class BlockMemory:
                 rows[:, ref.tokens :] = 0
 
     def seal(self, refs: Sequence[BlockRef]) -> list[int]:
-        """Make blocks fit to leave the node, and return their units' checksums."""
         self.clear_unheld(refs)
-        return checksums(self.layout, self.units(refs))
+        return self._checksums(refs, [0] * len(refs))
+
+    def take(self, refs: Sequence[BlockRef], inbox: Self, slots: Sequence[int]) -> list[int]:
+        assert inbox.block_bytes == self.block_bytes
+        return self._checksums(refs, inbox._addresses(slots))
+
+    def copy_out(self, units: Sequence[Unit]) -> list[int]:
+        first = self.heads.start
+        copies = [
+            Unit(r, head, data, self.data[r.block, head - first]) for r, head, data, _ in units
+        ]
+        return checksums(self.layout, copies)
+
+    def copy_in(self, units: Sequence[Unit]) -> list[int]:
+        first = self.heads.start
+        copies = [
+            Unit(r, head, self.data[r.block, head - first], data) for r, head, data, _ in units
+        ]
+        sums = checksums(self.layout, copies)
+        self.clear_unheld([unit.ref for unit in units])
+        return sums
+
+    def _addresses(self, blocks: Sequence[int]) -> list[int]:
+        if blocks and not 0 <= min(blocks) <= max(blocks) < self.blocks:
+            raise IndexError(f"there are {self.blocks} blocks")
+        first = self.address
+        return [first + block * self.block_bytes for block in blocks]
+
+    def _checksums(self, refs: Sequence[BlockRef], sources: list[int]) -> list[int]:
+        places = zip(refs, self._addresses([ref.block for ref in refs]), sources, strict=True)
+        offsets = [(head, local * self.layout.unit_bytes) for local, head in enumerate(self.heads)]
+        return checksums_at(
+            self.layout,
+            [
+                (ref, head, at + offset, source and source + offset)
+                for ref, at, source in places
+                for head, offset in offsets
+            ],
+        )
