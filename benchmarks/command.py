@@ -37,7 +37,9 @@ class Output:
     )
 
 
-def command(name: str, benchmark: Callable[..., Awaitable[None]]) -> Callable[..., None]:
+def command(
+    name: str, benchmark: Callable[..., Awaitable[None]], program: str = "bench"
+) -> Callable[..., None]:
     """A parameter whose type is a dataclass stands for one option per field."""
     _report, *own = inspect.signature(benchmark).parameters.values()
     groups = {p.name: p.annotation for p in own if dataclasses.is_dataclass(p.annotation)}
@@ -50,7 +52,7 @@ def command(name: str, benchmark: Callable[..., Awaitable[None]]) -> Callable[..
         if other := ctx.invoked_subcommand:
             sources = (ctx.get_parameter_source(key) for key in given)
             if any(source and source.name == "COMMANDLINE" for source in sources):
-                _refuse(f"Options before `{other}` would be ignored: put them after it.")
+                _refuse(program, f"Options before `{other}` would be ignored: put them after it.")
             return
 
         def build(group: Any) -> Any:
@@ -63,7 +65,7 @@ def command(name: str, benchmark: Callable[..., Awaitable[None]]) -> Callable[..
             options |= {key: build(group) for key, group in groups.items()}
             _execute(name, benchmark, options, settings, build(Output))
         except (BenchError, OSError) as error:
-            _refuse(str(error))
+            _refuse(program, str(error))
         except asyncio.CancelledError:
             raise typer.Exit(128 + signal.SIGTERM) from None
 
@@ -76,8 +78,8 @@ def command(name: str, benchmark: Callable[..., Awaitable[None]]) -> Callable[..
     return run
 
 
-def _refuse(message: str) -> NoReturn:
-    typer.echo(f"kvrelay bench: {message}", err=True)
+def _refuse(program: str, message: str) -> NoReturn:
+    typer.echo(f"kvrelay {program}: {message}", err=True)
     raise typer.Exit(2)
 
 

@@ -12,6 +12,7 @@ from api.logs import configure_logging
 from api.settings import ServiceSettings
 from api.wire import Role
 from benchmarks.cli import app as bench
+from benchmarks.planner.cli import app as plan
 from kvrelay import cache, fleet, secret, service
 from kvrelay.listening import listen
 from kvrelay.options import with_settings
@@ -38,6 +39,7 @@ app = typer.Typer(
 app.add_typer(fleet.app)
 app.add_typer(cache.app, name="cache")
 app.add_typer(bench, name="bench")
+app.add_typer(plan, name="plan")
 
 
 def main() -> None:

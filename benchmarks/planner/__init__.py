@@ -1,0 +1,1 @@
+"""`kvrelay plan`: the real scheduler and router under a virtual clock."""

@@ -1,0 +1,187 @@
+"""Plays a workload against simulated nodes, through the proxy's real dispatcher and router."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import msgspec
+
+from api import wire
+from api.jobs import Choice, Job, Sampling
+from benchmarks.client import Sample
+from benchmarks.errors import BenchError
+from benchmarks.planner.clock import Clock
+from benchmarks.planner.node import Node, layout_of
+from benchmarks.planner.profile import Profile
+from benchmarks.workloads import Session
+from kv_cache.manager import blocks_to_serve
+from proxy.dispatcher import Dispatcher
+from proxy.member import Member
+from proxy.prefixes import marks_of
+from proxy.settings import ProxySettings
+from proxy.ticket import Ticket
+
+FIRST_ANSWER_ID = 2**31
+"""Prompts' ids are below it."""
+
+
+@dataclass(frozen=True)
+class Topology:
+    prefill: int
+    decode: int
+    chunk: int
+    auto: bool = False
+    policy: str = "expected-time"
+    one_machine: bool = False
+    """The nodes slow each other by the profile's `crowding`."""
+
+    @property
+    def nodes(self) -> int:
+        return self.prefill + self.decode
+
+    def __str__(self) -> str:
+        if self.prefill:
+            return f"{self.prefill} prefill + {self.decode} decode{', auto' * self.auto}"
+        return f"{self.decode} colocated, chunks of {self.chunk}"
+
+
+class Simulation:
+    """One run. Prompts must be pieces, not text; equal pieces share cached KV as real ones do."""
+
+    def __init__(
+        self,
+        profile: Profile,
+        topology: Topology,
+        give_up: Callable[[Sample], bool] = lambda sample: False,
+        coast: bool = True,
+    ) -> None:
+        if blocks_to_serve(layout_of(profile), profile.max_model_len, topology.chunk) > (
+            profile.kv_blocks
+        ):
+            raise BenchError(
+                f"A node's {profile.kv_blocks:,} KV blocks cannot hold one request of "
+                f"{profile.max_model_len:,} tokens: lower --max-model-len."
+            )
+        self.clock = Clock()
+        self.profile = profile
+        self.nodes: dict[str, Node] = {}
+        self.samples: list[Sample] = []
+        self._crowding = profile.crowding if topology.one_machine and topology.nodes > 1 else 0.0
+        self.may_coast = coast and not self._crowding and not any(profile.windows)
+        self._give_up = give_up
+        self._open: dict[str, tuple[Sample, int]] = {}
+        self._asked = self._planned = 0
+        # Not validated, so that no KVRELAY_ variable of the caller's changes a result.
+        settings = ProxySettings.model_construct(
+            model=profile.model,
+            disaggregate="auto" if topology.auto else "always",
+            routing_policy=topology.policy,
+        )
+        self._proxy = Dispatcher(settings)
+        self._members: dict[Node, Member] = {}
+        counts: dict[wire.Role, int] = {"prefill": topology.prefill, "decode": topology.decode}
+        for role, count in counts.items():
+            for index in range(count):
+                self._join(Node(self, f"{role}-{index}", role, topology.chunk), topology)
+
+    def play(self, sessions: list[Session]) -> list[Sample]:
+        """The samples of all requests, or of those that had ended when `give_up` said so."""
+        self._planned = sum(len(session.turns) for session in sessions)
+        for index, session in enumerate(sessions):
+            self._schedule(session, Sample(planned=session.at, session=index), [])
+        collecting = gc.isenabled()
+        gc.disable()  # it would walk the caches' millions of keys again and again
+        try:
+            self.clock.run()
+        finally:
+            if collecting:
+                gc.enable()
+        return sorted(self.samples, key=lambda sample: (sample.session, sample.turn))
+
+    # What nodes see.
+
+    def answer_to(self, job: str) -> tuple[Sample, int]:
+        return self._open.pop(job)
+
+    def hear(self, node: Node, frame: wire.Frame) -> None:
+        self._proxy.receive(self._members[node], frame, self.clock.now)
+
+    def slowdown(self, node: Node) -> float:
+        if not self._crowding:
+            return 1.0
+        others = [other.busy for other in self.nodes.values() if other is not node]
+        return 1 + self._crowding * sum(others) / len(others)
+
+    def _join(self, node: Node, topology: Topology) -> None:
+        profile = self.profile
+        info = wire.NodeInfo(
+            id=node.name,
+            incarnation="",
+            url="",
+            pid=0,
+            model=profile.model,
+            tokenizer="",
+            layout=msgspec.to_builtins(layout_of(profile)),
+            max_model_len=profile.max_model_len,
+            max_num_seqs=profile.max_num_seqs,
+            max_num_batched_tokens=topology.chunk,
+            kv_blocks=profile.kv_blocks,
+            kernels="simulated",
+        )
+        self._members[node] = self._proxy.join(info, node.status(), node, 0.0)
+        self.clock.at(wire.BEAT_SECONDS * len(self.nodes) / topology.nodes, self._beat, node)
+        self.nodes[node.name] = node
+
+    def _beat(self, node: Node) -> None:
+        self.hear(node, wire.Frame(status=node.status()))
+        self.clock.at(self.clock.now + wire.BEAT_SECONDS, self._beat, node)
+
+    # What clients do.
+
+    def _schedule(self, session: Session, sample: Sample, history: list[int]) -> None:
+        arrives = sample.planned + self.profile.request_seconds
+        self.clock.at(arrives, self._ask, session, sample, history)
+
+    def _ask(self, session: Session, sample: Sample, history: list[int]) -> None:
+        turn, prompt = session.turns[sample.turn], list(history)
+        assert not isinstance(turn.prompt, str)
+        for piece in turn.prompt:
+            prompt += [piece.name] * piece.tokens
+        sample.prompt_tokens = len(prompt)
+        if len(prompt) + turn.output_tokens > self.profile.max_model_len:
+            sample.error = f"longer than --max-model-len, {self.profile.max_model_len:,} tokens"
+        if sample.error:
+            return self._ended(session, sample, prompt)
+        self._asked += 1
+        sampling = Sampling(seed=0, max_tokens=turn.output_tokens)
+        job = Job(id=str(self._asked), prompt=prompt, sampling=sampling, choices=[Choice(0)])
+        self._open[job.id] = (sample, FIRST_ANSWER_ID + self._asked)
+        ticket = Ticket(job, marks_of(prompt, None), self.clock.now, lambda: None)
+        ticket.wake = partial(self.clock.soon, self._read, ticket, session, sample)
+        return self._proxy.admit(ticket, self.clock.now)
+
+    def _read(self, ticket: Ticket, session: Session, sample: Sample) -> None:
+        if ticket.ended and ticket in self._proxy.tickets:
+            self._proxy.release(ticket, self.clock.now)
+            ticket.wake = lambda: None  # no cycle, since nothing is collected during a run
+            sample.output_tokens, sample.counted = len(ticket.read()), True
+            if ticket.failure:
+                sample.error = f"HTTP {ticket.failure.status}"
+            elif ticket.served:
+                sample.account = {"decode_node": ticket.served.account.decode_node}
+            self._ended(session, sample, ticket.job.prompt + ticket.outputs[0])
+
+    def _ended(self, session: Session, sample: Sample, history: list[int]) -> None:
+        sample.ended = self.clock.now
+        self.samples.append(sample)
+        if self._give_up(sample) or len(self.samples) == self._planned:
+            self.clock.stop()
+        elif sample.turn + 1 < len(session.turns):
+            following = Sample(
+                planned=sample.ended + session.think,
+                session=sample.session,
+                turn=sample.turn + 1,
+                error=sample.error and "an earlier turn of its chat failed",
+            )
+            self._schedule(session, following, history)
