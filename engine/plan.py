@@ -11,6 +11,7 @@ class Row(Struct, array_like=True, gc=False):
     """Consecutive tokens of one sequence, whose KV this step computes."""
 
     tokens: list[int]
+    """A negative t stands for sample number -1 - t of the step before, which is not yet known."""
     start: int
     """The position of the first of them. The KV of all earlier positions is in the cache."""
     tables: list[bytes]

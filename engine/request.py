@@ -31,6 +31,9 @@ class Request:
     followers: list["Request"] = field(default_factory=list)
     """Requests that fork from this one when it has `shared` tokens of KV."""
     shared: int = 0
+    ahead_until: int = 0
+    """Below this length, a token's row may be planned before the token is known. It must then
+    be appended, or the request ended, as soon as the step that samples it has ended."""
 
     state: State = State.WAITING
     planned: int = 0

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 LEAST_LOGPROB = -9999.0
 """OpenAI's stand-in for minus infinity, which JSON lacks."""
 
-_GREEDY_BELOW = 1e-5
+GREEDY_BELOW = 1e-5
 _MASK_WAIT_SECONDS = 0.001
 """For all the masks of one step together."""
 
@@ -109,7 +109,7 @@ class ChoiceState:
 
     def _choose(self, scores: Floats, best: int, mask: Mask | None) -> int:
         sampling = self._sampling
-        greedy = sampling.temperature < _GREEDY_BELOW
+        greedy = sampling.temperature < GREEDY_BELOW
         if sampling.logit_bias or self._penalties:
             self._adjust(scores)
             best = _best(scores, "The penalties and logit_bias leave no finite logits.")

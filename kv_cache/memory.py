@@ -41,7 +41,7 @@ class Memory(ABC):
         """Make blocks fit to leave the node, and return their units' checksums."""
 
     @abstractmethod
-    def take(self, refs: Sequence[BlockRef], inbox: Self, slots: Sequence[int]) -> list[int]:
+    def unpack(self, inbox: Self, refs: Sequence[BlockRef], slots: Sequence[int]) -> list[int]:
         """Copy slots into blocks, and return the copies' checksums, in the order of `seal`."""
 
     @abstractmethod
@@ -68,14 +68,6 @@ class BlockMemory(Memory):
     def address(self) -> int:
         return int(self.data.ctypes.data)
 
-    def units(self, refs: Sequence[BlockRef]) -> list[Unit]:
-        """Views of the blocks' units, block after block."""
-        return [
-            Unit(ref, head, self.data[ref.block, local])
-            for ref in refs
-            for local, head in enumerate(self.heads)
-        ]
-
     def clear_unheld(self, refs: Sequence[BlockRef]) -> None:
         """Zero the rest of partial blocks, so that another request's KV never leaves with them."""
         layout = self.layout
@@ -88,7 +80,7 @@ class BlockMemory(Memory):
         self.clear_unheld(refs)
         return self._checksums(refs, [0] * len(refs))
 
-    def take(self, refs: Sequence[BlockRef], inbox: Self, slots: Sequence[int]) -> list[int]:
+    def unpack(self, inbox: Self, refs: Sequence[BlockRef], slots: Sequence[int]) -> list[int]:
         assert inbox.block_bytes == self.block_bytes
         return self._checksums(refs, inbox._addresses(slots))
 

@@ -23,10 +23,12 @@ from engine.models.files import ModelFiles as WeightFiles
 from kvrelay import secret
 from kvrelay.child import Child
 from kvrelay.cores import allowed_cores, share_out
+from kvrelay.gpus import place
 from kvrelay.listening import listen, local_url
 from kvrelay.options import environment, variable
 from kvrelay.settings import ClusterSettings, ProcessSettings
 from kvrelay.supervisor import Supervisor
+from node.devices import usable_gpus
 from node.resources import unclaimed_memory, usable_cores
 from node.settings import NodeSettings
 from proxy.settings import ProxySettings
@@ -76,7 +78,7 @@ class Launch:
         common = os.environ | _variables(cluster_secret=key.get_secret_value())
         # The model is on disk by now: every node, restarted ones too, must read that same copy.
         common["HF_HUB_OFFLINE"] = "1"
-        nodes = []
+        nodes, on_gpus = [], self._gpu_options(list(roles), ranks)
         for (name, role), size, share in zip(roles.items(), ranks, shares, strict=True):
             own = _variables(
                 node_id=name,
@@ -87,10 +89,31 @@ class Launch:
                 memory_budget=memory // len(roles),
                 nixl_devices=self.node.nixl_devices or ("" if self.node.require_rdma else "lo"),
             )
+            own |= on_gpus[name]
             cores = share.cores if self.cluster.pin_cores else None
             nodes.append(Child(name, role, common | environment(self.node) | own, cores))
         own = environment(self.proxy) | _variables(expect_nodes=",".join(roles))
         return Child("proxy", "proxy", common | own, listener=listener), nodes
+
+    def _gpu_options(self, names: list[str], ranks: list[int]) -> dict[str, dict[str, str]]:
+        """Every node sees every GPU, which copies between two of them need."""
+        gpus = usable_gpus(self.node, max(ranks))
+        if not gpus:
+            return {name: _variables(device="cpu") for name in names}
+        options = {}
+        for name, placement in zip(names, place(gpus, ranks), strict=True):
+            own = ",".join(map(str, placement.gpus))
+            share = self.node.gpu_memory_share / placement.sharers
+            if placement.sharers == 1:
+                log.info("%s gets GPU %s", name, own)
+            else:
+                log.warning(
+                    "There are too few GPUs for each rank to have its own: %s shares GPU %s, "
+                    "takes turns on it, and gets %.0f%% of its memory",
+                    *(name, own, 100 * share),
+                )
+            options[name] = _variables(device="cuda", gpus=own, gpu_memory_share=share)
+        return options
 
     def _check(self) -> None:
         if self.proxy.transfer == "store" and not self.node.shared_tier_names:

@@ -47,7 +47,7 @@ class EngineLoop:
         self._ranks = ranks
         self._metrics = metrics
         self._wake = asyncio.Event()
-        self._longest_idle = 0.0
+        self._idle = self._longest_idle = 0.0
         # A step with fewer prompt tokens measures memory bandwidth, not the speed of a prefill.
         self._fair_chunk = max(1, min(24, settings.max_num_batched_tokens // 2))
         self._prompt_tokens = metrics.computed_tokens.labels("prompt")
@@ -75,25 +75,28 @@ class EngineLoop:
         self._wake.set()
 
     async def run(self) -> None:
-        idle = 0.0
         while True:
             self._wake.clear()
             step = self.scheduler.plan()
             started = time.monotonic()
             if step is not None:
-                idle = 0.0
+                self._idle = 0.0
                 tokens = await self._ranks.run(step.plan, partial(self._sample, step))
                 self._measure(step, time.monotonic() - started)
                 self.scheduler.step_ended(step)
                 for work, token in tokens:
                     self._deliver(work, token)
-                continue
-            work_waits = bool(self.scheduler.active or self.scheduler.waiting)
-            await self._wake.wait()
-            idle = idle + time.monotonic() - started if work_waits else 0.0
-            if idle > self._longest_idle:
-                self._longest_idle = idle
-                self._metrics.longest_idle.set(idle)
+            else:
+                await self._rest()
+
+    async def _rest(self) -> None:
+        started = time.monotonic()
+        work_waits = bool(self.scheduler.active or self.scheduler.waiting)
+        await self._wake.wait()
+        self._idle = self._idle + time.monotonic() - started if work_waits else 0.0
+        if self._idle > self._longest_idle:
+            self._longest_idle = self._idle
+            self._metrics.longest_idle.set(self._idle)
 
     def _sample(self, step: Step, logits: torch.Tensor) -> list[tuple[Work, Token | Future[Token]]]:
         """Runs on the compute thread, while the step's requests cannot change."""
@@ -134,10 +137,14 @@ class EngineLoop:
         work.pending_token = None
         with suppress(asyncio.CancelledError):
             if error := token.exception():
-                work.fail(Failure(400, str(error), "sampling_failed"))
+                self._refuse(work, error)
             else:
                 self._deliver(work, token.result())
         self._wake.set()
+
+    def _refuse(self, work: Work, error: BaseException | None) -> None:
+        if work.state is not State.ENDED:
+            work.fail(Failure(400, str(error), "sampling_failed"))
 
     def _measure(self, step: Step, seconds: float) -> None:
         pairs = zip(step.requests, step.plan.rows, strict=True)

@@ -60,11 +60,13 @@ class Generation:
         self._ended = ended
         self._announced = False
         self._ticket: dict[str, Any] | None = None
+        longest = len(job.prompt) + job.sampling.max_tokens
         try:
             self._choices = {
                 choice.index: Work(
                     f"{job.id}/{choice.index}",
                     engine.cache.open(job.prompt + choice.output, job.cache_salt),
+                    ahead_until=0 if job.sampling.grammar else longest,
                     label=job.request_id or job.id,
                     prompt_len=len(job.prompt),
                     fail=self.fail,

@@ -1,5 +1,6 @@
 """One rank: its shard of the model, its share of the cache, its NIXL agent and its tiers."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -15,11 +16,12 @@ from engine.parallel import Parallel
 from engine.plan import StepPlan
 from engine.runner import Runner
 from kv_cache.layout import KVLayout
-from kv_cache.memory import BlockMemory
+from kv_cache.memory import BlockMemory, Memory
 from kv_cache.tiers.settings import TierError
 from kv_cache.tiers.tier_set import TierSet
 from node import commands
 from node.commands import Reply
+from node.resources import MemoryPlan
 from node.settings import NodeSettings
 from transfer import ucx
 from transfer.errors import LoadFailure
@@ -37,8 +39,9 @@ class RankSetup(Struct, kw_only=True):
     folder: str
     layout: KVLayout
     max_model_len: int
-    kv_blocks: int
-    inbox_blocks: int
+    memory: MemoryPlan | None
+    """None on GPUs, where the ranks work it out when they have run a step."""
+    gpus: list[int]
     threads: int
     rendezvous: str
 
@@ -48,35 +51,26 @@ def owners(layout: KVLayout, ranks: int) -> list[int]:
     return [rank for rank in range(ranks) if layout.replicas_of(rank, ranks).start == rank]
 
 
-class Rank:
-    def __init__(self, settings: NodeSettings, setup: RankSetup, rank: int) -> None:
-        ranks, layout = settings.tensor_parallel_size, setup.layout
-        parallel = Parallel.single()
-        if ranks > 1:
-            parallel = Parallel.join(rank, ranks, Path(setup.rendezvous), _COLLECTIVE_SECONDS)
-        heads = layout.heads_of(rank, ranks)
-        cache = BlockMemory(layout, heads, setup.kv_blocks)
-        self._block_bytes = cache.block_bytes
-        if rank in owners(layout, ranks):
-            ucx.configure(settings.nixl_devices, settings.nixl_ports, settings.require_rdma)
-            inbox = BlockMemory(layout, heads, setup.inbox_blocks)
-            self._mover = Mover(cache, inbox, settings.peer_timeout)
-            try:
-                self._tiers = TierSet(settings, cache, len(owners(layout, ranks)))
-            except TierError as error:
-                raise StartupError(str(error)) from error
-        kernels = select_kernels(settings.kernels, setup.threads)
-        self.kernels: str = kernels.name
-        checkpoint = Checkpoint.open(setup.folder, None)
-        self._runner = Runner(
-            checkpoint, cache, kernels, parallel, setup.max_model_len, layout.quantization
-        )
-        self.weight_bytes: int = self._runner.weight_bytes
-        self._compute = ThreadPoolExecutor(1, "compute")
+class Rank(ABC):
+    kernels: str
+    weight_bytes: int
+    memory: MemoryPlan
+    _compute: ThreadPoolExecutor
 
+    @abstractmethod
     def run(self, plan: StepPlan, finish: Callable[[torch.Tensor], T]) -> Future[T]:
         """Run a step, and then `finish` on its logits, on the compute thread."""
-        return self._compute.submit(lambda: finish(self._runner.run(plan)))
+
+    def _own_blocks(self, settings: NodeSettings, cache: Memory, inbox: Memory) -> None:
+        """Start moving and storing blocks. Only the `owners` do."""
+        self._block_bytes = cache.block_bytes
+        ucx.configure(settings.nixl_devices, settings.nixl_ports, settings.require_rdma)
+        self._mover = Mover(cache, inbox, settings.peer_timeout)
+        count = len(owners(cache.layout, settings.tensor_parallel_size))
+        try:
+            self._tiers = TierSet(settings, cache, count)
+        except TierError as error:
+            raise StartupError(str(error)) from error
 
     def handle(self, command: commands.BlockCommand) -> Future[Reply]:
         """Start a command. None of them waits for a step, or makes one wait."""
@@ -111,6 +105,31 @@ class Rank:
                 return _then(self._compute.submit(tiers.close), lambda _: Reply())
             case _:
                 assert_never(command)
+
+
+class CpuRank(Rank):
+    def __init__(self, settings: NodeSettings, setup: RankSetup, rank: int) -> None:
+        assert setup.memory is not None
+        self.memory = setup.memory
+        ranks, layout = settings.tensor_parallel_size, setup.layout
+        parallel = Parallel.single()
+        if ranks > 1:
+            parallel = Parallel.join(rank, ranks, Path(setup.rendezvous), _COLLECTIVE_SECONDS)
+        heads = layout.heads_of(rank, ranks)
+        cache = BlockMemory(layout, heads, self.memory.kv_blocks)
+        if rank in owners(layout, ranks):
+            self._own_blocks(settings, cache, BlockMemory(layout, heads, self.memory.inbox_blocks))
+        kernels = select_kernels(settings.kernels, setup.threads)
+        self.kernels = kernels.name
+        checkpoint = Checkpoint.open(setup.folder, None)
+        self._runner = Runner(
+            checkpoint, cache, kernels, parallel, setup.max_model_len, layout.quantization
+        )
+        self.weight_bytes = self._runner.weight_bytes
+        self._compute = ThreadPoolExecutor(1, "compute")
+
+    def run(self, plan: StepPlan, finish: Callable[[torch.Tensor], T]) -> Future[T]:
+        return self._compute.submit(lambda: finish(self._runner.run(plan)))
 
 
 def _now(reply: Reply) -> Future[Reply]:

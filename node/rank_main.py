@@ -19,7 +19,7 @@ from api.logs import configure_logging
 from api.wire import BEAT_SECONDS
 from engine.errors import StartupError
 from node.commands import BlockCommand, Reply, Run
-from node.rank import Rank, RankSetup
+from node.rank import CpuRank, Rank, RankSetup
 from node.settings import NodeSettings
 
 logger = logging.getLogger(__name__)
@@ -35,6 +35,17 @@ _PR_SET_PDEATHSIG = 1
 def framed(call: int, message: object) -> bytes:
     data = msgspec.msgpack.encode(message)
     return HEADER.pack(call, len(data)) + data
+
+
+def start_rank(settings: NodeSettings, setup: RankSetup, index: int) -> Rank:
+    if not setup.gpus and settings.kernels != "triton":
+        return CpuRank(settings, setup, index)
+    from engine.kernels.cuda import use_device
+
+    device = use_device(f"cuda:{setup.gpus[index]}" if setup.gpus else "cpu")
+    from node.device_rank import DeviceRank  # imports Triton, which `use_device` must precede
+
+    return DeviceRank(settings, setup, index, device)
 
 
 class _Pipe:
@@ -79,7 +90,7 @@ def main(descriptor: int, index: int, name: str) -> NoReturn:
         pipe.receive()[1], type=tuple[dict[str, object], RankSetup]
     )
     try:
-        rank = Rank(NodeSettings.model_validate(options), setup, index)
+        rank = start_rank(NodeSettings.model_validate(options), setup, index)
     except StartupError as error:
         pipe.send(STARTED, Reply("startup", str(error)))
         os._exit(2)

@@ -16,8 +16,8 @@ from api.wire import BEAT_SECONDS
 from engine.errors import StartupError
 from engine.plan import StepPlan
 from node.commands import BlockCommand, Reply, Run
-from node.rank import Rank, RankSetup, owners
-from node.rank_main import HEADER, IMPORTED, STARTED, framed
+from node.rank import RankSetup, owners
+from node.rank_main import HEADER, IMPORTED, STARTED, framed, start_rank
 from node.settings import NodeSettings
 
 T = TypeVar("T")
@@ -107,7 +107,7 @@ class RankGroup:
         await asyncio.gather(*(other.connect() for other in self._others))
         for other in self._others:
             other.send(0, (options, setup))
-        first = asyncio.ensure_future(asyncio.to_thread(Rank, self._settings, setup, 0))
+        first = asyncio.ensure_future(asyncio.to_thread(start_rank, self._settings, setup, 0))
         await asyncio.gather(first, *(other.expect(STARTED) for other in self._others))
         self.first = first.result()
         movers = owners(setup.layout, self._settings.tensor_parallel_size)

@@ -40,6 +40,24 @@ class MemoryPlan:
     inbox_blocks: int
 
 
+@dataclass(frozen=True)
+class GpuMemory:
+    """Bytes of one rank's GPU, after the profiling step."""
+
+    total: int
+    free: int
+    held: int
+    """By this rank."""
+    steps: int
+    """To be kept free for steps, graphs, sampling and copies."""
+
+    def limit(self, share: float) -> int:
+        return min(self.free + self.held, int(self.total * share))
+
+    def room(self, share: float) -> int:
+        return self.limit(share) - self.held - self.steps
+
+
 class _Claim(msgspec.Struct):
     bytes: int
     pid: int
@@ -95,6 +113,35 @@ def plan_memory(
     return plan
 
 
+def plan_gpu_memory(
+    settings: NodeSettings, layout: KVLayout, max_model_len: int, gpu: GpuMemory
+) -> MemoryPlan:
+    """Size the KV buffers to fill what the weights and the steps leave of each rank's GPU."""
+    block_bytes = len(layout.heads_of(0, settings.tensor_parallel_size)) * layout.unit_bytes
+    limit = gpu.limit(settings.gpu_memory_share)
+    source = "are free" if limit == gpu.free + gpu.held else "are this node's --gpu-memory-share"
+    account = (
+        f"{_size(limit)} of the GPU {source}; the weights and the runtime take {_size(gpu.held)}, "
+        f"the steps {_size(gpu.steps)}"
+    )
+    sizes = _Sizes(settings, layout, max_model_len, block_bytes, share=1.0)
+    return sizes.fit(gpu.room(settings.gpu_memory_share) // block_bytes, account)
+
+
+def claim_beside_gpu(settings: NodeSettings) -> None:
+    """Claim the host memory of a node whose weights and KV are on GPUs."""
+    runtime = settings.tensor_parallel_size * RANK_BYTES
+    with _claims_locked() as folder:
+        limit = _unclaimed(folder) + min(runtime, _touched(os.getpid()))
+        limit = min(limit, settings.memory_budget or limit)
+        if settings.tier_memory + runtime > limit:
+            raise StartupError(
+                f"too little memory: this node may take {_size(limit)} of the host's; the cache "
+                f"tiers take {_size(settings.tier_memory)}, the runtime {_size(runtime)}"
+            )
+        _claim(folder, settings.tier_memory + runtime)
+
+
 def runtime_folder() -> Path:
     """A folder of this user's alone, for what kvrelay's processes on one host tell each other."""
     if chosen := os.environ.get("KVRELAY_RUNTIME_DIR"):
@@ -122,6 +169,7 @@ class _Sizes:
     layout: KVLayout
     context: int
     block_bytes: int
+    share: float = CACHE_SHARE
 
     def fit(self, room: int, account: str) -> MemoryPlan:
         asked = self.settings.kv_cache_tokens
@@ -134,7 +182,7 @@ class _Sizes:
                     f"too little memory for a context of {self.context} tokens, whose KV takes "
                     f"{_size(least * self.block_bytes)}: {account}. {self._advice(most)}"
                 )
-            share = int(room * CACHE_SHARE) * 4 // 5  # the other fifth is the inbox
+            share = int(room * self.share) * 4 // 5  # the other fifth is the inbox
             cache = max(least, min(share, most, least * self.settings.max_num_seqs))
         else:
             cache = self._blocks(asked)

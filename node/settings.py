@@ -21,8 +21,22 @@ class EngineSettings(TierSettings):
         None, ge=1, description="Size of each node's inbox. Default: a quarter of the paged cache."
     )
     tensor_parallel_size: int = Field(1, ge=1, description="Ranks per node.")
-    kernels: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "torch"] = Field(
-        "auto", description="The kernel set. Default: the best that the processor runs."
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description="Where to compute. Default: on NVIDIA GPUs if there are any."
+    )
+    gpus: str | None = Field(
+        None,
+        pattern=r"^\d{1,4}(,\d{1,4})*$",
+        description="The GPUs to use, one for each rank, such as 2,3. Default: from the first on.",
+    )
+    gpu_memory_share: float = Field(
+        0.9, gt=0, le=1, description="The part of a GPU's memory to use. `serve` splits it."
+    )
+    batch_invariant: bool = Field(
+        False, description="On a GPU, give up speed so that tokens never depend on the batch."
+    )
+    kernels: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "torch", "triton"] = (
+        Field("auto", description="The kernel set. Default: the best that the device runs.")
     )
     quantization: Literal["int8"] | None = Field(None, description="Hold the weights as int8.")
     kv_load_failure_policy: Literal["recompute", "fail"] = Field(

@@ -17,6 +17,7 @@ import msgspec
 from api.model_files import ModelFiles
 from api.wire import NodeInfo, Role
 from engine.checkpoint import Checkpoint
+from engine.device_sampler import DeviceSampler
 from engine.errors import StartupError
 from engine.plan import Row, StepPlan
 from engine.sampler import Sampler
@@ -24,12 +25,14 @@ from kv_cache.layout import KVLayout
 from kv_cache.manager import CacheManager
 from node.commands import Describe
 from node.core import Decode, Node, Prefill
+from node.devices import UNPROVEN, usable_gpus
 from node.engine_loop import EngineLoop
 from node.membership import proxy_urls
 from node.metrics import NodeMetrics
+from node.overlapped_loop import OverlappedLoop
 from node.rank import RankSetup
 from node.ranks import RankGroup
-from node.resources import plan_memory, usable_cores
+from node.resources import claim_beside_gpu, plan_memory, usable_cores
 from node.settings import NodeSettings
 
 logger = logging.getLogger(__name__)
@@ -47,11 +50,15 @@ async def start_node(
     url, size = _advertised_url(settings, listener), settings.tensor_parallel_size
     host = re.sub(r"[^\w.-]", "-", socket.gethostname())
     node_id = settings.node_id or f"{role}-{host}-{listener.getsockname()[1]}"
+    gpus = usable_gpus(settings, size)[:size]
+    if gpus:
+        logger.warning(UNPROVEN)
+        claim_beside_gpu(settings)
     checkpoint = Checkpoint.open(settings.model, settings.revision)
     checkpoint.check_parallel(size)
     layout = checkpoint.layout(settings.block_size, settings.quantization)
     weight_bytes = checkpoint.weight_bytes(size, settings.quantization)
-    memory = plan_memory(settings, layout, weight_bytes, files.max_model_len)
+    planned = None if gpus else plan_memory(settings, layout, weight_bytes, files.max_model_len)
     threads = max(1, (settings.threads or usable_cores()) // size)
 
     ranks = RankGroup(settings, node_id)
@@ -60,13 +67,17 @@ async def start_node(
             folder=str(checkpoint.folder),
             layout=layout,
             max_model_len=files.max_model_len,
-            kv_blocks=memory.kv_blocks,
-            inbox_blocks=memory.inbox_blocks,
+            memory=planned,
+            gpus=gpus,
             threads=threads,
             rendezvous=os.path.join(rendezvous, "store"),
         )
         await ranks.start(setup)
-    sampler = Sampler(checkpoint.vocab_size, files.tokenizer_path, files.end_tokens)
+    memory, on_device = ranks.first.memory, ranks.first.kernels == "triton"
+    sampler_type, loop_type = (
+        (DeviceSampler, OverlappedLoop) if on_device else (Sampler, EngineLoop)
+    )
+    sampler = sampler_type(checkpoint.vocab_size, files.tokenizer_path, files.end_tokens)
     sampler.warm_up()
     await ranks.while_whole(ranks.run(_warm_up_step(layout), lambda logits: None))
     described = await ranks.while_whole(ranks.ask(Describe()))
@@ -95,12 +106,14 @@ async def start_node(
     buffers = memory.kv_blocks * heads * size + memory.inbox_blocks * layout.kv_heads
     metrics.kv_buffer_bytes.set(buffers * layout.unit_bytes)
     cache = CacheManager(layout, memory.kv_blocks, files.max_model_len)
-    engine = EngineLoop(settings, layout, cache, ranks, sampler, metrics)
+    engine = loop_type(settings, layout, cache, ranks, sampler, metrics)
     logger.info(
-        "Ready at %s as a %s node: %s kernels, %d rank(s) of %d thread(s), KV cache of %d tokens.",
+        "Ready at %s as a %s node: %s kernels on %s, %d rank(s) of %d thread(s), "
+        "KV cache of %d tokens.",
         url,
         role,
         info.kernels,
+        f"GPU {','.join(map(str, gpus))}" if gpus else "the CPU",
         size,
         threads,
         memory.kv_blocks // len(layout.groups) * layout.block_size,

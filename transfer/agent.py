@@ -11,6 +11,7 @@ import numpy as np
 
 from engine.errors import StartupError
 from kv_cache.checksum import Bytes
+from kv_cache.memory import Memory
 from transfer.errors import LoadFailure
 from transfer.messages import Endpoint
 from transfer.ucx import UcxLog
@@ -43,22 +44,33 @@ def _as_load_failure() -> Iterator[None]:
 
 
 class Agent:
-    def __init__(self, memory: Sequence[Bytes]) -> None:
+    def __init__(self, memory: Sequence[Memory | Bytes], gpu: int | None = None) -> None:
+        """All of `memory` is on that GPU, or else in the host."""
+        self._gpu = gpu
         self._nixl, self._log = _load_nixl()
         self.name = uuid.uuid4().hex
         config = self._nixl.nixlAgentConfig()
         config.useProgThread = True
         config.pthrDelay = _PROGRESS_DELAY_MICROSECONDS
-        regions = [(data.ctypes.data, data.nbytes, 0, "") for data in memory]
+        regions = [
+            (
+                part.address if isinstance(part, Memory) else part.ctypes.data,
+                part.nbytes,
+                gpu or 0,
+                "",
+            )
+            for part in memory
+        ]
         try:
             self._agent = self._nixl.nixlAgent(self.name, config)
             self._agent.createBackend("UCX", {})
-            self._agent.registerMem(self._nixl.nixlRegDList(self._nixl.DRAM_SEG, regions), [])
+            self._agent.registerMem(self._nixl.nixlRegDList(self._segment(gpu), regions), [])
         except Exception as error:
             self._log.transports()  # brings UCX's own account of the fault into our log
             raise StartupError(
                 f"NIXL could not start ({error}). Check --nixl-devices, --nixl-ports and, for "
                 "RDMA, the locked-memory limit."
+                + ("" if gpu is None else " For GPU memory, a UCX_TLS must include cuda.")
             ) from error
         self.metadata: bytes = self._agent.getLocalMD()
         self._memory = memory  # registered memory has to outlive the agent
@@ -91,9 +103,10 @@ class Agent:
         nixl = self._nixl
         local, remote = (
             nixl.nixlXferDList(
-                nixl.DRAM_SEG, np.array([(span[side], span[2], 0) for span in spans], np.uint64)
+                self._segment(gpu),
+                np.array([(span[side], span[2], gpu or 0) for span in spans], np.uint64),
             )
-            for side in (0, 1)
+            for side, gpu in enumerate((self._gpu, peer.gpu))
         )
         operation = nixl.NIXL_READ if direction == "read" else nixl.NIXL_WRITE
         with _as_load_failure():
@@ -112,3 +125,6 @@ class Agent:
     def release(self, handle: int) -> None:
         with suppress(LoadFailure), _as_load_failure():  # a failed transfer is reported once
             self._agent.releaseXferReq(handle)
+
+    def _segment(self, gpu: int | None) -> Any:
+        return self._nixl.DRAM_SEG if gpu is None else self._nixl.VRAM_SEG

@@ -40,6 +40,8 @@ class Endpoint(Struct, frozen=True):
     heads: Count
     cache: Region
     inbox: Region
+    gpu: Count | None = None
+    """The GPU on which both regions lie, as that rank numbers them. None is host memory."""
 
 
 class Hello(Message):

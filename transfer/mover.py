@@ -8,9 +8,8 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal, TypeVar
 
-from kv_cache.checksum import checksums
 from kv_cache.keys import BlockRef
-from kv_cache.memory import BlockMemory
+from kv_cache.memory import Memory
 from transfer.agent import Agent, Span
 from transfer.errors import LoadFailure
 from transfer.messages import Endpoint, Region
@@ -25,11 +24,12 @@ _POLL_SECONDS = (0.0001, 0.02)
 
 
 class Mover:
-    def __init__(self, cache: BlockMemory, inbox: BlockMemory, timeout: float) -> None:
+    def __init__(self, cache: Memory, inbox: Memory, timeout: float) -> None:
         self._cache = cache
         self._inbox = inbox
         self._timeout = timeout
-        self._agent = Agent([cache.data, inbox.data])
+        cache.bind_thread()
+        self._agent = Agent([cache, inbox], cache.gpu)
         self._links: Counter[str] = Counter()
         self._tasks: queue.SimpleQueue[tuple[Task[Any], Future[Any]]] = queue.SimpleQueue()
         self.endpoint = Endpoint(
@@ -37,8 +37,9 @@ class Mover:
             metadata=self._agent.metadata,
             first_head=cache.heads.start,
             heads=len(cache.heads),
-            cache=Region(cache.address, len(cache.data)),
-            inbox=Region(inbox.address, len(inbox.data)),
+            cache=Region(cache.address, cache.blocks),
+            inbox=Region(inbox.address, inbox.blocks),
+            gpu=cache.gpu,
         )
         threading.Thread(target=self._work, name="mover", daemon=True).start()
 
@@ -84,15 +85,10 @@ class Mover:
         """Copy slots into blocks. Gives how many leading blocks match `sums[head][block]`."""
 
         def unpack() -> int:
-            sources = (unit for slot in slots for unit in self._inbox.data[slot])
-            units = [
-                unit._replace(copy_from=source)
-                for unit, source in zip(self._cache.units(refs), sources, strict=True)
-            ]
-            found = checksums(self._cache.layout, units)
-            for index, (unit, total) in enumerate(zip(units, found, strict=True)):
-                block = index // len(self._cache.heads)
-                if total != sums[unit.head][block]:
+            heads = self._cache.heads
+            for index, total in enumerate(self._cache.unpack(self._inbox, refs, slots)):
+                block, local = divmod(index, len(heads))
+                if total != sums[heads[local]][block]:
                     return block
             return len(refs)
 
@@ -107,7 +103,7 @@ class Mover:
         return range(max(ours.start, peer.first_head), min(ours.stop, peer.first_head + peer.heads))
 
     def _spans(
-        self, memory: BlockMemory, ours: list[int], peer: Endpoint, far: Region, theirs: list[int]
+        self, memory: Memory, ours: list[int], peer: Endpoint, far: Region, theirs: list[int]
     ) -> list[Span]:
         if any(block >= far.blocks for block in theirs):
             raise LoadFailure("protocol", "the peer named a block outside its own memory")
@@ -165,6 +161,7 @@ class Mover:
         return future
 
     def _work(self) -> None:
+        self._cache.bind_thread()
         waiting: list[tuple[Task[Any], Future[Any]]] = []
         shortest, longest = _POLL_SECONDS
         pause = shortest

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kv_cache.checksum import Bytes, Unit, checksums
+from kv_cache.checksum import Bytes, Unit
 from kv_cache.keys import BlockRef
 from kv_cache.layout import KVLayout
-from kv_cache.memory import BlockMemory
+from kv_cache.memory import Memory
 
 FORMAT_VERSION = 1
 MAGIC = b"KVRE"
@@ -65,17 +65,17 @@ def entry_slots(count: int, size: int) -> Bytes:
     return np.frombuffer(pages, np.uint8).reshape(count, size)
 
 
-def pack(memory: BlockMemory, entries: Sequence[Entry], slots: Sequence[Bytes]) -> None:
+def pack(memory: Memory, entries: Sequence[Entry], slots: Sequence[Bytes]) -> None:
     """Copy each entry out of the paged cache into its slot."""
     if not entries:
         return
-    layout, first = memory.layout, memory.heads.start
+    layout = memory.layout
     units = [
-        Unit(ref, head, slot[HEADER_BYTES:], memory.data[ref.block, head - first])
+        Unit(ref, head, slot[HEADER_BYTES:])
         for (_, ref, head), slot in zip(entries, slots, strict=True)
     ]
     size = layout.unit_bytes
-    for entry, slot, checksum in zip(entries, slots, checksums(layout, units), strict=True):
+    for entry, slot, checksum in zip(entries, slots, memory.copy_out(units), strict=True):
         slot.data[:HEADER_BYTES] = _identity(entry, size) + checksum.to_bytes(8, "little")
         if entry.ref.tokens < layout.block_size:  # the rest is some other request's KV
             rows = slot[HEADER_BYTES:].reshape(-1, layout.block_size, layout.row_bytes)
@@ -83,10 +83,10 @@ def pack(memory: BlockMemory, entries: Sequence[Entry], slots: Sequence[Bytes]) 
 
 
 def unpack(
-    memory: BlockMemory, entries: Sequence[Entry], stored: Sequence[Bytes | None]
+    memory: Memory, entries: Sequence[Entry], stored: Sequence[Bytes | None]
 ) -> list[Flaw | None]:
     """Copy what a tier returned into the paged cache, and say what is wrong with each copy."""
-    size, first = memory.layout.unit_bytes, memory.heads.start
+    size = memory.layout.unit_bytes
     flaws: list[Flaw | None] = []
     units, claims = [], []
     for entry, data in zip(entries, stored, strict=True):
@@ -97,16 +97,13 @@ def unpack(
         if len(data) != HEADER_BYTES + size or not header.startswith(_identity(entry, size)):
             flaws.append(Flaw.FOREIGN if _is_foreign(header) else Flaw.CORRUPT)
             continue
-        target = memory.data[entry.ref.block, entry.head - first]
-        units.append(Unit(entry.ref, entry.head, target, data[HEADER_BYTES:]))
+        units.append(Unit(entry.ref, entry.head, data[HEADER_BYTES:]))
         claims.append((len(flaws), int.from_bytes(header[_IDENTITY.size :], "little")))
         flaws.append(None)
     if units:
-        for (index, claim), checksum in zip(claims, checksums(memory.layout, units), strict=True):
+        for (index, claim), checksum in zip(claims, memory.copy_in(units), strict=True):
             if claim != checksum:
                 flaws[index] = Flaw.CORRUPT
-        # No checksum covers the rest of a partial block.
-        memory.clear_unheld([unit.ref for unit in units])
     return flaws
 
 

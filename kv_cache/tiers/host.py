@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from kv_cache.checksum import Bytes
-from kv_cache.memory import BlockMemory
+from kv_cache.memory import Memory
 from kv_cache.tiers.entry import Entry, entry_bytes, entry_slots, pack
 from kv_cache.tiers.settings import TierError
 from kv_cache.tiers.tier import Tier
@@ -21,7 +21,7 @@ class HostTier(Tier):
     location = "host memory"
     batch_bytes = 8 * 2**20
 
-    def __init__(self, size: int, memory: BlockMemory) -> None:
+    def __init__(self, size: int, memory: Memory) -> None:
         self.size = size
         self._memory = memory
         self._entry_bytes = entry_bytes(memory.layout)

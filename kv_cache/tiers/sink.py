@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from kv_cache.checksum import Bytes
-from kv_cache.memory import BlockMemory
+from kv_cache.memory import Memory
 from kv_cache.tiers.calls import Call, Lane
 from kv_cache.tiers.entry import Entry, entry_bytes, entry_slots, pack
 from kv_cache.tiers.health import Health
@@ -26,7 +26,7 @@ class Sink:
         self,
         name: str,
         tier: SharedTier,
-        memory: BlockMemory,
+        memory: Memory,
         health: Health,
         bans: Bans,
         staging: Staging,

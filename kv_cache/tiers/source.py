@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from kv_cache.checksum import Bytes
 from kv_cache.keys import BlockRef
-from kv_cache.memory import BlockMemory
+from kv_cache.memory import Memory
 from kv_cache.tiers.calls import Call, Lane
 from kv_cache.tiers.entry import Entry, Flaw, entries_of, entry_bytes, entry_slots, unpack
 from kv_cache.tiers.health import Health
@@ -61,7 +61,7 @@ class Source:
     def __init__(
         self,
         tier: Tier,
-        memory: BlockMemory,
+        memory: Memory,
         health: Health,
         bans: Bans,
         timeout: float,
@@ -215,5 +215,5 @@ class Source:
         return scratch
 
 
-def blocks_per_batch(tier: Tier, memory: BlockMemory) -> int:
+def blocks_per_batch(tier: Tier, memory: Memory) -> int:
     return max(1, min(tier.batch_bytes // memory.block_bytes, 256 // len(memory.heads)))

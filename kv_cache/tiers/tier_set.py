@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from functools import partial
 
 from kv_cache.keys import BlockRef
-from kv_cache.memory import BlockMemory
+from kv_cache.memory import Memory
 from kv_cache.tiers.calls import Call, Lane, promise
 from kv_cache.tiers.entry import Entry, entries_of, entry_bytes
 from kv_cache.tiers.health import Health, TierStats
@@ -36,7 +36,7 @@ CLOSE_SECONDS = 3.0
 
 
 class TierSet:
-    def __init__(self, settings: TierSettings, memory: BlockMemory, owners: int = 1) -> None:
+    def __init__(self, settings: TierSettings, memory: Memory, owners: int = 1) -> None:
         """`owners` is how many of the node's ranks have a TierSet. They split its memory."""
         self.names = settings.tier_names
         self._memory = memory
@@ -151,7 +151,7 @@ class TierSet:
             self._health["host"].count(stores=stored, bytes_written=size)
 
 
-def _open_tiers(settings: TierSettings, memory: BlockMemory, owners: int) -> dict[str, Tier]:
+def _open_tiers(settings: TierSettings, memory: Memory, owners: int) -> dict[str, Tier]:
     size = entry_bytes(memory.layout)
     least = size * len(memory.heads) * len(memory.layout.groups) * owners
     for flag, given in (
@@ -169,7 +169,7 @@ def _open_tiers(settings: TierSettings, memory: BlockMemory, owners: int) -> dic
     return tiers
 
 
-def _staging_size(settings: TierSettings, memory: BlockMemory, owners: int) -> int:
+def _staging_size(settings: TierSettings, memory: Memory, owners: int) -> int:
     if settings.cache_staging_size:
         return settings.cache_staging_size // owners
     # With less than a step's blocks, a large model would store only the head of each prompt.
