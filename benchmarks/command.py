@@ -140,7 +140,7 @@ def _execute(
         save_json(report, path)
         images = page.draw(report)
         path.with_suffix(".html").write_text(page.render(report, images), encoding="utf-8")
-        stderr.print(f"Saved {path} and {path.with_suffix('.html')}", soft_wrap=True)
+        stderr.print(f"Saved {path} and {path.with_suffix('.html')}")
     if output.markdown:
         typer.echo(markdown(report))
         for number, (title, image) in enumerate(images, 1):

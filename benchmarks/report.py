@@ -16,7 +16,7 @@ from rich.text import Text
 
 FORMAT_VERSION = 1
 
-stderr = Console(stderr=True, markup=False, highlight=False)
+stderr = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 
 class Repeats(Struct):

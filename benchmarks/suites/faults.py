@@ -115,8 +115,10 @@ async def _storm(
         for number, (fault, role) in enumerate(FAULTS, 1):
             due = len(sessions) * number // (len(FAULTS) + 1)
             await until(lambda due=due: finished >= due, "requests", 3600)  # type: ignore[misc]
-            nodes = [n for n in await cluster.nodes() if (n["role"], n["state"]) == (role, "ready")]
-            if nodes and not stormy.done():
+            # The last fault may have left no node of this role for the moment.
+            while not (nodes := await _ready(cluster, role)) and not stormy.done():  # noqa: ASYNC110
+                await asyncio.sleep(0.1)
+            if not stormy.done():
                 node = max(nodes, key=lambda node: node["running"])
                 stderr.print(f"After {finished} requests: {fault} {node['id']}")
                 group.create_task(_inflict(cluster, fault, node))
@@ -138,6 +140,10 @@ async def _storm(
     report.at_most("failed", errors.total(), 0)
     report.at_most("differ from the undisturbed run", differ, 0)
     report.at_most("blocks held at the end", held, 0)
+
+
+async def _ready(cluster: Server, role: str) -> list[dict[str, Any]]:
+    return [n for n in await cluster.nodes() if (n["role"], n["state"]) == (role, "ready")]
 
 
 async def _inflict(cluster: Server, fault: str, node: dict[str, Any]) -> None:

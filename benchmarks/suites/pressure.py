@@ -39,7 +39,7 @@ History = list[tuple[float, dict[str, int]]]
 
 async def run(
     report: Report,
-    requests: Annotated[int, Option(min=2 * GROUP)] = 52,
+    requests: Annotated[int, Option(min=4 * GROUP)] = 52,
     concurrency: Annotated[int, Option(min=GROUP)] = 13,
     prompt_len: Length = 200_000,
     prefixes: Annotated[int, Option(min=2, help="Distinct prefixes among the prompts.")] = 4,
