@@ -55,6 +55,14 @@ class _Connection(HttpToolsProtocol):
 
 
 class _Uvicorn(uvicorn.Server):
+    stopping: asyncio.Event
+
+    async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second, which is most of what an idle service costs."""
+        while not await self.on_tick(0):  # renews the Date header
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.stopping.wait(), 1.0)
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # What a signal means is the service's decision.
@@ -86,6 +94,7 @@ class Server:
                 timeout_keep_alive=KEEP_ALIVE_SECONDS,
             )
         )
+        self._uvicorn.stopping = asyncio.Event()
 
     async def serve(self) -> None:
         """Serve until `stop` has been called and the last request has ended."""
@@ -103,11 +112,13 @@ class Server:
         due = asyncio.get_running_loop().time() + grace_seconds
         self._cut_at = due if self._cut_at is None else min(due, self._cut_at)
         self._uvicorn.should_exit = True
+        self._uvicorn.stopping.set()
 
     async def _cut_when_due(self) -> None:
         loop = asyncio.get_running_loop()
+        await self._uvicorn.stopping.wait()
         while self._cut_at is None or loop.time() < self._cut_at:  # noqa: ASYNC110
-            await asyncio.sleep(0.1)  # uvicorn looks at `should_exit` at the same pace.
+            await asyncio.sleep(0.1)  # A second `stop` may bring the time forward.
         state = self._uvicorn.server_state
         # Requests see a hang-up, and so end the ordinary way. Only what ignores it is cancelled.
         for connection in list(state.connections):
