@@ -88,7 +88,7 @@ def summarize(report: Report, run: Run, targets: Targets) -> None:
     if targets:
         good = sum(meets(sample, targets) for sample in run.samples)
         totals["within targets, %"] = 100 * good / len(run.samples)
-        totals["goodput, requests/s"] = good / run.seconds
+        totals["goodput at this load, requests/s"] = good / run.seconds
     report.table("Throughput", "what", "measured").extend([*item] for item in totals.items())
     rows = report.table("Latency, ms", "what", "median", "p90", "p99", "worst")
     for name, title in LATENCIES.items():
