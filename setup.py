@@ -19,6 +19,9 @@ KERNEL_FLAGS = [
     "-fno-strict-aliasing",
     "-fno-math-errno",
     "-fno-wrapv",
+    # GCC 12 warns of this in its own AVX-512 header, hundreds of times.
+    "-Wno-uninitialized",
+    "-Wno-maybe-uninitialized",
     # Batch invariance: the compiler may not fuse a multiply and an add in only some of the loops.
     "-ffp-contract=off",
 ]

@@ -9,6 +9,10 @@
 #include <thread>
 #include <vector>
 
+#if defined(__linux__)
+#include <sched.h>
+#endif
+
 #include "simd.h"
 
 // Memory that is reused from op to op, and grows to the largest op's need.
@@ -30,6 +34,7 @@ struct alignas(CACHE_LINE) Worker {
   i64 end = 0;
   alignas(CACHE_LINE) Scratch scratch;
   i64 holds = -1;  // for a job to note what it left in the scratch
+  std::atomic<int> core{-1};  // where it last ran
 };
 
 // The caller works too, and waits only for threads that have joined the job. So a thread that is
@@ -63,6 +68,7 @@ class Pool {
       for (i64 task = 0; task < tasks; task++) body(task, workers[0]);
       return;
     }
+    note_core(0);
     job = &body;
     call = [](void* job, i64 task, Worker& worker) { (*static_cast<Body*>(job))(task, worker); };
     epoch++;
@@ -75,6 +81,7 @@ class Pool {
  private:
   // Long enough to bridge the gap between two steps.
   static constexpr std::chrono::microseconds STAY_AWAKE{500};
+  static constexpr std::chrono::milliseconds SPREAD_EVERY{10};
 
   std::vector<Worker> workers;
   std::vector<std::thread> threads;
@@ -101,6 +108,28 @@ class Pool {
     for (std::thread& thread : threads) thread.join();
   }
 
+  void note_core([[maybe_unused]] int self) {
+#if defined(__linux__)
+    workers[self].core.store(sched_getcpu(), std::memory_order_relaxed);
+#endif
+  }
+
+  // Linux may wake a thread on its waker's core, and leave it there for seconds beside an idle one,
+  // since a thread that yields looks light. So it moves itself, and is then free to be moved again.
+  void spread([[maybe_unused]] int self) {
+#if defined(__linux__)
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed)) return;
+    cpu_set_t vacant = allowed;
+    for (int other = 0; other < size(); other++)
+      if (int core = workers[other].core; other != self && core >= 0) CPU_CLR(core, &vacant);
+    if (CPU_COUNT(&vacant) && !CPU_ISSET(sched_getcpu(), &vacant) &&
+        !sched_setaffinity(0, sizeof vacant, &vacant))
+      sched_setaffinity(0, sizeof allowed, &allowed);
+    note_core(self);
+#endif
+  }
+
   void work(int self) {
     for (i64 offset = 0; offset < size(); offset++) {
       Worker& owner = workers[(self + offset) % size()];
@@ -113,18 +142,22 @@ class Pool {
 
   void serve(int self) {
     [[maybe_unused]] FloatMode mode;
+    using Clock = std::chrono::steady_clock;
+    Clock::time_point next_spread;
     for (uint64_t seen = 0; !stopping;) {
       auto changed = [&] { return epoch != seen || stopping; };
-      auto bedtime = std::chrono::steady_clock::now() + STAY_AWAKE;
+      auto now = Clock::now(), bedtime = now + STAY_AWAKE;
       for (int spins = 0; !changed(); spins++) {
         relax(spins);
-        if (spins % 16 == 15 && std::chrono::steady_clock::now() > bedtime) {
+        if (spins % 16 == 15 && (now = Clock::now()) > bedtime) {
           std::unique_lock<std::mutex> lock(mutex);
           sleepers++;
           woken.wait(lock, changed);
           sleepers--;
+          now = Clock::now();
         }
       }
+      if (now >= next_spread) spread(self), next_spread = now + SPREAD_EVERY;
       seen = epoch;
       if (seen % 2 == 0) continue;
       joined++;
