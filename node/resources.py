@@ -93,7 +93,8 @@ def plan_memory(
     """Size the KV buffers, and claim the node's memory for as long as this process lives."""
     ranks = settings.tensor_parallel_size
     block_bytes = len(layout.heads_of(0, ranks)) * layout.unit_bytes * ranks
-    fixed = weight_bytes + settings.tier_memory + ranks * RANK_BYTES
+    tier_bytes = settings.tier_memory(layout)
+    fixed = weight_bytes + tier_bytes + ranks * RANK_BYTES
     with _claims_locked() as folder:
         while _own_claims:
             _own_claims.pop().close()
@@ -104,7 +105,7 @@ def plan_memory(
             limit, source = settings.memory_budget, "are this node's share of --memory-budget"
         account = (
             f"{_size(limit)} {source}; the weights take {_size(weight_bytes)}, "
-            + (f"the cache tiers {_size(settings.tier_memory)}, " if settings.tier_memory else "")
+            + (f"the cache tiers {_size(tier_bytes)}, " if tier_bytes else "")
             + f"the runtime {_size(ranks * RANK_BYTES)}"
         )
         sizes = _Sizes(settings, layout, max_model_len, block_bytes)
@@ -128,18 +129,18 @@ def plan_gpu_memory(
     return sizes.fit(gpu.room(settings.gpu_memory_share) // block_bytes, account)
 
 
-def claim_beside_gpu(settings: NodeSettings) -> None:
+def claim_beside_gpu(settings: NodeSettings, layout: KVLayout) -> None:
     """Claim the host memory of a node whose weights and KV are on GPUs."""
-    runtime = settings.tensor_parallel_size * RANK_BYTES
+    runtime, tier_bytes = settings.tensor_parallel_size * RANK_BYTES, settings.tier_memory(layout)
     with _claims_locked() as folder:
         limit = _unclaimed(folder) + min(runtime, _touched(os.getpid()))
         limit = min(limit, settings.memory_budget or limit)
-        if settings.tier_memory + runtime > limit:
+        if tier_bytes + runtime > limit:
             raise StartupError(
                 f"too little memory: this node may take {_size(limit)} of the host's; the cache "
-                f"tiers take {_size(settings.tier_memory)}, the runtime {_size(runtime)}"
+                f"tiers take {_size(tier_bytes)}, the runtime {_size(runtime)}"
             )
-        _claim(folder, settings.tier_memory + runtime)
+        _claim(folder, tier_bytes + runtime)
 
 
 def runtime_folder() -> Path:

@@ -53,7 +53,7 @@ async def start_node(
     gpus = usable_gpus(settings, size)[:size]
     if gpus:
         logger.warning(UNPROVEN)
-        claim_beside_gpu(settings)
+        claim_beside_gpu(settings, layout)
     checkpoint = Checkpoint.open(settings.model, settings.revision)
     checkpoint.check_parallel(size)
     layout = checkpoint.layout(settings.block_size, settings.quantization)

@@ -22,7 +22,7 @@ from benchmarks.workloads import Piece, Session, Turn
 from kv_cache.checksum import Unit, checksums
 from kv_cache.keys import BlockRef
 from kv_cache.layout import KVLayout, group_layers
-from kv_cache.tiers.entry import HEADER_BYTES
+from kv_cache.tiers.settings import HEADER_BYTES
 
 HEAD_WIDTH = 32
 GROUP = 4

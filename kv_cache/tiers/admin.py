@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from kv_cache.tiers.entry import HEADER_BYTES
 from kv_cache.tiers.health import describe
 from kv_cache.tiers.opening import open_shared_tier
-from kv_cache.tiers.settings import TierError, TierSettings
+from kv_cache.tiers.settings import HEADER_BYTES, TierError, TierSettings
 from kv_cache.tiers.tier import SharedTier, Usage
 
 

@@ -13,10 +13,10 @@ from kv_cache.checksum import Bytes, Unit
 from kv_cache.keys import BlockRef
 from kv_cache.layout import KVLayout
 from kv_cache.memory import Memory
+from kv_cache.tiers.settings import HEADER_BYTES
 
 FORMAT_VERSION = 1
 MAGIC = b"KVRE"
-HEADER_BYTES = 64
 NAME_PATTERN = r"[0-9a-f]{32}-[0-9]{1,10}-[0-9]{1,10}-[0-9]{1,10}"
 
 # The version is followed by its complement, which tells a later format from a damaged header.

@@ -8,6 +8,10 @@ from urllib.parse import unquote, urlsplit
 from pydantic import ByteSize, Field, SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from kv_cache.layout import KVLayout
+
+HEADER_BYTES = 64
+"""Of an entry."""
 DEFAULT_SIZE = 10 * 2**30
 DEFAULT_STAGING_SIZE = 48 * 2**20
 DEFAULT_STAGING_TOKENS = 1024
@@ -132,11 +136,16 @@ class TierSettings(BaseSettings):
         """The tiers that other nodes can read."""
         return [name for name in self.tier_names if name != "host"]
 
-    @property
-    def tier_memory(self) -> int:
-        """The memory that a node's tiers may fill. A large model's default staging is more."""
-        staging = self.cache_staging_size or DEFAULT_STAGING_SIZE
-        return (self.cpu_cache or 0) + staging * len(self.shared_tier_names)
+    def staging_size(self, layout: KVLayout) -> int:
+        """A node's memory for blocks on their way to one shared tier."""
+        # With less than a step's blocks, a large model would store only the head of each prompt.
+        blocks = len(layout.groups) * -(-DEFAULT_STAGING_TOKENS // layout.block_size)
+        least = blocks * layout.kv_heads * (HEADER_BYTES + layout.unit_bytes)
+        return self.cache_staging_size or max(DEFAULT_STAGING_SIZE, least)
+
+    def tier_memory(self, layout: KVLayout) -> int:
+        """The memory that a node's tiers may fill."""
+        return (self.cpu_cache or 0) + self.staging_size(layout) * len(self.shared_tier_names)
 
     @property
     def remote_url(self) -> RemoteUrl:

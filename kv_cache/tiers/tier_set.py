@@ -15,12 +15,7 @@ from kv_cache.tiers.entry import Entry, entries_of, entry_bytes
 from kv_cache.tiers.health import Health, TierStats
 from kv_cache.tiers.host import HostTier
 from kv_cache.tiers.opening import open_shared_tier
-from kv_cache.tiers.settings import (
-    DEFAULT_STAGING_SIZE,
-    DEFAULT_STAGING_TOKENS,
-    TierError,
-    TierSettings,
-)
+from kv_cache.tiers.settings import TierError, TierSettings
 from kv_cache.tiers.sink import Sink
 from kv_cache.tiers.source import Bans, Loaded, Source
 from kv_cache.tiers.staging import Staging
@@ -44,7 +39,7 @@ class TierSet:
         host = self._tiers.get("host")
         self._host = host if isinstance(host, HostTier) else None
         shared = len(settings.shared_tier_names)
-        self._staging = Staging(memory, _staging_size(settings, memory, owners), shared)
+        self._staging = Staging(memory, settings.staging_size(memory.layout) // owners, shared)
         self._copies = Lane("tier-copy", 1, math.inf, _log_fault)
         self._health: dict[str, Health] = {}
         self._sources: dict[str, Source] = {}
@@ -167,15 +162,6 @@ def _open_tiers(settings: TierSettings, memory: Memory, owners: int) -> dict[str
     for name in settings.shared_tier_names:
         tiers[name] = open_shared_tier(name, settings, size)
     return tiers
-
-
-def _staging_size(settings: TierSettings, memory: Memory, owners: int) -> int:
-    if settings.cache_staging_size:
-        return settings.cache_staging_size // owners
-    # With less than a step's blocks, a large model would store only the head of each prompt.
-    layout = memory.layout
-    blocks = len(layout.groups) * -(-DEFAULT_STAGING_TOKENS // layout.block_size)
-    return max(DEFAULT_STAGING_SIZE // owners, blocks * len(memory.heads) * entry_bytes(layout))
 
 
 def _microseconds(stamp: float) -> int:

@@ -67,6 +67,11 @@ def test_sizes_in_tokens_count_every_group():
     assert (made.kv_blocks, made.inbox_blocks) == (11 * 3, 2 * 3)
 
 
+def test_staging_is_counted_at_the_size_that_the_model_needs(tmp_path):
+    staging = 64 * (MIB + 4 * 64)  # 1,024 tokens with their headers, which is above 48 MiB
+    assert plan(memory_budget=budget(270) + staging, disk_cache=tmp_path).inbox_blocks == 14
+
+
 def test_the_host_tier_and_replicated_heads_are_counted():
     assert plan(memory_budget=budget(11_000), cpu_cache=1000 * MIB).kv_blocks == 4000
     one_head = layout(kv_heads=1)
