@@ -53,10 +53,11 @@ async def start_node(
     gpus = usable_gpus(settings, size)[:size]
     if gpus:
         logger.warning(UNPROVEN)
-        claim_beside_gpu(settings, layout)
     checkpoint = Checkpoint.open(settings.model, settings.revision)
     checkpoint.check_parallel(size)
     layout = checkpoint.layout(settings.block_size, settings.quantization)
+    if gpus:
+        claim_beside_gpu(settings, layout)
     weight_bytes = checkpoint.weight_bytes(size, settings.quantization)
     planned = None if gpus else plan_memory(settings, layout, weight_bytes, files.max_model_len)
     threads = max(1, (settings.threads or usable_cores()) // size)
