@@ -11,7 +11,7 @@ ARG EXTRAS=valkey,s3
 COPY . .
 RUN /opt/kvrelay/bin/pip install --no-cache-dir -c constraints.txt ".[$EXTRAS]"
 
-FROM python:3.11-slim
+FROM python:3.11-slim AS runtime
 # A new volume takes the owner and mode of the folder that it covers.
 RUN useradd --uid 10001 --create-home kvrelay \
     && install -d -o kvrelay -g kvrelay -m 700 /data/models /data/kv /data/run
@@ -25,3 +25,18 @@ WORKDIR /home/kvrelay
 EXPOSE 8000 8100
 ENTRYPOINT ["kvrelay"]
 CMD ["--help"]
+
+# For GPUs: `docker build --target cuda`. torch's default build brings CUDA's libraries and Triton,
+# and the NVIDIA Container Toolkit brings the driver.
+FROM runtime AS cuda
+USER root
+# Triton compiles a launcher in C for its kernels when they are first used.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+RUN python -c "import torch, triton; assert torch.version.cuda, 'TORCH_INDEX_URL gave a CPU build'"
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    TRITON_CACHE_DIR=/data/models/triton
+USER 10001
+
+# The last stage is what a build without a target gives.
+FROM runtime

@@ -8,6 +8,7 @@ import httpx
 import typer
 
 from kvrelay.cli import app
+from node.settings import NodeSettings
 from tests.support.checkpoints import tiny_model
 from tests.support.cluster import wait_until
 from tests.support.compose import ROOT, UID, config, project
@@ -117,3 +118,21 @@ def test_the_services_work_together_from_separate_namespaces(tmp_path):
         assert again == tokens
         assert later["decode_node"] not in names.values()
         assert later["prompt_tokens"]["pushed"] == len(PROMPT) - 1
+
+
+def test_the_overrides_give_the_nodes_gpus_and_rdma_devices(tmp_path):
+    files = ["docker-compose.yml", "docker-compose.gpu.yml", "docker-compose.rdma.yml"]
+    words = [word for name in files for word in ("-f", shutil.copy(ROOT / name, tmp_path))]
+    services = config(tmp_path, "DECODE_GPUS=1\nTORCH_INDEX_URL=cpu-only\n", *words)["services"]
+    assert "deploy" not in services["proxy"]
+    for name, gpu in (("prefill", "0"), ("decode", "1")):
+        node = services[name]
+        assert f" AS {node['build']['target']}\n" in (ROOT / "Dockerfile").read_text()
+        assert node["build"]["args"]["TORCH_INDEX_URL"] == ""
+        assert node["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+        assert "/dev/infiniband" in str(node["devices"])
+        options = {k.removeprefix("KVRELAY_").lower(): v for k, v in node["environment"].items()}
+        known = {k: v for k, v in options.items() if k in NodeSettings.model_fields}
+        settings = NodeSettings(**known)
+        assert (settings.device, settings.gpus, settings.gpu_memory_share) == ("cuda", gpu, 0.45)
+        assert settings.require_rdma and settings.proxy == "http://proxy:8000"

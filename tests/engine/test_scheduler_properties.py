@@ -15,13 +15,15 @@ SHAPES = [(None,), (7,), (1,), (None, 6, 6), (None, None, 9, 5, 5)]
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, runs_ahead=False):
         self.random = pick = random.Random(seed)
         windows, size, chunk = pick.choice(SHAPES), pick.choice([1, 4, 8]), pick.choice([1, 5, 32])
         least = blocks_to_serve(layout_of(windows, size), LENGTH, chunk)
         blocks = int(least * pick.choice([1, 1.2, 2, 4]))
         sources = ["host", "peer"][: pick.randrange(3)]
         self.rig = Rig(blocks, windows, pick.choice([1, 3, 8]), chunk, sources, size, LENGTH)
+        if runs_ahead:
+            self.rig.runs_ahead, self.rig.stop_token = True, pick.choice([None, None, 2])
         self.stems = [[pick.randrange(3) for _ in range(LENGTH)] for _ in range(2)]
         self.aborted = set()
         self.seen = Counter()
@@ -112,23 +114,46 @@ class World:
         assert self.rig.cache.pool.in_use == 0
         for request, prompt in self.rig.prompts.items():
             if request not in self.aborted and not request.export:
-                assert self.rig.output(request) == answer(prompt, self.rig.lengths[request])
+                wanted = answer(prompt, self.rig.lengths[request], self.rig.stop_token)
+                assert self.rig.output(request) == wanted
         self.seen.update(
             preemptions=len(self.rig.preempted),
             evictions=self.rig.cache.pool.evictions,
             aborts=len(self.aborted),
+            ahead=self.rig.rows_ahead,
+            past_a_stop=self.rig.wasted_rows,
         )
 
 
-@pytest.mark.parametrize("first_seed", [0, 300])
-def test_no_block_is_lost_or_written_twice_and_every_request_ends(first_seed):
+@pytest.mark.parametrize(("first_seed", "runs_ahead"), [(0, False), (300, False), (600, True)])
+def test_no_block_is_lost_or_written_twice_and_every_request_ends(first_seed, runs_ahead):
     seen = Counter()
     for seed in range(first_seed, first_seed + 100):
-        world = World(seed)
+        world = World(seed, runs_ahead)
         try:
             world.live_out()
         except Exception as error:
-            error.add_note(f"World({seed}).live_out() replays it")
+            error.add_note(f"World({seed}, {runs_ahead}).live_out() replays it")
             raise
         seen += world.seen
     assert all(seen[kind] > 20 for kind in ("preemptions", "evictions", "aborts", "short loads"))
+    assert all((seen[kind] > 20) == runs_ahead for kind in ("ahead", "past_a_stop"))
+
+
+@pytest.mark.parametrize("blocks", [64, 12])
+def test_streams_that_run_ahead_keep_a_step_queued_and_give_way_to_older_ones(blocks):
+    rig = Rig(blocks)
+    rig.runs_ahead = True
+    requests = [rig.add([first, 1, 2], 40) for first in range(3)]
+    rig.plan()
+    while rig.steps:
+        rig.plan()
+        rig.finish_step()
+        if not rig.steps:
+            rig.plan()
+    for request in requests:
+        assert rig.output(request) == answer(rig.prompts[request], 40)
+    if blocks == 64:
+        assert rig.rows_ahead == 3 * 39 and not rig.preempted
+    else:
+        assert rig.preempted and requests[0] not in rig.preempted

@@ -6,7 +6,7 @@ is caught at the step that would have attended to it.
 
 from array import array
 from collections import deque
-from itertools import accumulate, count
+from itertools import accumulate, compress, count
 
 from engine.request import Request, State
 from engine.scheduler import Limits, Scheduler
@@ -35,10 +35,12 @@ def next_token(tokens):
     return contents(tokens)[-1] % 3
 
 
-def answer(prompt, length):
+def answer(prompt, length, stop_token=None):
     tokens = list(prompt)
     for _ in range(length):
         tokens.append(next_token(tokens))
+        if tokens[-1] == stop_token:
+            break
     return tokens[len(prompt) :]
 
 
@@ -59,6 +61,8 @@ class Rig:
         self.computed_tokens = 0
         self.prompts, self.lengths = {}, {}
         self._ids = count()
+        self.runs_ahead, self.stop_token = False, None
+        self.samples, self.rows_ahead, self.wasted_rows = [], 0, 0
 
     # The scheduler's `Sources`.
 
@@ -90,6 +94,7 @@ class Rig:
     def request(self, prompt, length=1, **how):
         request = Request(f"r{next(self._ids)}", self.cache.open(list(prompt), None), **how)
         self.prompts[request], self.lengths[request] = list(prompt), length
+        request.ahead_until = (len(prompt) + length) * self.runs_ahead
         return request
 
     def add(self, prompt, length=1, choices=1, **how):
@@ -128,13 +133,22 @@ class Rig:
         for source, copy in step.plan.copies:
             for slot in range(self.size):
                 self.memory[copy, slot] = self.memory.get((source, slot))
-        for request, row in zip(step.requests, step.plan.rows, strict=True):
-            self._compute(request, row)
+        previous, self.samples = self.samples, []
+        for request, row, sampled in zip(step.requests, step.plan.rows, step.sampled, strict=True):
+            fed = [previous[-1 - token] if token < 0 else token for token in row.tokens]
+            tokens = request.sequence.tokens[: row.start] + fed
+            if request.state is not State.ENDED:
+                assert tokens == request.sequence.tokens[: len(tokens)]
+            assert len(tokens) <= len(self.prompts[request]) + self.lengths[request] - sampled
+            self.rows_ahead += fed != row.tokens
+            self.wasted_rows += fed != row.tokens and fed == [self.stop_token]
+            self._compute(tokens, row)
+            self.samples += [next_token(tokens)] * sampled
         self.scheduler.step_ended(step)
-        for request, sampled in zip(step.requests, step.sampled, strict=True):
-            if sampled and request.state is not State.ENDED:
-                self.scheduler.append(request, next_token(request.sequence.tokens))
-                if len(self.output(request)) == self.lengths[request]:
+        for request, token in zip(compress(step.requests, step.sampled), self.samples, strict=True):
+            if request.state is not State.ENDED:
+                self.scheduler.append(request, token)
+                if len(self.output(request)) == self.lengths[request] or token == self.stop_token:
                     self.scheduler.end(request)
 
     def step(self):
@@ -149,10 +163,10 @@ class Rig:
                 return
         raise AssertionError("the scheduler goes round in circles")
 
-    def _compute(self, request, row):
+    def _compute(self, tokens, row):
         end = row.start + len(row.tokens)
-        assert row.tokens == request.sequence.tokens[row.start : end]
-        wanted = contents(request.sequence.tokens[:end])
+        assert len(tokens) == end
+        wanted = contents(tokens)
         self.computed_tokens += len(row.tokens)
         for index, (group, raw) in enumerate(zip(self.layout.groups, row.tables, strict=True)):
             table = array("i", raw)

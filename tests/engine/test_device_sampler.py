@@ -1,0 +1,124 @@
+"""The device's sampler against the host's, which defines the draws."""
+
+import math
+import random
+from concurrent.futures import Future
+
+import pytest
+import torch
+
+from api.jobs import Choice, Grammar, Sampling
+from engine.device_sampler import DeviceSampler
+from engine.sampler import Sampler
+from engine.streams import Stream
+from tests.support.checkpoints import tiny_model
+from tests.support.devices import on_each_device
+
+VOCAB = 512
+OPTIONS = {
+    "temperature": [0, 0.3, 1, 1.7],
+    "top_k": [0, 0, 1, 7, 10**6],
+    "top_p": [1, 1, 0.9, 0.2, 1e-9],
+    "min_p": [0, 0, 0.05, 1],
+    "presence_penalty": [0, 0, 1.5],
+    "frequency_penalty": [0, 0, -0.5],
+    "repetition_penalty": [1, 1, 2],
+    "logit_bias": [{}, {}, {3: 9.0, 40: -100.0}],
+    "stop_token_ids": [[], [3, 4], [10**6]],
+    "min_tokens": [0, 6],
+    "logprobs": [None, 0, 3],
+}
+
+
+@pytest.fixture(scope="module")
+def samplers():
+    pair = [kind(VOCAB, tiny_model() / "tokenizer.json", [2]) for kind in (Sampler, DeviceSampler)]
+    yield pair
+    for sampler in pair:
+        sampler.close()
+
+
+def random_choices(count):
+    pick = random.Random(count)
+    for seed in range(count):
+        options = {name: pick.choice(values) for name, values in OPTIONS.items()}
+        choice = Choice(pick.randrange(3), pick.choices(range(20), k=pick.choice([0, 3])))
+        yield Sampling(seed=seed, max_tokens=10, **options), choice, pick.choices(range(20), k=5)
+
+
+def settled(outcome):
+    if isinstance(outcome, Future):
+        return str(outcome.exception(60)) if outcome.exception(60) else outcome.result()
+    return outcome
+
+
+def wait_for(device):
+    if device == "cuda":
+        torch.cuda.synchronize()
+
+
+@on_each_device
+@pytest.mark.parametrize("count", [1, 150])
+def test_draws_enqueued_before_any_is_read_are_those_of_the_host(samplers, device, count):
+    host, ours = samplers
+    states = [[sampler.open(*how) for how in random_choices(count)] for sampler in samplers]
+    steps = 3 * torch.randn(10, count, VOCAB, generator=torch.Generator().manual_seed(0))
+    steps[:, :, :20] += 4  # so that tokens repeat, and stop
+    steps[::2] = steps[::2].round()  # ties
+    drawings = [ours.start(states[1], logits.clone().to(device)) for logits in steps]
+    wait_for(device)
+    live, ends = set(range(count)), []
+    for logits, drawing in zip(steps, drawings, strict=True):
+        wanted, found = host.sample(states[0], logits), drawing.read()
+        assert drawing.tokens.tolist() == [token.id for token in found]
+        for row in sorted(live):
+            a, b = wanted[row], found[row]
+            assert (b.choice, b.id, b.finish) == (a.choice, a.id, a.finish)
+            assert (a.logprob is None) == (b.logprob is None)
+            if a.logprob:
+                values = [[t.logprob.value, *(v for _, v in t.logprob.top)] for t in (a, b)]
+                assert values[1] == pytest.approx(values[0], abs=1e-4)
+            if a.finish:
+                live.remove(row)
+                ends.append(a.finish)
+    assert not live and (count == 1 or set(ends) == {"stop", "length"})
+
+
+@on_each_device
+def test_bad_rows_fail_alone_and_a_grammar_is_followed_beside_them(samplers, device):
+    logits = torch.randn(5, VOCAB, generator=torch.Generator().manual_seed(1))
+    logits[0, 7], logits[1, 9] = math.nan, math.inf
+    options = [
+        {"top_p": 0.5},
+        {"temperature": 0},
+        {"min_tokens": 1, "stop_token_ids": list(range(VOCAB))},
+        {"grammar": Grammar(kind="regex", text="[ab]+")},
+        {},
+    ]
+    host, ours = samplers
+    states = [
+        [sampler.open(Sampling(seed=5, max_tokens=4, **how), Choice(0), [1]) for how in options]
+        for sampler in samplers
+    ]
+    drawing = ours.start(states[1], logits.clone().to(device))
+    wait_for(device)
+    found = list(map(settled, drawing.read()))
+    assert found == list(map(settled, host.sample(states[0], logits)))
+    assert [isinstance(outcome, str) for outcome in found] == [True] * 3 + [False] * 2
+    assert all(0 <= token < VOCAB for token in drawing.tokens.tolist())
+
+
+@pytest.mark.gpu
+def test_enqueuing_draws_never_waits_for_the_gpu(samplers):
+    states = [samplers[1].open(*how) for how in random_choices(100)]
+    stream = Stream(torch.device("cuda", 0))
+    stream.enter()
+    logits = torch.randn(len(states), VOCAB, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        drawing = samplers[1].start(states, logits)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.set_stream(torch.cuda.default_stream())
+    stream.finish()
+    assert [token.id for token in drawing.read()] == drawing.tokens.tolist()
