@@ -23,6 +23,9 @@ class Parallel:
     A call raises RuntimeError when a peer has died, or has not answered within the timeout.
     """
 
+    in_rank_order = True
+    """Whether `sum` must be batch-invariant. On the CPU it always is."""
+
     def __init__(self, rank: int, ranks: int, group: Any) -> None:
         self.rank = rank
         self.ranks = ranks
@@ -33,10 +36,19 @@ class Parallel:
         return cls(0, 1, None)
 
     @classmethod
-    def join(cls, rank: int, ranks: int, rendezvous: Path, timeout: float) -> "Parallel":
+    def join(
+        cls,
+        rank: int,
+        ranks: int,
+        rendezvous: Path,
+        timeout: float,
+        device: torch.device | None = None,
+    ) -> "Parallel":
         """Wait for all ranks to meet at `rendezvous`, a file that no earlier group has used."""
         if ranks == 1:
             return cls.single()
+        if device is not None and device.type == "cuda":
+            return _join_gpus(rank, ranks, rendezvous, timeout, device)
         # A group of our own, not torch's default one: that would be global to the process, and
         # would listen on the host's public address.
         dist: Any = torch.distributed  # its stubs leave out these classes
@@ -95,11 +107,64 @@ class Parallel:
             self.receive(parts[-1:], peer)
         return torch.cat(parts, dim=1) if self.ranks > 1 else part
 
+    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Overwrite a contiguous tensor with rank 0's, and return it."""
+        if self.ranks > 1:
+            self._group.broadcast(tensor, 0).wait()
+        return tensor
+
     def send(self, tensors: list[torch.Tensor], peers: list[int]) -> None:
         _wait([self._group.send([tensor], peer, 0) for tensor in tensors for peer in peers])
 
     def receive(self, tensors: list[torch.Tensor], peer: int) -> None:
         _wait([self._group.recv([tensor], peer, 0) for tensor in tensors])
+
+
+class CollectiveParallel(Parallel):
+    """For GPUs. Its sums are collectives, which a CUDA graph can hold.
+
+    Under NCCL, `wait` only orders the current stream behind a call. The host goes on.
+    """
+
+    def sum(self, part: torch.Tensor) -> torch.Tensor:
+        """It may overwrite `part`."""
+        part = part.contiguous()
+        if self.ranks == 2 or not self.in_rank_order:  # a + b is b + a
+            self._group.allreduce([part]).wait()
+            return part
+        parts = part.new_empty(self.ranks, *part.shape)
+        self._group._allgather_base(parts.flatten(0, 1), part).wait()
+        total = parts[0] + parts[1]
+        for later in parts[2:]:
+            total += later
+        return total
+
+
+def _join_gpus(
+    rank: int, ranks: int, rendezvous: Path, timeout: float, device: torch.device
+) -> Parallel:
+    dist: Any = torch.distributed
+    if not dist.is_nccl_available():
+        raise StartupError(f"ranks on GPUs need NCCL, which torch {torch.__version__} lacks")
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # a node's ranks share a host
+    options = dist.ProcessGroupNCCL.Options()
+    # When this runs out, NCCL's watchdog ends the process. It must outlast another rank's loading
+    # and compiling. The node's heartbeats find a frozen rank long before.
+    options._timeout = timedelta(minutes=30)
+    try:
+        store = dist.FileStore(str(rendezvous), ranks)
+        store.set_timeout(timedelta(seconds=timeout))
+        store.set(f"here-{rank}", "yes")
+        store.wait([f"here-{peer}" for peer in range(ranks)])  # NCCL itself would wait for ever
+        store.set_timeout(options._timeout)
+        with torch.cuda.device(device):
+            group = dist.ProcessGroupNCCL(store, rank, ranks, options)
+            # The first call connects, and takes NCCL's memory before the cache is sized.
+            group.allreduce([torch.zeros(1, device=device)]).wait()
+            torch.cuda.synchronize()
+    except RuntimeError as error:
+        raise StartupError(f"rank {rank} could not join the others over NCCL: {error}") from error
+    return CollectiveParallel(rank, ranks, group)
 
 
 def _never_preempt() -> None:

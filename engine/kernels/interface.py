@@ -6,9 +6,10 @@ Activations are float32 `[tokens, width]`, with heads side by side. An op accept
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from engine.kernels.step import Step
@@ -96,6 +97,7 @@ class Kernels(ABC):
     """A back end. One thread uses it at a time."""
 
     name: str
+    device = torch.device("cpu")
 
     @abstractmethod
     def pack_stack(
@@ -129,6 +131,13 @@ class Kernels(ABC):
     @abstractmethod
     def embed(self, step: Step, matrix: Matrix, scale: float = 1.0) -> Tensor:
         """The matrix's rows for the step's tokens, so that tied weights are held once."""
+
+    def embed_share(self, step: Step, matrix: Matrix, scale: float, first: int) -> Tensor:
+        """`embed`, where the matrix holds only some tokens, from `first` on. Others get zeros."""
+        rows = step.tokens - first
+        held = rows.clip(0, matrix.outputs - 1)
+        part = self.embed(replace(step, tokens=held), matrix, scale)
+        return part.masked_fill(torch.from_numpy(held != rows)[:, None], 0.0)
 
     @abstractmethod
     def linear(

@@ -5,6 +5,7 @@ import logging
 import torch
 
 from engine.errors import StartupError
+from engine.kernels.cuda import use_device
 from engine.kernels.interface import Kernels
 from engine.kernels.library import VNNI_OF_SET, Library, cpu_has, is_built
 from engine.kernels.native import NativeKernels
@@ -33,7 +34,7 @@ def resolve_kernels(name: str) -> str:
             )
         elif name != (best := _supported()[0]):
             logger.warning("The faster %s kernels were not built; using %s.", best, name)
-    if name in available:
+    if name in available or name == "triton":
         return name
     if name not in VNNI_OF_SET:
         cause = f"There are no kernels named {name!r}."
@@ -44,14 +45,32 @@ def resolve_kernels(name: str) -> str:
     raise StartupError(f"{cause} --kernels can be: auto, {', '.join(available)}.")
 
 
-def select_kernels(name: str, threads: int) -> Kernels:
-    """The named set, or the best one for "auto", computing on `threads` threads."""
+def select_kernels(
+    name: str, threads: int, device: str | torch.device = "cpu", batch_invariant: bool = False
+) -> Kernels:
+    """The named set, or the best one for "auto", computing on `threads` threads or on a GPU.
+
+    Only the triton set needs to be asked to be `batch_invariant`. The native ones always are.
+    """
+    if name == "triton" or torch.device(device).type != "cpu":
+        if name not in ("auto", "triton"):
+            raise StartupError(f"The {name} kernels run only on the CPU, not on {device}.")
+        torch.set_num_threads(threads)
+        return _triton_kernels(use_device(device), batch_invariant)
     name = resolve_kernels(name)
     if name == "torch":
         torch.set_num_threads(threads)
         return TorchKernels()
     torch.set_num_threads(1)  # or its threads would spin on the cores that ours need
     return NativeKernels(Library(name, threads))
+
+
+def _triton_kernels(device: torch.device, batch_invariant: bool) -> Kernels:
+    from engine.kernels.cuda.ops import TritonKernels  # Triton is an extra
+
+    if device.type == "cpu":
+        logger.warning("The triton kernels run in Triton's interpreter, which is only for tests.")
+    return TritonKernels(device, batch_invariant)
 
 
 def _supported() -> list[str]:

@@ -1,9 +1,8 @@
 """The frame of every family: an embedding, a stack of layers, and a head."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from engine.kernels.step import Step
@@ -63,7 +62,5 @@ class Decoder:
         if self._parallel.ranks == 1:
             return self._kernels.embed(step, self._embedding, scale)
         # Each token's row is on one rank. The others add zeros, so the sum is exact.
-        rows = step.tokens - self._vocab.start
-        held = rows.clip(0, len(self._vocab) - 1)
-        part = self._kernels.embed(replace(step, tokens=held), self._embedding, scale)
-        return self._parallel.sum(part.masked_fill(torch.from_numpy(held != rows)[:, None], 0.0))
+        part = self._kernels.embed_share(step, self._embedding, scale, self._vocab.start)
+        return self._parallel.sum(part)

@@ -1,0 +1,122 @@
+"""The matmuls that torch cannot do for us: per expert, per head, and with a fixed order of sums."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engine.kernels.cuda.launch import ceil_div, launch, padded
+from engine.kernels.cuda.rowwise import activate
+from engine.kernels.cuda.tiles import Tile
+from engine.kernels.interface import Matrix
+
+
+class Groups(NamedTuple):
+    """Which rows of the product each expert computes."""
+
+    members: Tensor  # int32 [experts, tokens]
+    counts: Tensor  # int32 [experts]
+    fan_out: int
+    """How many consecutive rows of the product come from one row of the input."""
+
+
+def multiply(
+    x: Tensor,
+    matrix: Matrix,
+    out: Tensor,
+    tile: Tile,
+    *,
+    residual: Tensor | None = None,
+    groups: Groups | None = None,
+) -> Tensor:
+    """Fill `out` from bf16 `x`. Without `groups`, both are cut into `matrix.count` heads."""
+    assert x.dtype == torch.bfloat16
+    rows = len(out)
+    heads, tiles = matrix.count, ceil_div(rows, tile.rows)
+    if groups is not None:  # the counts stay on the device, so the grid is for the worst of them
+        heads, tiles = 1, min(rows, rows // tile.rows + matrix.count)
+    members, counts, fan_out = groups or (None, None, 1)
+    launch(
+        _multiply,
+        (tiles * ceil_div(matrix.outputs, tile.columns), heads),
+        *(out, x, matrix.data, matrix.bias, residual, members, counts),
+        *(rows if members is None else members.shape[1], tiles, out.stride(0), x.stride(0)),
+        0 if residual is None else residual.stride(0),
+        OUTPUTS=matrix.outputs,
+        INPUTS=matrix.inputs,
+        OUT_HEAD=out.shape[1] // heads,
+        X_HEAD=x.shape[1] // heads,
+        ACTIVATION=matrix.activation,
+        FAN_OUT=fan_out,
+        EXPERTS=matrix.count,
+        EXPERT_TILE=padded(matrix.count),
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        DEPTH=tile.depth,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens", "tiles"])
+def _multiply(
+    out, x, weights, bias, residual, members, counts,
+    tokens, tiles, out_stride, x_stride, residual_stride,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, OUT_HEAD: tl.constexpr, X_HEAD: tl.constexpr,
+    ACTIVATION: tl.constexpr, FAN_OUT: tl.constexpr,
+    EXPERTS: tl.constexpr, EXPERT_TILE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    # Programs go through bands of eight row tiles, so that neighbours share loads in the L2 cache.
+    per_band = 8 * ((OUTPUTS + COLUMNS - 1) // COLUMNS)
+    band, within = tl.program_id(0) // per_band, tl.program_id(0) % per_band
+    height = tl.minimum(tiles - band * 8, 8)
+    tile = band * 8 + within % height
+    column = within // height * COLUMNS + tl.arange(0, COLUMNS)
+    head = tl.program_id(1)
+
+    if members is None:
+        index = head.to(tl.int64)
+        row = (tile * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+        live = row < tokens
+    else:
+        expert = tl.arange(0, EXPERT_TILE)
+        sizes = (tl.load(counts + expert, expert < EXPERTS, 0) + (ROWS - 1)) // ROWS
+        passed = tl.cumsum(sizes, 0) <= tile
+        index = tl.sum(passed.to(tl.int32), 0).to(tl.int64)
+        if index >= EXPERTS:
+            return
+        member = (tile - tl.sum(tl.where(passed, sizes, 0), 0)) * ROWS + tl.arange(0, ROWS)
+        live = member < tl.load(counts + index)
+        row = tl.load(members + index * tokens + member, live, 0).to(tl.int64)
+
+    inner = tl.arange(0, DEPTH)
+    x_at = x + (row // FAN_OUT * x_stride + head * X_HEAD)[:, None] + inner[None, :]
+    stored = index * (OUTPUTS if ACTIVATION is None else 2 * OUTPUTS) + column
+    w_at = weights + (stored * INPUTS)[None, :] + inner[:, None]
+    up_at = weights + ((stored + OUTPUTS) * INPUTS)[None, :] + inner[:, None]
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    up = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for done in range(0, INPUTS, DEPTH):
+        x_live, w_live = live[:, None], (column < OUTPUTS)[None, :]
+        if INPUTS % DEPTH != 0:
+            x_live = x_live & (done + inner < INPUTS)[None, :]
+            w_live = w_live & (done + inner < INPUTS)[:, None]
+        values = tl.load(x_at + done, x_live, 0.0)
+        total = tl.dot(values, tl.load(w_at + done, w_live, 0.0), total)
+        if ACTIVATION is not None:
+            up = tl.dot(values, tl.load(up_at + done, w_live, 0.0), up)
+
+    wanted = live[:, None] & (column < OUTPUTS)[None, :]
+    if ACTIVATION is not None:
+        total = activate(total, ACTIVATION) * up
+    if bias is not None:
+        total += tl.load(bias + column, column < OUTPUTS, 0.0)[None, :]
+    if residual is not None:
+        at = residual + row[:, None] * residual_stride + column[None, :]
+        total += tl.load(at, wanted, 0.0).to(tl.float32)
+    out_at = out + (row * out_stride + head * OUT_HEAD)[:, None] + column[None, :]
+    tl.store(out_at, total.to(out.dtype.element_ty), wanted)

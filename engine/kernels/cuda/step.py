@@ -1,0 +1,99 @@
+"""A step as the device sees it: one int32 array, uploaded in one copy."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engine.kernels.cuda.launch import ceil_div, launch, upload
+from engine.kernels.step import Step
+
+PADDING = -1
+"""The position of a token that only fills a bucket. It writes no KV and attends to nothing."""
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceStep(Step):
+    """The ops read only what is added here, so a graph follows whatever the arrays hold."""
+
+    ids: Tensor
+    positions: Tensor
+    owners: Tensor
+    """These three are per token. An owner is an index into `records`."""
+    records: Tensor
+    """[rows, 3 + groups]: `rows` beside `table_starts`, with the rows of one token first."""
+    blocks: Tensor
+    """`tables`. In a fixed buffer, it runs on to that buffer's end."""
+    singles: int
+    """How many rows have one token."""
+    longest: int
+    """The most tokens in a row."""
+
+
+def buffer_size(rows: int, groups: int, blocks_per_table: int) -> int:
+    """The length of a buffer that holds any step of this many rows of one token."""
+    return _sections(rows, rows, groups)[-1] + rows * groups * blocks_per_table
+
+
+def to_device(
+    step: Step, previous: Tensor | None = None, pad_to: int = 0, into: Tensor | None = None
+) -> DeviceStep:
+    """Upload a step, with rows added up to `pad_to` tokens. A token t < 0 is `previous[-1 - t]`.
+
+    Where each array lies in `into` depends only on the counts of tokens and rows.
+    """
+    real, groups = len(step.tokens), step.table_starts.shape[1]
+    extra = max(0, pad_to - real)
+    tokens, rows = real + extra, len(step.rows) + extra
+    records = np.zeros((rows, 3 + groups), np.int32)
+    records[: rows - extra] = np.hstack([step.rows, step.table_starts])
+    records[rows - extra :, 0] = np.arange(real, tokens)
+    records[rows - extra :, 1:3] = PADDING, 1
+    firsts, starts, counts = records[:, :3].T
+    order = np.argsort(counts > 1, kind="stable")
+
+    at = _sections(tokens, rows, groups)
+    packed = np.zeros(at[-1] + len(step.tables), np.int32)
+    packed[:real] = step.tokens
+    packed[at[0] :][:tokens] = np.arange(tokens) + np.repeat(starts - firsts, counts)
+    packed[at[1] :][:tokens] = np.repeat(np.argsort(order), counts)
+    packed[at[2] :][: records.size] = records[order].ravel()
+    packed[at[3] :] = step.tables
+    array = upload(packed, step.cache.device, into)
+    if into is not None:
+        array = into
+
+    if (needed := -int(step.tokens.min(initial=0))) > 0:
+        if previous is None or len(previous) < needed or previous.device != array.device:
+            raise ValueError(f"the step needs {needed} earlier samples on {array.device}")
+        launch(_fill_in, (ceil_div(real, 256),), array, previous.contiguous(), real, TILE=256)
+    return DeviceStep(
+        step.cache,
+        step.tokens,
+        step.rows,
+        step.tables,
+        step.table_starts,
+        ids=array[:tokens],
+        positions=array[at[0] :][:tokens],
+        owners=array[at[1] :][:tokens],
+        records=array[at[2] :][: records.size].view(records.shape),
+        blocks=array[at[3] :],
+        singles=int((counts == 1).sum()),
+        longest=int(counts.max()),
+    )
+
+
+def _sections(tokens: int, rows: int, groups: int) -> list[int]:
+    """Where all arrays but the first begin: at 16 bytes, or Triton would compile per alignment."""
+    sizes = np.array([tokens, tokens, tokens, rows * (3 + groups)])
+    return [int(end) for end in np.cumsum((sizes + 3) // 4 * 4)]
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["previous"])
+def _fill_in(ids, previous, count, TILE: tl.constexpr):
+    at = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    token = tl.load(ids + at, at < count, 0)
+    sample = tl.load(previous + (-1 - token), token < 0, 0)
+    tl.store(ids + at, sample.to(tl.int32), token < 0)
