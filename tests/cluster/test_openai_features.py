@@ -4,12 +4,15 @@ import json
 import os
 import re
 import signal
+from contextlib import ExitStack
+from types import SimpleNamespace
 from typing import Literal
 
 import pytest
 from pydantic import BaseModel
 
-from tests.support.cluster import serve
+from tests.support.cluster import free_port, serve, service, wait_until
+from tests.support.gate import gate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -27,24 +30,49 @@ FORMAT = {"name": "place", "schema": Place.model_json_schema() | {"additionalPro
 
 
 @pytest.fixture(scope="module")
-def clusters():
-    with serve(MODEL) as disaggregated, serve(MODEL, prefill=0) as colocated:
-        yield disaggregated, colocated
-        disaggregated.wait_idle()
+def rig():
+    """One prefill and one decode node, under a proxy behind a gate and under one set to `auto`."""
+    ports = free_port(), free_port()
+    with ExitStack() as stack:
+        between = stack.enter_context(gate(ports[0]))
+
+        def start(command, **options):
+            options |= {"cluster_secret": "only-for-this-test", "wait": False}
+            return stack.enter_context(service(command, MODEL, **options))
+
+        proxies = f"{between.url},http://127.0.0.1:{ports[1]}"
+        for role in ("prefill", "decode"):
+            start(role, node_id=f"{role}-0", proxy=proxies)
+        nodes = {"expect_nodes": "prefill-0,decode-0"}
+        front = start("proxy", port=ports[0], max_retries=999, max_failovers=999, **nodes)
+        auto = start("proxy", port=ports[1], disaggregate="auto", **nodes)
+        colocated = stack.enter_context(serve(MODEL, prefill=0))
+        front.wait_healthy(), auto.wait_healthy()
+        yield SimpleNamespace(front=front, gate=between, auto=auto, colocated=colocated)
+        front.wait_idle()
 
 
 @pytest.fixture
-def ask(clusters, request):
-    """Asks both clusters, checks that they agree and that KV moved, and gives the answer."""
+def ask(rig, request):
+    """Asks in all three ways, checks that they agree and that KV moved, and gives the answer."""
 
     def ask(path, **fields):
-        body = {"seed": 7, "cache_salt": request.node.name} | fields
-        responses = [cluster.http.post(path, json=body, timeout=120) for cluster in clusters]
-        assert [response.status_code for response in responses] == [200, 200], responses[0].text
-        # Ids are random.
-        moved, local = (json.loads(re.sub(r"[_-][0-9a-f]{24}", "", r.text)) for r in responses)
+        def post(server, salt):
+            body = {"seed": 7, "cache_salt": request.node.name + salt} | fields
+            response = server.http.post(path, json=body, timeout=120)
+            assert response.status_code == 200, response.text
+            return json.loads(re.sub(r"[_-][0-9a-f]{24}", "", response.text))  # Ids are random.
+
+        moved, local = post(rig.front, ""), post(rig.colocated, "")
+        with rig.gate.shut(after=2, fail=True):
+            resumed = post(rig.front, "cold again")
         for field in ("choices", "output", "usage"):
-            assert moved.get(field) == local.get(field)
+            assert moved.get(field) == local.get(field) == resumed.get(field)
+        usage = moved["usage"]
+        written = usage.get("completion_tokens", usage.get("output_tokens"))
+        assert resumed["kvrelay"]["failovers"] >= (written - 1) // 2
+        sources = resumed["kvrelay"]["prompt_tokens"]
+        assert sum(sources.values()) == usage["total_tokens"] - written
         if not fields.get("echo"):  # Loaded KV carries no logits.
             assert moved["kvrelay"]["prompt_tokens"]["computed"] == 1
             assert moved["kvrelay"]["transport"] == "nixl"
@@ -69,15 +97,26 @@ def test_echo_scores_the_prompt(ask):
     assert choice["text"] == prompt and scores[0] is None and scores[-1] > -2
 
 
+def test_echo_and_prompt_logprobs_before_an_answer(ask):
+    options = {"echo": True, "logprobs": 2, "prompt_logprobs": 1, "n": 2, "max_tokens": 4}
+    for choice in ask(TEXT, prompt="One, two,", ignore_eos=True, **options)["choices"]:
+        assert len(choice["logprobs"]["tokens"]) == len(choice["prompt_logprobs"]) + 4 == 8
+
+
+def test_characters_that_take_several_tokens(ask):
+    [choice] = ask(TEXT, prompt="Animals:", guided_regex="🦩🦦")["choices"]
+    assert choice["text"] == "🦩🦦"
+
+
 def test_logit_bias_stop_token_ids_and_min_tokens(ask):
     options = {"logit_bias": {"500": 100}, "stop_token_ids": [500], "min_tokens": 3}
     [choice] = ask(TEXT, prompt="Once upon a time", return_token_ids=True, **options)["choices"]
     assert (choice["token_ids"].index(500), choice["finish_reason"]) == (3, "stop")
 
 
-def test_a_stop_string(ask):
-    [choice] = ask(TEXT, prompt="1, 2, 3, 4,", temperature=0, stop=" 7")["choices"]
-    assert (choice["text"], choice["finish_reason"]) == (" 5, 6,", "stop")
+def test_a_stop_string_of_several_tokens(ask):
+    [choice] = ask(TEXT, prompt="1, 2, 3, 4,", temperature=0, stop=", 7")["choices"]
+    assert (choice["text"], choice["finish_reason"]) == (" 5, 6", "stop")
 
 
 def test_a_json_schema(ask):
@@ -106,9 +145,27 @@ def test_a_named_call_as_a_response(ask):
     Place.model_validate_json(call["arguments"])
 
 
-def test_forced_calls_with_penalties_and_logprobs_survive_a_failover(clusters):
-    disaggregated, colocated = clusters
-    words = {"type": "array", "items": {"enum": ["sun", "rain"]}, "minItems": 20, "maxItems": 20}
+def test_auto_hands_off_only_a_long_new_prompt_and_changes_no_token(rig):
+    def answer(server, prompt):
+        body = {"prompt": prompt, "max_tokens": 3, "temperature": 0, "return_token_ids": True}
+        return server.http.post(TEXT, json=body).raise_for_status().json()
+
+    long = list(range(1000, 1256))
+    answer(rig.front, long[::-1])
+    wait_until(lambda: rig.auto.node("decode-0")["transfer_rate"], what="measured speeds")
+    endless = {"prompt": [5], "n": 8, "max_tokens": 8000, "ignore_eos": True, "stream": True}
+    with rig.auto.http.stream("POST", TEXT, json=endless):
+        short, new, cached = (answer(rig.auto, prompt) for prompt in ([7, 8], long, long))
+    assert [a["kvrelay"]["prefill_node"] for a in (short, new, cached)] == [None, "prefill-0", None]
+    assert new["kvrelay"]["prompt_tokens"]["pushed"] == 255
+    assert cached["kvrelay"]["prompt_tokens"]["local"] >= 240
+    assert new["choices"] == cached["choices"] == answer(rig.colocated, long)["choices"]
+
+
+def test_streamed_calls_with_penalties_and_logprobs_survive_a_killed_node(rig):
+    """The node stays away, so this comes last."""
+    disaggregated, colocated = rig.front, rig.colocated
+    words = {"type": "array", "items": {"enum": ["sun", "rain"]}, "minItems": 8, "maxItems": 8}
     parameters = {"properties": {"days": words}, "required": ["days"]}
     tool = {"type": "function", "function": {"name": "forecast", "parameters": parameters}}
     request = {"model": MODEL, "messages": QUESTION, "tools": [tool], "tool_choice": tool}
@@ -117,15 +174,17 @@ def test_forced_calls_with_penalties_and_logprobs_survive_a_failover(clusters):
 
     victim = disaggregated.pid_of("decode-0")
     arguments, scores = ["", ""], [[], []]
-    for chunk in disaggregated.client.chat.completions.create(**request, stream=True):
-        [choice] = chunk.choices
-        arguments[choice.index] += "".join(
-            c.function.arguments for c in choice.delta.tool_calls or []
-        )
-        scores[choice.index] += [entry.logprob for entry in choice.logprobs.content]
-        if victim and "," in arguments[0]:
-            os.kill(victim, signal.SIGKILL)
-            victim = None
+    with ExitStack() as held:
+        held.enter_context(rig.gate.shut(after=50, fail=False))
+        for chunk in disaggregated.client.chat.completions.create(**request, stream=True):
+            [choice] = chunk.choices
+            calls = choice.delta.tool_calls or []
+            arguments[choice.index] += "".join(call.function.arguments for call in calls)
+            scores[choice.index] += [entry.logprob for entry in choice.logprobs.content]
+            if victim and sum(map(len, scores)) == 50:
+                held.close()
+                os.kill(victim, signal.SIGKILL)
+                victim = None
     assert chunk.kvrelay["failovers"] == 1
     assert arguments == [choice.message.tool_calls[0].function.arguments for choice in expected]
     assert scores == [[entry.logprob for entry in choice.logprobs.content] for choice in expected]
