@@ -74,10 +74,11 @@ class Prompter:
                     f"chat_template_kwargs cannot set {name}.", "chat_template_kwargs"
                 )
         turns = [_turn(message, f"messages[{i}]") for i, message in enumerate(messages)]
-        check_characters(sum(len(turn["content"]) for turn in turns), limit, "messages")
+        tools = _definitions(functions, self._tool_defaults)
+        check_characters(limits.characters_in(tools), limit, "tools")
+        check_characters(limits.characters_in([turns, tools, variables]), limit, "messages")
         plain = self._vocabulary.as_plain_text
-        turns = plain(turns)
-        tools = plain(_definitions(functions, self._tool_defaults))
+        turns, tools = plain(turns), plain(tools)
         turns = self._native_calls(turns) if self._call_style else self._written_calls(turns)
         if tools and not self._shows_tools:
             turns = _with_instruction(turns, self._describe(tools))

@@ -12,6 +12,7 @@ from api.errors import Failure
 from api.failures import error_response, failure_of
 from api.generation import Generation
 from api.jobs import Backend
+from api.logprobs import check_held
 from api.output import Output
 
 # How long a stream's status line waits for the first token, so that an early error keeps its own.
@@ -75,7 +76,9 @@ class Exchange:
         sampling = reply.generation.jobs[0].sampling
         async with aclosing(reply.generation.run(self._backend)) as batches:
             async for _ in batches:
-                pass
+                if sampling.logprobs is not None:
+                    held = sum(output.count for output in reply.generation.outputs)
+                    check_held(held, sampling.logprobs, "Ask for fewer, or stream it.")
         if sampling.logprobs is None and sampling.prompt_logprobs is None:
             return msgspec.json.encode(reply.whole())
         return await asyncio.to_thread(lambda: msgspec.json.encode(reply.whole()))
@@ -111,7 +114,8 @@ class Exchange:
                     if (await receive())["type"] == "http.disconnect":
                         return hang_up.reschedule(0)
             except TimeoutError:
-                if not self._wrote:
+                # A request that the back end has not yet taken can still get its 429 or 503.
+                if not self._wrote and self._reply.generation.admitted:
                     await self._write(send, b": waiting\n\n")
                 self._wrote = False
                 wait = self._keep_alive

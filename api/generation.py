@@ -39,6 +39,10 @@ class Generation:
         self._streams: list[TokenStream] = []
         self._begun: set[int] = set()
 
+    @property
+    def admitted(self) -> bool:
+        return len(self._streams) == len(self.jobs)
+
     async def run(self, backend: Backend) -> AsyncGenerator[list[Output]]:
         """After each batch of tokens, the outputs that it changed. Closing it releases all."""
         readers: list[asyncio.Task[None]] = []

@@ -70,13 +70,13 @@ def _format_schema(format: ResponseFormat | None, param: str) -> Schema | None:
 
 
 def _grammar(param: str, kind: str, value: Schema | list[str] | str) -> Grammar:
+    _check_length(value, param)
     if isinstance(value, list):
         if not value:
             raise bad_request(f"{param} needs at least one choice.", param)
         return Grammar("choice", json.dumps(value, ensure_ascii=False))
     if isinstance(value, dict):
         return Grammar("json_schema", _schema_text(value))
-    _check_length(value, param)
     if kind == "regex":
         return Grammar("regex", value)
     try:
@@ -92,8 +92,8 @@ def _schema_text(schema: Schema, **options: bool) -> str:
     return json.dumps({"x-guidance": _ONE_LINE | options} | schema, ensure_ascii=False)
 
 
-def _check_length(text: str, param: str) -> None:
-    if len(text) > limits.MAX_GRAMMAR_LENGTH:
+def _check_length(value: Schema | list[str] | str, param: str) -> None:
+    if limits.characters_in(value) > limits.MAX_GRAMMAR_LENGTH:
         raise bad_request(f"{param} is longer than {limits.MAX_GRAMMAR_LENGTH} characters.", param)
 
 

@@ -65,7 +65,10 @@ class Intake:
             threads = self._ordinary
         else:
             return task()
-        return await asyncio.get_running_loop().run_in_executor(threads, task)
+        result = await asyncio.get_running_loop().run_in_executor(threads, _outcome, task)
+        if isinstance(result, Failure):
+            raise ApiError(result)
+        return result
 
     async def _read(self, request: Request, body: bytearray) -> None:
         self._check_size(int(request.headers.get("content-length", 0)))
@@ -87,6 +90,14 @@ class Intake:
             raise limits.too_large(
                 f"The body is larger than {self._max_body_size} bytes (--max-body-size)."
             )
+
+
+def _outcome(task: Callable[[], T]) -> T | Failure:
+    """An exception in a future is a cycle, which would keep the request until a collection."""
+    try:
+        return task()
+    except ApiError as error:
+        return error.failure
 
 
 def _handoff(body: bytearray) -> dict[str, Any] | None:

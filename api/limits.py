@@ -1,21 +1,28 @@
 """How much one request may ask for. Each limit is above what real clients send."""
 
 import re
+from typing import Any
 
 from api.errors import ApiError, Failure, bad_request
 
 MAX_DEPTH = 64
 MAX_CONTAINERS = 100_000
 MAX_VALUES = 1_200_000
+MAX_STRINGS = 400_000
+"""Keys included."""
 MAX_MESSAGES = 10_000
 MAX_N = 128
 MAX_CHOICES = 1024
 """Prompts times `n`."""
+MAX_BATCH_TOKENS = 2**20
+"""Of several prompts together."""
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOKEN_LIST = 1024
 """Entries of `logit_bias` and of `stop_token_ids`."""
 MAX_LOGPROBS = 20
+MAX_HELD_LOGPROBS = 2**20
+"""Alternatives included: those of all prompts, and those of an answer that is not streamed."""
 MAX_TOOLS = 512
 MAX_TOKENIZED = 2**17
 """Tokens of a text that is only counted or truncated, unless the context is longer."""
@@ -31,7 +38,7 @@ def check_json_shape(body: bytes | bytearray) -> None:
 
     It works in slices, so that it never holds the GIL for long.
     """
-    depth = containers = values = 0
+    depth = containers = values = quotes = 0
     in_string = escaped = False
     for start in range(0, len(body), _SLICE):
         text = _ESCAPE.sub(b"", body[start + escaped : start + _SLICE])
@@ -39,6 +46,7 @@ def check_json_shape(body: bytes | bytearray) -> None:
         runs = text.split(b'"')
         structure = b"".join(runs[in_string::2])
         in_string ^= len(runs) % 2 == 0
+        quotes += len(runs) - 1
         values += structure.count(b",")
         for bracket in structure.translate(None, _NOT_BRACKETS):
             if bracket in b"[{":
@@ -52,6 +60,19 @@ def check_json_shape(body: bytes | bytearray) -> None:
             raise too_large(f"The body has more than {MAX_CONTAINERS} arrays and objects.")
         if values > MAX_VALUES:
             raise too_large(f"The body has more than {MAX_VALUES} values.")
+        if quotes > 2 * MAX_STRINGS:
+            raise too_large(f"The body has more than {MAX_STRINGS} strings.")
+
+
+def characters_in(value: Any, depth: int = 0) -> int:
+    """About how long JSON-like data is as indented text, without writing it out."""
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(len(key) + depth + characters_in(v, depth + 1) for key, v in value.items())
+    if isinstance(value, list):
+        return sum(depth + characters_in(item, depth + 1) for item in value)
+    return 1
 
 
 def too_large(message: str) -> ApiError:

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from api import limits
+from api.errors import bad_request
 from api.jobs import Logprob, Token
 from api.vocabulary import Vocabulary
 
@@ -48,6 +50,16 @@ class PromptLogprob(Struct, gc=False):
 
 
 PromptLogprobs = list[dict[int, PromptLogprob] | None]
+
+
+def check_held(tokens: int, alternatives: int, advice: str) -> None:
+    """A small request can ask for logprobs that would fill the memory."""
+    if tokens * (alternatives + 1) > limits.MAX_HELD_LOGPROBS:
+        raise bad_request(
+            f"The response would hold more than {limits.MAX_HELD_LOGPROBS} logprobs, counting "
+            f"every choice and alternative. {advice}",
+            "logprobs",
+        )
 
 
 def token_logprobs(vocabulary: Vocabulary, tokens: list[Token]) -> list[TokenLogprob]:

@@ -105,10 +105,16 @@ def unsupported(param: str, what: str | None = None) -> ApiError:
 
 
 def fit_prompt(
-    prompt: list[int], options: Options, vocabulary: Vocabulary, limit: int, param: str
+    prompt: list[int],
+    options: Options,
+    vocabulary: Vocabulary,
+    limit: int,
+    max_tokens: int | None,
+    param: str,
 ) -> list[int]:
     if keep := options.truncate_prompt_tokens:
-        prompt = prompt[-(limit - 1 if keep == -1 else keep) :]
+        answer = max_tokens if max_tokens and max_tokens < limit else 1
+        prompt = prompt[-(limit - answer if keep == -1 else keep) :]
     if not prompt:
         raise bad_request("The prompt is empty.", param)
     if len(prompt) >= limit:

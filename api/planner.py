@@ -1,6 +1,7 @@
 """From a decoded request to its jobs. This is the slow part, which runs off the event loop."""
 
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from api.errors import ApiError, Failure, bad_request
 from api.generation import Generation
 from api.grammars import ReplyGrammars
 from api.jobs import Choice, Grammar, Job
+from api.logprobs import check_held
 from api.markers import Markers
 from api.messages import Message
 from api.model_files import ModelFiles
@@ -126,7 +128,7 @@ class Planner:
         self,
         options: Options,
         call: Call,
-        prompts: list[list[int]],
+        prompts: Iterable[list[int]],
         *,
         param: str,
         max_tokens: int | None,
@@ -138,13 +140,24 @@ class Planner:
     ) -> Generation:
         self.vocabulary.check(options.logit_bias or (), "logit_bias")
         self.vocabulary.check(options.stop_token_ids or (), "stop_token_ids")
-        handoff = self._handoff(options, len(prompts))
+        handoff = self._handoff(options)
         if handoff and handoff.get("do_remote_decode"):
             # A router's prefill leg asks for one token, and may leave the client's min_tokens in.
             options = msgspec.structs.replace(options, min_tokens=0)
-        jobs = []
-        for whole in prompts:
-            prompt = fit_prompt(whole, options, self.vocabulary, call.max_model_len, param)
+        jobs: list[Job] = []
+        tokens = 0
+        for whole in prompts:  # Each is tokenized only now, so a batch is refused part of the way.
+            prompt = fit_prompt(
+                whole, options, self.vocabulary, call.max_model_len, max_tokens, param
+            )
+            tokens += len(prompt)
+            if jobs and handoff is not None:
+                raise unsupported("kv_transfer_params", "kv_transfer_params with several prompts")
+            if jobs and tokens > limits.MAX_BATCH_TOKENS:
+                message = f"The prompts have more than {limits.MAX_BATCH_TOKENS} tokens together."
+                raise bad_request(message, param)
+            if prompt_logprobs is not None:
+                check_held(tokens * (options.n or 1), prompt_logprobs, "Score fewer at a time.")
             sampling = settle(
                 options,
                 self.files,
@@ -167,14 +180,12 @@ class Planner:
             )
         return Generation(jobs, self._text_rules(options, shape, opens_text))
 
-    def _handoff(self, options: Options, prompts: int) -> dict[str, Any] | None:
+    def _handoff(self, options: Options) -> dict[str, Any] | None:
         params = options.kv_transfer_params
         if not self._on_node or params is None:
             return None
         if not isinstance(params, dict):
             raise bad_request("kv_transfer_params must be an object.", "kv_transfer_params")
-        if prompts > 1:
-            raise unsupported("kv_transfer_params", "kv_transfer_params with several prompts")
         return params
 
     def _text_rules(self, options: Options, shape: ReplyShape | None, opens: bool) -> TextRules:

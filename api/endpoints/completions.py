@@ -51,10 +51,10 @@ def prepare(planner: Planner, request: CompletionRequest, call: Call) -> "Comple
     generation = planner.generation(
         request,
         call,
-        [
+        (
             planner.encode(p, request, call, "prompt", bos=True) if isinstance(p, str) else p
             for p in prompts
-        ],
+        ),
         param="prompt",
         # A job makes at least one token. Where none is wanted, the reply leaves it out.
         max_tokens=1 if request.max_tokens == 0 else request.max_tokens,

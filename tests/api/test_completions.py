@@ -115,6 +115,8 @@ def test_defaults_are_settled_and_max_tokens_fits_the_context(api):
         assert api.backend.job.sampling.max_tokens == 100 - len(api.backend.job.prompt)
     api.complete(prompt=list(range(200)), extra_body={"truncate_prompt_tokens": 3})
     assert api.backend.job.prompt == [197, 198, 199]
+    api.complete(prompt=list(range(200)), max_tokens=30, extra_body={"truncate_prompt_tokens": -1})
+    assert (api.backend.job.prompt[0], api.backend.job.sampling.max_tokens) == (130, 30)
 
 
 def test_the_models_own_defaults_yield_to_the_request(tmp_path):

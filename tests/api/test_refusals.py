@@ -1,5 +1,6 @@
 """Bad input gets a clear error, and never reaches the back end."""
 
+import gc
 import json
 
 import pytest
@@ -10,8 +11,9 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance
 
 from api import limits
+from api.endpoints.chat import ChatRequest
 from api.errors import ApiError
-from tests.support.scripted_api import HELLO
+from tests.support.scripted_api import HELLO, wait_until
 
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 GOOD = {CHAT: {"messages": HELLO}, TEXT: {"prompt": "Hi"}, RESPONSES: {"input": "Hi"}}
@@ -37,6 +39,8 @@ def tool(**fields):
         (TEXT, {"prompt": [5] * 8192}, "prompt", "8192 tokens"),
         (TEXT, {"prompt": "word " * 3_000_000}, "prompt", "more than"),
         (TEXT, {"prompt": ["a"] * 9, "n": 128}, "prompt", "1024"),
+        (TEXT, {"prompt": [[5] * 8000] * 132}, "prompt", "together"),
+        (TEXT, {"prompt": [5] * 400, "n": 128, "echo": True, "logprobs": 20}, "logprobs", "fewer"),
         (TEXT, {"max_tokens": 0}, "max_tokens", "at least 1"),
         (TEXT, {"min_tokens": 17}, "min_tokens", "above max_tokens"),
         (TEXT, {"suffix": "x"}, "suffix", "not supported"),
@@ -52,6 +56,8 @@ def tool(**fields):
         (CHAT, {"messages": [{"content": "a"}]}, "messages[0].role", "required"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content", "no content"),
         (CHAT, {"messages": [HELLO[0] | {"content": "a" * 2**21}]}, "messages", "characters"),
+        (CHAT, {"tools": tool(description="a" * 2**21)}, "tools", "characters"),
+        (CHAT, {"chat_template_kwargs": {"a": "a" * 2**21}}, "messages", "characters"),
         (CHAT, {"messages": IMAGE}, "messages[0].content", "image_url"),
         (CHAT, {"temperature": -1}, "temperature", ">= 0"),
         (CHAT, {"n": 129}, "n", "128"),
@@ -94,6 +100,7 @@ def test_a_wrong_field_is_named(api, path, fields, param, cause):
         (b'{"x": ' + b"[" * 100_000, 400, "nested"),
         (b'{"x": [' + b"[]," * 200_000, 413, "arrays and objects"),
         (b'{"x": [' + b"1," * 2_000_000, 413, "values"),
+        (b'{"x": [' + b'"ab",' * 500_000, 413, "strings"),
         (b" " * (2**24 + 1), 413, "max-body-size"),
     ],
     ids=lambda value: str(value)[:20],
@@ -102,6 +109,29 @@ def test_a_wrong_body_is_refused(api, body, status, cause):
     for content in (body, iter([body])):  # With a length, and chunked.
         response = api.http.post(TEXT, content=content)
         assert response.status_code == status and cause in response.json()["error"]["message"]
+
+
+def test_only_a_stream_may_have_more_logprobs_than_can_be_held(api, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_HELD_LOGPROBS", 50)
+    body = GOOD[TEXT] | {"n": 2, "logprobs": 20}
+    response = api.http.post(TEXT, json=body)
+    assert response.status_code == 400 and "stream it" in response.text
+    assert api.backend.streams[-1].closed
+    assert api.http.post(TEXT, json=body | {"stream": True}).text.endswith("[DONE]\n\n")
+
+
+def test_a_refused_request_is_freed_without_a_collection(api):
+    def live():
+        return sum(type(each) is ChatRequest for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = live()
+        assert api.http.post(CHAT, json=GOOD[CHAT] | schema({"type": "nope"})).status_code == 400
+        wait_until(lambda: live() <= before)
+    finally:
+        gc.enable()
 
 
 def test_unknown_routes_and_methods_have_openais_shape(api):

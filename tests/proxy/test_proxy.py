@@ -209,7 +209,7 @@ async def test_a_nodes_error_reaches_the_client_with_its_status(status, stream):
 
 
 async def test_with_no_node_a_request_gets_503_or_the_node_that_comes_in_time():
-    async with proxy(node_wait_timeout=0) as front:
+    async with proxy(node_wait_timeout=0.25, sse_keep_alive=0.01) as front:
         assert (await front.complete(stream=True)).status_code == 503
     async with proxy() as front:
         request = asyncio.create_task(front.complete())
