@@ -29,7 +29,8 @@ from proxy.metrics import Metrics
 from proxy.router import Router
 from proxy.routing import POLICIES
 from proxy.settings import ProxySettings
-from proxy.ticket import Attempt, Ticket
+from proxy.suspects import Suspects
+from proxy.ticket import SUSPECT_CASUALTIES, Attempt, Ticket
 
 logger = logging.getLogger(__name__)
 
@@ -61,12 +62,16 @@ class Dispatcher:
         self._displaced: dict[Ticket, None] = {}
         """They lost their node. They go before the line, and need no free seat."""
         self._attempts = Attempts()
+        self._suspects = Suspects()
 
     # What clients do.
 
     def admit(self, ticket: Ticket, now: float) -> None:
         """Start a request, queue it, or end it with a 429."""
         self.tickets[ticket] = None
+        if self._suspects.include(ticket.job, now):
+            self._admit_suspect(ticket, now)
+            return
         if not self.line and (nodes := self.router.candidates(ticket, need_seat=True)):
             self._start(ticket, nodes, now)
             return
@@ -91,6 +96,8 @@ class Dispatcher:
     def release(self, ticket: Ticket, now: float) -> None:
         """The reader is done with a request, whether or not it has ended."""
         self.tickets.pop(ticket, None)
+        if ticket.suspect and ticket.attempts and (ticket.failure or not ticket.ended):
+            self._suspects.remember(ticket.job, now)
         if not ticket.ended:
             self._end(ticket, "cancelled")
             self._advance(now)
@@ -185,6 +192,15 @@ class Dispatcher:
             ticket = self.line.first
             self.line.discard(ticket)
             self._start(ticket, nodes, now)
+
+    def _admit_suspect(self, ticket: Ticket, now: float) -> None:
+        """It does not queue, so that it can never hold up the line."""
+        ticket.casualties = SUSPECT_CASUALTIES
+        if nodes := self._refuges(ticket):
+            self._start(ticket, nodes, now)
+        else:
+            message = "Nodes went down under this prompt lately, and none can be spared for it now."
+            self._end(ticket, "unavailable", Failure(503, message, "no_node", retry_after=5))
 
     def _refuges(self, ticket: Ticket) -> list[Member]:
         """Where a request can resume. A suspect never gets the last node, nor another's."""

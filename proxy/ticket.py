@@ -10,6 +10,8 @@ from api.jobs import Choice, Job, Served, Token
 from proxy.member import Member
 from proxy.prefixes import Mark
 
+SUSPECT_CASUALTIES = 2
+
 
 @dataclass(slots=True, eq=False)
 class Attempt:
@@ -62,7 +64,7 @@ class Ticket:
     @property
     def suspect(self) -> bool:
         """Whether it may be what takes nodes down."""
-        return self.casualties >= 2
+        return self.casualties >= SUSPECT_CASUALTIES
 
     @property
     def context(self) -> int:

@@ -1,6 +1,6 @@
 """The default policy: the nodes on which a request is expected to cost the least time."""
 
-from heapq import nlargest, nsmallest
+from itertools import islice
 from operator import attrgetter
 
 from proxy.member import Member
@@ -35,7 +35,8 @@ def _shortlist(demand: Demand, nodes: list[Member]) -> list[Member]:
     """In a large fleet only the least busy nodes and those with the most cached are priced."""
     if len(nodes) <= 2 * SHORTLIST:
         return nodes
-    held = demand.held
-    holders = [node for node in nodes if node in held]
-    idlest = nsmallest(SHORTLIST, nodes, key=attrgetter("busy_seconds", "turn"))
-    return idlest + nlargest(SHORTLIST, holders, key=held.__getitem__)
+    holders = filter(set(nodes).__contains__, demand.held)
+    # Two sorts by plain numbers are several times quicker than one selection by pairs.
+    idlest = sorted(nodes, key=attrgetter("turn"))
+    idlest.sort(key=attrgetter("busy_seconds"))
+    return idlest[:SHORTLIST] + list(islice(holders, SHORTLIST))

@@ -15,7 +15,7 @@ class Demand:
     """How many more each choice is expected to generate."""
     choices: int
     held: Mapping[Member, int]
-    """How many of `tokens` each node is thought to have cached."""
+    """How many of `tokens` each node is thought to have cached; the most first."""
     may_stay: bool
     """Whether the decode node may compute the prompt although a prefill node is on offer."""
 

@@ -6,6 +6,7 @@ from api import wire
 from api.errors import Failure
 from api.jobs import Choice, Logprob, PromptTokens, Seconds
 from benchmarks.stand_in import answer
+from proxy.suspects import REMEMBER_SECONDS
 from tests.support.dispatch import Rig
 
 
@@ -131,6 +132,36 @@ def test_a_request_that_kills_nodes_leaves_a_fleet(size, survivors, first_token)
     rig.wait(31)
     assert ticket.failure.status == 503
     assert len(rig.dispatcher.fleet.ready) == survivors
+
+
+@pytest.mark.parametrize("client_waits", [True, False])
+def test_the_retries_of_such_a_request_never_get_the_last_node(client_waits):
+    rig, decode, prefill = fleet("d0", "p0")
+    poison = rig.ask(seed=1)
+    prefill.die(), decode.die()
+    rig.wait(31 if client_waits else 1)
+    rig.dispatcher.release(poison, rig.now)
+    rig.join("d0"), rig.join("p0")
+
+    retry = rig.ask(seed=2)
+    assert retry.attempt.prefill is None
+    rig.node_of(retry).die()
+    rig.dispatcher.release(retry, rig.now)
+    assert rig.ask(seed=3).failure.status == 503
+    assert [node.id for node in rig.dispatcher.fleet.ready] == ["p0"]
+    rig.finish(rig.ask([8, 9]))
+    rig.wait(REMEMBER_SECONDS)
+    rig.finish(rig.ask())
+
+
+def test_a_suspect_that_turns_out_harmless_is_not_remembered():
+    rig, decode, prefill, _, spare = fleet("d0", "p0", "d1", "d2")
+    ticket = rig.ask()
+    prefill.die(), decode.die()
+    assert ticket.suspect
+    rig.finish(ticket)
+    spare.die()
+    rig.finish(rig.ask())
 
 
 def test_a_neighbour_of_such_a_request_survives_it():

@@ -133,6 +133,23 @@ def test_the_picture_is_bounded_and_forgets_a_dead_node():
     assert len(prefixes) == 0
 
 
+def test_the_picture_stays_bounded_and_right_while_nodes_come_and_go():
+    rig, rng = Rig(prefix_entries=200), random.Random(0)
+    prefixes, marks = rig.dispatcher.router.prefixes, marks_of(text(0, 160), None)
+    expected = {}
+    for _ in range(300):
+        name = f"d{rng.randrange(20)}"
+        if old := rig.nodes.get(name):
+            expected.pop(old.member)
+        member, depth = rig.join(name).member, rng.randint(1, 10)
+        prefixes.record(member, marks_of(text(1, 3200), None))
+        prefixes.record(member, marks[:depth])
+        expected[member] = 16 * depth
+        held = prefixes.held(marks)
+        assert len(prefixes) <= 200 and held == expected
+        assert list(held.values()) == sorted(expected.values(), reverse=True)
+
+
 def test_a_node_is_not_thought_to_hold_more_than_its_cache():
     rig = Rig()
     member = rig.join("d0", kv_blocks=30).member
