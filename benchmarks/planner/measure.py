@@ -6,6 +6,7 @@ import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
 from typing import Annotated, Any
@@ -97,9 +98,7 @@ class Probes:
                 for _ in self._rounds:
                     probe = await self._client.must(prefix + self.prompt(tokens - 1), 1)
                     await _next_gaps(stream, 1)
-                    # The two tokens of that step came in one frame.
-                    apart = [abs(time - probe.times[0]) for time in stream.times[1:]]
-                    seconds.append(stream.gaps[apart.index(min(apart))])
+                    seconds.append(_longest_gap(stream, probe.planned, probe.times[0]))
                 rows = [(SHORT + len(stream.times) // 2, 1), (len(prefix), tokens - 1)]
             self.timings.append((self._attention.shape(rows, 2), max(median(seconds), 1e-6)))
 
@@ -114,7 +113,7 @@ class Probes:
             await until(lambda: all(len(s.times) > 1 or s.ended for s in samples), "streams", 900)
             yield samples
             if ended := next((sample for sample in samples if sample.ended), None):
-                cause = ended.error or "it reached the end of the context; raise --context"
+                cause = ended.error or "it reached the end of its context; lower --rounds"
                 raise BenchError(f"A stream ended while it was being timed: {cause}.")
         finally:
             for task in tasks:
@@ -127,6 +126,11 @@ async def _next_gaps(stream: Sample, count: int = STEPS) -> float:
     first = len(stream.times)
     await until(lambda: len(stream.times) >= first + count or stream.ended, "tokens", 900)
     return fmean(stream.gaps[first - 1 :] or [1.0])
+
+
+def _longest_gap(stream: Sample, start: float, end: float) -> float:
+    spans = pairwise(stream.times)
+    return max((b - a for a, b in spans if b > start and a < end), default=0.0)
 
 
 def _pin(node: dict[str, Any], cores: list[int]) -> None:
@@ -158,7 +162,11 @@ async def run(
     name, config, longest = read_model(model)
     if context + chunk >= longest:
         raise BenchError(f"--context plus a chunk must be below the model's {longest:,} tokens.")
-    limit, attention = min(longest, context + chunk + 2048), Attention(list(config.windows))
+    # Room for the streams that serve as clocks to outlast what they time.
+    limit = min(longest, context + chunk + 8192, kv_cache_tokens or longest)
+    if limit < 2 * context + chunk and kv_cache_tokens == limit:
+        raise BenchError("--kv-cache-tokens must hold twice --context, and a chunk.")
+    attention = Attention(list(config.windows))
     async with servers.kvrelay(
         model,
         every,
@@ -171,7 +179,7 @@ async def run(
         max_num_batched_tokens=chunk,
         kv_cache_tokens=kv_cache_tokens,
     ) as server:
-        client = server.client
+        client = replace(server.client, vocabulary=range(config.vocab_size))
         decode, prefill = sorted(await server.settled(2), key=lambda node: node["role"])
         _pin(decode, own)
         _pin(prefill, every[-cores:])
