@@ -6,7 +6,6 @@ import time
 import uuid
 from collections.abc import Callable
 
-from api.jobs import Job
 from api.wire import FromPeer, FromStore
 from decode_node.peers import Incoming, Peers, ReceivingLink
 from engine.request import Load
@@ -47,30 +46,40 @@ class StoreHandoff:
 
 
 class PeerHandoff:
+    """With `holds`, the peer is asked only for that many tokens, which it has cached."""
+
     def __init__(
-        self, node: Node, peers: Peers, job: Job, source: FromPeer, release: Callable[[], None]
+        self,
+        node: Node,
+        peers: Peers,
+        source: FromPeer,
+        cache_salt: str | None,
+        release: Callable[[], None] = lambda: None,
+        holds: int | None = None,
     ) -> None:
         self.report: Report | None = None
         self._node = node
         self._peers = peers
-        self._job = job
+        self._cache_salt = cache_salt
+        self._holds = holds
         self._source = source
         self._release = release
         self._due = True
+        self._lease_spent = False
 
     def order(self, tiers: list[str]) -> list[str]:
-        if not self._due:
+        if not self._due or self._lease_spent:
             return list(tiers)
         # The peer looks in its own tiers before it computes, and then sends what it found.
-        held = self._source.lease is not None
+        held = self._source.lease is not None or self._holds is not None
         first = [t for t in tiers if t == "host" or not (held or t in self._source.tiers)]
         return [*first, PEER, *(tier for tier in tiers if tier not in first)]
 
     async def look_up(self, load: Load) -> int:
-        return load.end
+        return load.end if self._holds is None else min(load.end, self._holds)
 
     async def fetch(self, load: Load) -> None:
-        """If it is cancelled by a preemption, the peer is asked again later."""
+        """If it is cancelled by a preemption, the peer is asked again, unless that ends a lease."""
         try:
             await self._receive(await self._peers.link_to(self._source.url), load)
         except LoadFailure:
@@ -84,24 +93,26 @@ class PeerHandoff:
             self._release()
 
     async def _receive(self, peer: ReceivingLink, load: Load) -> None:
-        node, source = self._node, self._source
+        node, source, label = self._node, self._source, work_of(load.request).label
         handoff, push = source.lease or uuid.uuid4().hex, source.transfer == "push"
         if peer.is_busy_with(handoff):
             raise LoadFailure("peer", "another request is using the lease")
         receiver = Receiver(node.inbox, len(load.refs), node.layout.kv_heads, push)
         if push and receiver.slots is None:
             node.metrics.inbox_full.inc()
-            logger.info("The inbox is full; pulling.", extra={"request_id": self._job.request_id})
+            logger.info("The inbox is full; pulling.", extra={"request_id": label})
         begin = Begin(
             id=handoff,
             tokens=load.request.sequence.tokens[: load.end],
             have=load.start,
-            cache_salt=self._job.cache_salt,
+            cache_salt=self._cache_salt,
             slots=receiver.slots,
             leased=source.lease is not None,
-            request_id=self._job.request_id,
+            cached_only=self._holds is not None,
+            request_id=label,
         )
         incoming, busy = peer.begin(begin, receiver), 0.0
+        self._lease_spent = begin.leased
         try:
             while load.verified < len(load.refs):
                 batch = await self._next_batch(incoming)

@@ -66,3 +66,35 @@ async def test_a_lease_is_pulled_though_its_claim_was_lost(monkeypatch):
         prefill.node.engine.add(export)
         monkeypatch.setattr(decode.node.decode, "_claim", lambda source: asyncio.Event())
         assert (await decode.ask(PROMPT, lease, salt="s")).prompt_tokens.pulled == 99
+
+
+async def test_a_preemption_in_the_middle_of_a_leased_pull_is_no_failed_load():
+    async with local_node("p") as prefill, local_node("d", kv_load_failure_policy="fail") as decode:
+        prefill.stepping.clear()
+        export, lease = prefill.node.prefill.lease(job_for(PROMPT, salt="s"), lambda failure: None)
+        prefill.node.engine.add(export)
+        asked, engine = decode.ask(PROMPT, lease, salt="s"), decode.node.engine
+        link = await decode.node.decode._peers.link_to(lease.url)
+        await until(lambda: link.is_busy_with(lease.lease))
+        engine.scheduler._preempt(engine.scheduler.active[0])
+        engine._wake.set()
+        assert (await asked).prompt_tokens.computed == 100
+        prefill.stepping.set()
+
+
+async def test_a_prompt_that_is_scored_again_after_a_preemption_keeps_all_its_scores():
+    async with local_node("d") as local:
+        prompt, scheduler = prompt_of(400), local.node.engine.scheduler
+        await (alone := local.ask(prompt, prompt_logprobs=0))
+        asked, step_ended = local.ask(prompt, choices=2, prompt_logprobs=0), scheduler.step_ended
+
+        def preempt_the_leader_at_the_fork(step):
+            step_ended(step)
+            if len(scheduler.active) == 2:
+                scheduler.step_ended = step_ended
+                scheduler._preempt(scheduler.active[0])
+
+        scheduler.step_ended = preempt_the_leader_at_the_fork
+        await asked
+        assert scheduler.step_ended is step_ended
+        assert asked.scores == alone.scores and len(asked.scores) == 399

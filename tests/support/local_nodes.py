@@ -49,7 +49,7 @@ class Asked:
         self.generation.start(source and node.decode.handoff(job, source))
 
     def on_served(self, job, served):
-        self.served = served
+        self.served, self.scores = served, list(served.prompt_logprobs or [])
 
     def on_token(self, job, token):
         self.tokens.append(token.id)
