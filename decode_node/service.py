@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from api.jobs import Job
-from api.wire import FromPeer, FromStore
+from api.wire import FromPeer, FromStore, NodeInfo
 from decode_node.handoffs import PeerHandoff, StoreHandoff
 from decode_node.peers import Peers
 from node.core import Node
@@ -22,7 +22,11 @@ class DecodeService:
     def handoff(self, job: Job, source: FromPeer | FromStore) -> Handoff:
         if isinstance(source, FromStore):
             return StoreHandoff(source)
-        return PeerHandoff(self._node, self._peers, job, source, self._claim(source).set)
+        return PeerHandoff(self._node, self._peers, source, job.cache_salt, self._claim(source).set)
+
+    def borrow(self, peer: NodeInfo, tokens: int, cache_salt: str | None) -> Handoff:
+        source = FromPeer(id=peer.id, url=peer.url, transfer="push")
+        return PeerHandoff(self._node, self._peers, source, cache_salt, holds=tokens)
 
     def decline(self, source: FromPeer) -> None:
         self._claim(source).set()

@@ -65,6 +65,12 @@ class Scheduler:
         self.waiting.append(request)
         self._admit()
 
+    def hold_cached(self, export: Request) -> bool:
+        """Complete an export from the paged cache alone, if it can, without a turn in the queue."""
+        self.cache.take_hit(export.sequence, export.target)
+        export.state, export.planned = State.HELD, export.sequence.ready
+        return export.planned == export.target
+
     def end(self, request: Request) -> None:
         """Finish or abort a request, in any state. Its followers go on without it."""
         if request.state is State.WAITING and request in self.waiting:

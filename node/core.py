@@ -39,6 +39,9 @@ class Decode(Protocol):
 
     def handoff(self, job: Job, source: FromPeer | FromStore) -> Handoff: ...
 
+    def borrow(self, peer: NodeInfo, tokens: int, cache_salt: str | None) -> Handoff:
+        """The leading tokens that a peer is known to have cached, as a source."""
+
     def decline(self, source: FromPeer) -> None: ...
 
 

@@ -130,7 +130,10 @@ class LoadPath:
     def _failed(self, load: Load, error: Exception, tokens: int, key: bytes | None = None) -> None:
         work = work_of(load.request)
         cause = error.cause if isinstance(error, LoadFailure) else "internal"
-        where = "the prefill node" if load.source == PEER else f"the {load.source} tier"
+        where, final = f"the {load.source} tier", self._failures_are_final
+        if load.source == PEER:  # computing is what an export was asked for, so it is no fallback
+            where = "the decode node" if work.export else "the prefill node"
+            final = final and not work.export
         work.load_failures += 1
         self._metrics.load_failures.labels(load.source, cause).inc()
         if key is not None:
@@ -142,11 +145,11 @@ class LoadPath:
             where,
             cause,
             error,
-            "failing the request" if self._failures_are_final else "recomputing what no source has",
+            "failing the request" if final else "recomputing what no source has",
             extra={"request_id": work.label},
             exc_info=None if isinstance(error, LoadFailure) else error,
         )
-        if self._failures_are_final:
+        if final:
             message = f"KV failed to load from {where} ({cause}: {error})."
             work.fail(Failure(500, message, "kv_load_failed"))
         else:

@@ -67,7 +67,15 @@ class SendingLink:
             raise LoadFailure("protocol", "a token id is out of range")
         if not begin.leased and begin.id not in self._exports:
             export = Export(node, begin.request_id or begin.id, tokens, begin.cache_salt)
-            node.engine.add(export.work)
+            if not begin.cached_only:
+                # What only the receiver has, such as a chat's last answer, is not computed again.
+                if begin.have:
+                    lender = node.decode.borrow(self._peer.info, begin.have, begin.cache_salt)
+                    export.work.handoff = lender
+                node.engine.add(export.work)
+            elif not node.engine.scheduler.hold_cached(export.work):
+                export.release()
+                raise LoadFailure("peer", "it no longer has those blocks")
             return export
         leased = self._exports.get(begin.id)
         if leased is None:

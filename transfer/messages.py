@@ -65,6 +65,8 @@ class Begin(Message):
     slots: list[Count] | None = None
     """For a push, the inbox slot of each block. None asks for a pull."""
     leased: bool = False
+    cached_only: bool = False
+    """The sender is to give what its paged cache holds, at once, and compute nothing."""
     request_id: str = ""
 
 

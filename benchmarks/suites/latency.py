@@ -17,7 +17,7 @@ QUIET_TOKENS = 100
 
 
 async def run(
-    report: Report, model: Model = SMALL_MODEL, prompt_len: Length = 2048, rounds: Rounds = 5
+    report: Report, model: Model = SMALL_MODEL, prompt_len: Length = 2048, rounds: Rounds = 9
 ) -> None:
     """What a hand-off costs and buys: first token, token gaps, memory and start-up."""
     cores = machine.cores(2)
@@ -29,14 +29,17 @@ async def run(
     ):
         setups = {"disaggregated": split.client, "colocated, on one core": single.client}
         firsts = {name: Repeats() for name in setups}
+        beyond = Repeats()
         for client in setups.values():
             await client.must(new_prompt(client, prompt_len), 2)
         for turn in range(rounds):
             for name, client in list(setups.items())[:: -1 if turn % 2 else 1]:
                 sample = await client.must(new_prompt(client, prompt_len), 1)
                 firsts[name].values.append(sample.ttft * 1000)
-                if client is split.client and sample.account["prompt_tokens"]["computed"] != 1:
-                    raise BenchError(f"The KV was not handed off: {sample.account}")
+                if client is split.client:
+                    if sample.account["prompt_tokens"]["computed"] != 1:
+                        raise BenchError(f"The KV was not handed off: {sample.account}")
+                    beyond.values.append(sample.ttft / sample.account["seconds"]["prefill"] - 1)
         rows = report.table(
             f"{prompt_len:,}-token prompts and a running stream, ms",
             *("set-up", "first token", "quiet gap, median"),
@@ -44,7 +47,7 @@ async def run(
         )
         series = {}
         for name, client in setups.items():
-            quiet, busy = await _gaps(client, prompt_len, rounds, longest)
+            quiet, busy = await _gaps(client, prompt_len, min(rounds, 5), longest)
             rows.append(
                 [name, firsts[name], median(quiet), *(percentile(busy, p) for p in (50, 99, 100))]
             )
@@ -53,8 +56,11 @@ async def run(
                 ratio = percentile(busy, 99) / median(quiet)
                 report.at_most("p99 gap under prompts, over the quiet median", ratio, 2, "x")
         report.plots.append(Plot("Token gaps while prompts arrive", "percentile", "ms", series))
-        handed, alone = (first.median for first in firsts.values())
-        report.at_most("first token, above the prefill alone", 100 * (handed / alone - 1), 5, "%")
+        # Neighbours in time are compared, because a shared machine's speed drifts.
+        pairs = zip(*(first.values for first in firsts.values()), strict=True)
+        above = median(handed / alone - 1 for handed, alone in pairs)
+        report.at_most("first token, above the colocated node's", 100 * above, 5, "%")
+        report.at_most("first token, above its own prefill time", 100 * beyond.median, 5, "%")
         await _memory(report, split)
         report.at_most("start to healthy", split.start_seconds, 20, " s")
 
