@@ -2,7 +2,7 @@
 
 import os
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
@@ -55,12 +55,47 @@ def cluster(running):
     running.wait_idle()
 
 
-def disturbed(front, fault, **fields):
+@contextmanager
+def two_streams(front, other=None, *, stays_frozen=None, **fields):
+    """Streams that are far from their end, and get no further until the block is left.
+
+    Their nodes are paused first. If that came too late, as on a loaded machine, it starts over.
+    """
+    fronts = [front, other or front]
+    decoders = [node for node in front.nodes().values() if node["role"] == "decode"]
+    pids = {node["pid"] for node in decoders if node["state"] == "ready"}
+
+    def received():
+        return sum(each.metrics()("kvrelay_output_tokens_total") for each in set(fronts))
+
+    for _ in range(20):
+        before = received()
+        answers = [Answer(each, **fields) for each in fronts]
+        try:
+            send(signal.SIGSTOP, pids)
+            if received() - before < TOKENS * 0.8:
+                pids -= {stays_frozen}
+                yield answers
+                return
+        finally:
+            send(signal.SIGCONT, pids)
+        for answer in answers:
+            answer.finish()
+    pytest.fail("the streams always ended too soon")
+
+
+def send(number, pids):
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+def disturbed(front, fault, *, stays_frozen=None, **fields):
     """Calls `fault` under two streams, which must both equal an undisturbed one."""
     expected = Answer(front, **fields).finish()
     assert expected.account["failovers"] == 0
-    answers = [Answer(front, **fields) for _ in range(2)]
-    fault()
+    with two_streams(front, stays_frozen=stays_frozen, **fields) as answers:
+        fault()
     for answer in answers:
         assert answer.finish().content == expected.content
     return [answer.account for answer in answers]
@@ -73,7 +108,7 @@ def moved(accounts):
 def test_a_frozen_node_loses_its_streams_and_serves_again_when_it_wakes(cluster):
     pid = cluster.pid_of("decode-0")
     try:
-        accounts = disturbed(cluster, lambda: os.kill(pid, signal.SIGSTOP), n=2)
+        accounts = disturbed(cluster, lambda: None, stays_frozen=pid, n=2)
         assert cluster.node("decode-0")["state"] == "down"
     finally:
         os.kill(pid, signal.SIGCONT)
@@ -87,6 +122,7 @@ def test_a_node_changes_role_under_its_streams_and_keeps_its_process(cluster):
         cluster.http.post(f"/cluster/nodes/{name}/role", json={"role": role}).raise_for_status()
 
     def swap():
+        send(signal.SIGCONT, pids)  # A node must confirm its role.
         switch("decode-0", "prefill"), switch("decode-1", "prefill"), switch("prefill-0", "decode")
 
     pids = [cluster.pid_of(name) for name in NODES]
@@ -102,7 +138,7 @@ def test_a_node_changes_role_under_its_streams_and_keeps_its_process(cluster):
 
 def test_with_every_decode_node_killed_streams_go_on_and_the_nodes_come_back(cluster):
     pids = [cluster.pid_of(name) for name in NODES[1:]]
-    accounts = disturbed(cluster, lambda: [os.kill(pid, signal.SIGKILL) for pid in pids])
+    accounts = disturbed(cluster, lambda: send(signal.SIGKILL, pids))
     assert "prefill-0" in {account["decode_node"] for account in moved(accounts)}
     cluster.wait_ready(*NODES, other_than=pids)
     account = Answer(cluster, prompt=PROMPT[1:], max_tokens=2).finish().account
@@ -143,16 +179,17 @@ def test_services_started_by_hand_find_each_other_and_leave_in_good_order():
         expected = Answer(first).finish().content
 
         # Two proxies share the fleet, and one that is asked to end finishes its streams first.
-        answers = [Answer(first), Answer(second)]
-        first.process.terminate()
+        with two_streams(first, second) as answers:
+            first.process.terminate()
         assert [answer.finish().content for answer in answers] == [expected] * 2
         assert first.process.wait(30) == 0
 
         # What a killed proxy had sent is released, and its successor finds the fleet.
-        orphan = Answer(second)
-        second.process.kill()
-        with pytest.raises(Exception, match=r"(?i)connection|closed"):
-            orphan.finish()
+        with two_streams(second) as orphans:
+            second.process.kill()
+        for orphan in orphans:
+            with pytest.raises(Exception, match=r"(?i)connection|closed"):
+                orphan.finish()
         again = start("proxy", port=ports[0], expect_nodes=",".join(NODES[1:]), **IN_TURN)
         again.wait_healthy()
         again.wait_idle()
