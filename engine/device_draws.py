@@ -20,7 +20,7 @@ def draw(scores: Tensor, samplings: Sequence[Sampling], uniforms: Sequence[float
         (s.temperature, s.min_p, s.top_k if 0 < s.top_k < vocab else vocab, s.top_p, u)
         for s, u in zip(samplings, uniforms, strict=True)
     ]
-    temperature, min_p, top_k, top_p, u = upload(table, torch.float64, device).split(1, dim=1)
+    temperature, min_p, top_k, top_p, u = upload(table, torch.float64, device).chunk(5, dim=1)
     weights = (scores - scores.amax(1, keepdim=True)).div_(temperature.float()).exp_()
     weights = weights.masked_fill_(weights < min_p.float(), 0).mul_(_SCALE).long()
 

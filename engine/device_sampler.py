@@ -207,7 +207,7 @@ def _penalize(scores: Tensor, choices: list[DeviceChoice]) -> Tensor:
         (s.repetition_penalty, s.frequency_penalty, s.presence_penalty)
         for s in (choice.sampling for choice in choices)
     ]
-    repetition, frequency, presence = upload(table, scores.dtype, scores.device).split(1, dim=1)
+    repetition, frequency, presence = upload(table, scores.dtype, scores.device).chunk(3, dim=1)
     counts = torch.stack([_counts(choice, scores) for choice in choices])
     repeated = torch.where(scores > 0, scores / repetition, scores * repetition)
     outputs = counts // _IN_OUTPUT

@@ -93,13 +93,15 @@ class DeviceRank(Rank):
         rendezvous = Path(setup.rendezvous)
         self._parallel = Parallel.join(rank, ranks, rendezvous, _COLLECTIVE_SECONDS, device=device)
         checkpoint = Checkpoint.open(setup.folder, None)
+        budget = settings.max_num_batched_tokens
         self._runner = DeviceRunner(
             checkpoint,
             layout,
             kernels,
             self._parallel,
             setup.max_model_len,
-            max_tokens=settings.max_num_batched_tokens,
+            # Prompts get a quarter of the budget even when the streams alone exceed it.
+            max_tokens=max(budget, settings.max_num_seqs + -(-budget // 4)),
             max_seqs=settings.max_num_seqs,
         )
         self.weight_bytes = self._runner.weight_bytes

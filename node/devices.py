@@ -2,7 +2,9 @@
 
 import ctypes
 import logging
+import os
 import runpy
+import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,7 +20,7 @@ UNPROVEN = (
 
 
 def usable_gpus(settings: EngineSettings, ranks: int) -> list[int]:
-    """The GPUs to choose from, enough for a node of `ranks`. None means the CPU."""
+    """The GPUs to choose from, enough for a node of `ranks`. An empty list means the CPU."""
     named = [int(word) for word in settings.gpus.split(",")] if settings.gpus else []
     if settings.device == "cpu":
         if named:
@@ -71,7 +73,9 @@ def _objection(settings: EngineSettings, count: int) -> str | None:
     if not torch_has_cuda():
         return "the installed torch was built without CUDA (install a CUDA build of it)"
     if find_spec("triton") is None:
-        return "Triton is not installed (pip install triton)"
+        return "Triton is not installed (pip install 'kvrelay[cuda]')"
+    if not any(map(shutil.which, [os.environ.get("CC") or "gcc", "clang"])):
+        return "Triton needs a C compiler (install gcc, or use the image's cuda target)"
     return None
 
 

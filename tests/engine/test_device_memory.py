@@ -8,7 +8,7 @@ from engine.kernels.cuda import use_device
 from kv_cache.keys import BlockRef
 from kv_cache.memory import BlockMemory
 from kv_cache.tiers.entry import Flaw, entries_of, entry_bytes, entry_slots, pack, unpack
-from tests.support.devices import on_each_device
+from tests.support.each_device import on_each_device
 from tests.support.scheduling import layout_of
 
 LAYOUT, HEADS = layout_of([None] * 2, kv_heads=4), range(2, 4)

@@ -12,7 +12,7 @@ from engine.device_sampler import DeviceSampler
 from engine.sampler import Sampler
 from engine.streams import Stream
 from tests.support.checkpoints import tiny_model
-from tests.support.devices import on_each_device
+from tests.support.each_device import on_each_device
 
 VOCAB = 512
 OPTIONS = {

@@ -59,3 +59,17 @@ def test_a_missing_compiler_or_an_old_python_is_named(clone):
     result = run(clone / "scripts/serve", PYTHON=old)
     assert result.returncode == 2
     assert f"Python 3.11 or later is needed, and {old} is Python 3.9.2" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("gpus", "cuda"), [("GPU 0: H100", None), ("GPU 0: H100", "13"), ("", None)]
+)
+def test_a_cpu_build_of_torch_is_replaced_only_on_a_machine_with_a_gpu(clone, gpus, cuda):
+    program(clone / ".venv/bin/python", 'echo "$*"')
+    program(clone / "bin/nvidia-smi", f"echo {gpus}")
+    version = clone / ".venv/lib/python3.11/site-packages/torch/version.py"
+    program(version, f"cuda: Optional[str] = {cuda!r}")
+    path = f"{clone / 'bin'}:{os.environ['PATH']}"
+    result = run(clone / "scripts/setup", PATH=path, KVRELAY_DEVICE="auto")
+    assert result.returncode == 0
+    assert ("torch===2.13.0" in result.stderr) == bool(gpus and not cuda)

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from msgspec.structs import replace
 
 from api.jobs import Grammar
@@ -11,7 +12,7 @@ from engine.sampler import Sampler
 from node import startup
 from node.engine_loop import EngineLoop
 from node.overlapped_loop import OverlappedLoop
-from tests.support.devices import on_each_device
+from tests.support.each_device import on_each_device
 from tests.support.local_nodes import local_node, until
 
 PROMPT = list(range(10, 37))
@@ -99,6 +100,10 @@ async def test_through_stops_forks_grammars_preemptions_and_aborts(monkeypatch):
 async def test_on_the_triton_kernels(monkeypatch, device):
     jobs = [{"max_tokens": 4}, HOT | {"max_tokens": 3, "choices": 2, "presence_penalty": 1.0}]
     options = {"kernels": "triton", "device": device, "batch_invariant": True, "max_num_seqs": 4}
+    if device == "cpu":  # the rank sizes its own memory, as it does on a GPU
+        monkeypatch.setattr(startup, "plan_memory", lambda *_: None)
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**32, 2**33))
+        monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
     async with local_node("overlapped", **options) as local:
         assert isinstance(local.node.engine, OverlappedLoop)
         found = await answers(local, jobs)
