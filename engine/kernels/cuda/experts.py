@@ -30,11 +30,11 @@ def mix_experts(
     launch(_list_members, (experts,), members, counts, ranks, tokens, TOP_K=top_k, TILE=512)
 
     rows = tokens * top_k
-    tile = tuning.matmul(ceil_div(rows, experts))
+    each = ceil_div(rows, experts)
     inner = x.new_empty(rows, gate_up.outputs)
-    multiply(x, gate_up, inner, tile, groups=Groups(members, counts, top_k))
+    multiply(x, gate_up, inner, tuning.matmul(each, True), groups=Groups(members, counts, top_k))
     products = x.new_empty(rows, down.outputs)
-    multiply(inner, down, products, tile, groups=Groups(members, counts, 1))
+    multiply(inner, down, products, tuning.matmul(each), groups=Groups(members, counts, 1))
 
     out = weights.new_empty(tokens, down.outputs)
     grid, constants = tiling(*out.shape)

@@ -12,7 +12,7 @@ if INTERPRETED:
     from engine.kernels.cuda.interpreter import interpret
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **named: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *args: Any, **named: Any) -> None:
     """Enqueue a kernel on the current stream of its first argument's device."""
     if 0 in grid:
         return

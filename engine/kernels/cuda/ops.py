@@ -49,7 +49,7 @@ class TritonKernels(Kernels):
                 data = torch.empty(
                     count, sum(sizes), inputs, dtype=torch.bfloat16, device=self.device
                 )
-            for place, part in zip(data[index].split(sizes), parts, strict=True):
+            for place, part in zip(torch.split(data[index], sizes), parts, strict=True):
                 place.copy_(part)
         assert data is not None
         bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)

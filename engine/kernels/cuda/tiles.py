@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import triton
 
 from engine.kernels.cuda.launch import ceil_div, padded
 
@@ -32,8 +33,8 @@ class Tuning:
     def of(cls, device: torch.device, batch_invariant: bool) -> "Tuning":
         if device.type != "cuda":
             return cls(batch_invariant, processors=2)  # the interpreter runs programs in turn
-        gpu = torch.cuda.get_device_properties(device)
-        return cls(batch_invariant, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+        gpu = triton.runtime.driver.active.utils.get_device_properties(device.index)
+        return cls(batch_invariant, gpu["multiprocessor_count"], gpu["max_shared_mem"])
 
     def attention(self, width: int, sharing: int, decode: bool) -> Tile:
         """Rows are (token, head) pairs of the `sharing` heads of one KV head. Columns are keys."""
@@ -44,6 +45,8 @@ class Tuning:
         keys = 64 if width <= 128 else 32
         if decode:
             return Tile(min(64, padded(sharing, 16)), keys, 4, stages)
+        if not self._hopper:  # operands pass through registers there, and 64 keys would spill
+            keys = 32
         if self.batch_invariant:
             return Tile(64, keys, 4 if width <= 128 else 8, stages)
         return Tile(128 if width <= 128 else 64, keys, 8, stages)
@@ -52,13 +55,18 @@ class Tuning:
         """Into how many parts decode cuts each context, to have four programs per processor."""
         return min(MOST_SPLITS, max(2, ceil_div(4 * self.processors, programs)))
 
-    def matmul(self, rows: int) -> Tile:
-        """`rows` is how many tokens one matrix can expect."""
+    def matmul(self, rows: int, gated: bool = False) -> Tile:
+        """`rows` is how many tokens one matrix can expect. A gated matrix keeps two sums."""
         if self.batch_invariant:
             return Tile(64, 64, 4, 4 if self._roomy else 3, 64)
         if rows <= 16:  # bound by reading the weights: many small programs, with long loads
             return Tile(16, 64, 4, 3 if self._roomy else 2, 128)
-        return Tile(64 if rows <= 64 else 128, 128, 8, 3 if self._roomy else 2, 64)
+        columns = 64 if gated and rows > 64 else 128
+        return Tile(64 if rows <= 64 else 128, columns, 8, 3 if self._roomy else 2, 64)
+
+    @property
+    def _hopper(self) -> bool:
+        return self.shared_bytes >= 200 * 1024
 
     @property
     def _roomy(self) -> bool:

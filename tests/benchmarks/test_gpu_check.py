@@ -1,0 +1,55 @@
+"""scripts/gpu-check, as far as it goes without a GPU."""
+
+import os
+import subprocess
+import sys
+
+import torch
+
+from benchmarks.gpu import measure
+from benchmarks.gpu.suite import ROOT, read_report
+
+LACKING = ["msgspec", "safetensors", "huggingface_hub", "transformers", "pydantic", "fastapi"]
+
+
+def gpu_check(*words, **environment):
+    environment = os.environ | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""} | environment
+    command = [ROOT / "scripts/gpu-check", *words]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def test_a_dry_run_needs_none_of_our_other_libraries_and_says_what_it_skipped(tmp_path):
+    hide = f"import sys; sys.modules.update(dict.fromkeys({LACKING}))"
+    (tmp_path / "sitecustomize.py").write_text(hide)
+    run = gpu_check("--dry-run", PYTHONPATH=str(tmp_path))
+    assert run.returncode == 0, run.stdout + run.stderr
+    for text in [
+        "Standing in for msgspec, safetensors, huggingface_hub.",
+        "figures mean nothing",
+        "| decode, 1 stream |",
+        "| prefill, 20 tokens |",
+        "Skipped the comparison with transformers",
+        "Tests: 0 passed, 0 failed.",
+        "Skipped a test that needs an NVIDIA GPU",
+    ]:
+        assert text in run.stdout
+    assert "tests.engine.kernels.cuda" not in run.stdout.partition("Tests: ")[2]
+
+
+def test_without_a_gpu_it_says_so():
+    run = gpu_check()
+    assert run.returncode == 2
+    assert "finds no NVIDIA GPU" in run.stderr
+
+
+def test_the_peer_decodes_the_same_workload():
+    assert measure.transformers_decode_rate(measure.DRY, measure.Timer(torch.device("cpu"), 1)) > 0
+
+
+def test_a_missing_library_is_a_skip_but_a_missing_module_of_ours_is_a_failure():
+    outcomes, skips = read_report("""<suite><testcase name="a"/>
+        <testcase name="b"><failure>assert 1 == 2</failure></testcase>
+        <testcase name="c"><error>No module named 'nixl'</error></testcase>
+        <testcase name="d"><error>No module named 'engine.gone'</error></testcase></suite>""")
+    assert outcomes == {"passed": 1, "failed": 2}
+    assert skips == {"c, which needs nixl": 1}

@@ -1,0 +1,165 @@
+"""Rope, the KV write and attention against the torch reference."""
+
+import mmap
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+import torch
+
+from engine.kernels.cuda.ops import TritonKernels
+from engine.kernels.cuda.step import to_device
+from engine.kernels.interface import Attention, Norm, Rope
+from engine.kernels.reference import TorchKernels
+from engine.kernels.step import Step
+from engine.plan import NO_BLOCK, Row
+
+LENGTH = 208
+
+
+@dataclass
+class Case:
+    heads: int
+    kv_heads: int
+    width: int
+    window: int | None = None
+    latent: int | None = None
+    normed: bool = False
+    block: int = 16
+
+
+CASES = {
+    "llama": Case(8, 2, 128),
+    "multi-head": Case(2, 2, 16, block=1),
+    "odd": Case(7, 1, 23, normed=True, block=13),
+    "gemma": Case(2, 1, 256, window=70, normed=True),
+    "window": Case(4, 2, 32, window=17),
+    "window of one": Case(2, 1, 8, window=1),
+    "mla": Case(40, 1, 56, latent=40),
+    "deepseek": Case(2, 1, 576, latent=512),
+}
+# (start, count), on and around the edges of blocks and of key tiles.
+SPANS = [(0, 1), (127, 19), (207, 1), (0, 17), (64, 1), (63, 2)]
+
+
+class Scene:
+    """Sequences with their past in the cache. Whatever no query may see holds NaN."""
+
+    def __init__(self, case, spans, device):
+        self.case, self.device = case, device
+        per_table = LENGTH // case.block
+        self.tables = torch.randperm(len(spans) * per_table).int().view(len(spans), -1).numpy()
+        planes = 1 if case.latent else 2
+        shape = (self.tables.size, case.kv_heads, 2, planes, case.block, case.width)
+        self.cache = torch.full(shape, torch.nan, dtype=torch.bfloat16)
+        for table, (start, _) in zip(self.tables, spans, strict=True):
+            past = np.arange(self.oldest(start), start)
+            values = torch.randn(len(past), case.kv_heads, planes, case.width).bfloat16()
+            self.cache[table[past // case.block], :, 1, :, past % case.block] = values
+        self.widths = [n * case.width for n in (case.heads, case.kv_heads, case.kv_heads)]
+        self.qkv = torch.randn(len(spans), LENGTH, sum(self.widths))
+        self.angles = torch.randn(LENGTH, (case.width - (case.latent or 0)) // 2)
+        self.weight = torch.rand(case.latent or case.width) + 0.5
+
+    def oldest(self, start):
+        return max(0, start + 1 - (self.case.window or LENGTH))
+
+    def run(self, kernels, cache, spans, pad_to=0):
+        """`spans` maps sequences to (start, count)."""
+        case, device = self.case, cache.device
+        norm = Norm(self.weight.to(device), 1e-3)
+        layer = Attention(
+            group=1,
+            slot=1,
+            scale=2 * case.width**-0.5,
+            rope=Rope(*(f(self.angles).to(device) for f in (torch.cos, torch.sin)), case.heads > 8),
+            window=case.window,
+            q_norm=norm if case.normed else None,
+            k_norm=norm if case.normed or case.latent else None,
+            latent=case.latent,
+        )
+        rows, pieces = [], []
+        for sequence, (start, count) in spans.items():
+            table = self.tables[sequence].copy()
+            table[: self.oldest(start) // case.block] = NO_BLOCK
+            other = np.full_like(table, NO_BLOCK)
+            rows.append(Row([0] * count, start, [other.tobytes(), table.tobytes()], 0))
+            pieces.append(self.qkv[sequence, start : start + count])
+        step = Step.of(rows, cache)
+        pieces.append(torch.randn(max(0, pad_to - len(step.tokens)), sum(self.widths)))
+        if isinstance(kernels, TritonKernels):
+            step = to_device(step, pad_to=pad_to)
+        q, k, v = torch.cat(pieces).to(device).split(self.widths, 1)
+        return kernels.attention(q, k, None if case.latent else v, layer, step).float().cpu()
+
+
+def assert_near(result, expected):
+    """Queries, weights and results are each rounded to bf16 once."""
+    torch.testing.assert_close(result, expected, rtol=0.02, atol=0.04)
+    assert (result - expected).abs().mean() < 0.004
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_a_ragged_step_agrees_with_the_reference(device, case):
+    scene, spans = Scene(case, SPANS, device), dict(enumerate(SPANS))
+    cache = scene.cache.to(device, copy=True)
+    result = scene.run(TritonKernels(device), cache, spans)
+    assert_near(result, scene.run(TorchKernels(), scene.cache, spans))
+    torch.testing.assert_close(cache.cpu(), scene.cache, rtol=2**-7, atol=1e-5, equal_nan=True)
+    assert (cache.cpu().view(torch.int16) != scene.cache.view(torch.int16)).float().mean() < 1e-4
+
+
+@pytest.mark.parametrize("window", [None, 150])
+def test_a_prompt_of_many_tiles_agrees_with_the_reference(device, window):
+    scene, spans = Scene(Case(3, 1, 16, window), [(0, LENGTH)], device), {0: (0, LENGTH)}
+    result = scene.run(TritonKernels(device), scene.cache.to(device, copy=True), spans)
+    assert_near(result, scene.run(TorchKernels(), scene.cache, spans))
+
+
+def test_decode_with_more_splits_than_tiles_of_keys_agrees_with_the_reference(device):
+    scene, spans = Scene(Case(3, 1, 16), [(200, 1)], device), {0: (200, 1)}
+    kernels = TritonKernels(device)
+    kernels.tuning = replace(kernels.tuning, processors=132)
+    result = scene.run(kernels, scene.cache.to(device, copy=True), spans)
+    assert_near(result, scene.run(TorchKernels(), scene.cache, spans))
+
+
+@pytest.mark.parametrize("name", ["odd", "gemma", "deepseek"])
+def test_with_batch_invariance_a_token_ignores_its_chunk_and_company(device, name):
+    scene = Scene(CASES[name], [(110, 24), (5, 1)], device)
+    kernels = TritonKernels(device, batch_invariant=True)
+    whole = scene.run(kernels, scene.cache.to(device, copy=True), {0: (110, 24)})
+    cache = scene.cache.to(device, copy=True)
+    pieces = [
+        scene.run(kernels, cache, {1: (5, 1), 0: span})[1:]
+        for span in [(110, 17), (127, 1), (128, 5), (133, 1)]
+    ]
+    assert torch.equal(torch.cat(pieces), whole)
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_padding_writes_no_kv_and_attends_to_nothing(device, invariant):
+    scene, spans = Scene(Case(2, 1, 16), [(20, 1)], device), {0: (20, 1)}
+    plain, padded = (scene.cache.to(device, copy=True) for _ in range(2))
+    kernels = TritonKernels(device, invariant)
+    expected = scene.run(kernels, plain, spans)
+    result = scene.run(kernels, padded, spans, pad_to=4)
+    assert torch.equal(result[:1], expected)
+    assert torch.equal(result[1:], torch.zeros(3, 32))
+    assert torch.equal(padded.view(torch.int16), plain.view(torch.int16))
+
+
+def test_blocks_beyond_the_reach_of_32_bit_offsets_work(device):
+    scene, spans = Scene(Case(2, 1, 16), [(20, 3), (40, 1)], device), {0: (20, 3), 1: (40, 1)}
+    skipped = 2**31 // scene.cache[0].numel()
+    shape = (skipped + len(scene.cache), *scene.cache.shape[1:])
+    if device.type == "cuda":
+        cache = torch.empty(shape, dtype=torch.bfloat16, device=device)
+    else:
+        flags = mmap.MAP_PRIVATE | 0x4000  # MAP_NORESERVE: only its last pages are ever touched
+        pages = mmap.mmap(-1, 2 * int(np.prod(shape)), flags=flags)
+        cache = torch.frombuffer(pages, dtype=torch.bfloat16).view(shape)
+    cache[skipped:] = scene.cache
+    expected = scene.run(TorchKernels(), scene.cache, spans)
+    scene.tables += skipped
+    assert_near(scene.run(TritonKernels(device), cache, spans), expected)

@@ -1,0 +1,138 @@
+"""Embedding, norms, matmuls and experts against the torch reference, at sizes that fit no tile."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from engine.errors import StartupError
+from engine.kernels.cuda.experts import route
+from engine.kernels.cuda.ops import TritonKernels
+from engine.kernels.cuda.step import to_device
+from engine.kernels.interface import Norm, Routing
+from engine.kernels.reference import TorchKernels, _route
+from engine.kernels.step import Step
+from engine.plan import Row
+
+ROUTINGS = {
+    "softmax": (12, Routing(top_k=3, normalize=True)),
+    "best of a group": (20, Routing(top_k=3, groups=4, top_groups=2, scale=16.0)),
+    "sigmoid, two of a group": (
+        24,
+        Routing(top_k=4, scoring="sigmoid", groups=3, top_groups=2, group_top=2, normalize=True),
+    ),
+}
+
+
+def weights(outputs, inputs):
+    return torch.randn(outputs, inputs) * inputs**-0.5
+
+
+def assert_agree(device, compute, invariant=False):
+    """`compute` gets a kernel set, and a function that puts a tensor where that set needs it."""
+    result = compute(TritonKernels(device, invariant), lambda tensor: tensor.to(device))
+    expected = compute(TorchKernels(), lambda tensor: tensor)
+    torch.testing.assert_close(result.float().cpu(), expected, rtol=0.02, atol=0.03)
+    assert (result.cpu() - expected).abs().mean() < 0.005
+
+
+@pytest.mark.parametrize("first", [0, 7])
+def test_embedding_gives_the_held_rows_and_zeros_for_others(device, first):
+    table, kernels, reference = torch.randn(20, 1100), TritonKernels(device), TorchKernels()
+    row = Row([0, 6, 7, 19, 26, 27], 0, [bytes(4)], 0)
+    step = Step.of([row], torch.empty(1, 1, 1, 1, 8, 1, device=device))
+    result = kernels.embed_share(to_device(step), kernels.pack(table), 1.5, first)
+    assert torch.equal(result.cpu(), reference.embed_share(step, reference.pack(table), 1.5, first))
+
+
+@pytest.mark.parametrize("width", [24, 5000])
+@pytest.mark.parametrize("added", [False, True])
+def test_norm_agrees_on_column_slices(device, width, added):
+    both, weight = torch.randn(5, 2 * width + 1), torch.rand(width) + 0.5
+
+    def compute(kernels, put):
+        x, residual = put(both)[:, 1:].chunk(2, 1)
+        return kernels.rms_norm(x, Norm(put(weight), 0.1), residual=residual if added else None)
+
+    assert_agree(device, compute)
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize("activation", [None, "silu", "gelu_tanh"])
+def test_linear_agrees(device, activation, invariant):
+    x, parts, weight = torch.randn(67, 100), [weights(35, 100), weights(35, 100)], torch.rand(100)
+    bias, residual = (None, None) if activation else (torch.randn(70), torch.randn(67, 70))
+
+    def compute(kernels, put):
+        matrix = kernels.pack(*parts, bias=bias, activation=activation)
+        added = None if residual is None else put(residual)
+        return kernels.linear(put(x), matrix, norm=Norm(put(weight), 1e-6), residual=added)
+
+    assert_agree(device, compute, invariant)
+
+
+def test_with_batch_invariance_a_product_ignores_the_other_rows(device):
+    kernels, x = TritonKernels(device, batch_invariant=True), torch.randn(600, 200).to(device)
+    matrix = kernels.pack(weights(70, 200))
+    whole = kernels.linear(x, matrix)  # more than one band of row tiles
+    torch.testing.assert_close(whole, x @ matrix.data[0].float().T, rtol=0, atol=0.02)
+    for rows in (slice(599, 600), slice(61, 70)):
+        assert torch.equal(kernels.linear(x[rows], matrix), whole[rows])
+
+
+@pytest.mark.parametrize(("tokens", "rest"), [(1, 8), (40, 0), (130, 3)])
+def test_products_per_head_agree_and_carry_the_rest_over(device, tokens, rest):
+    x, stack = torch.randn(tokens, 3 * (20 + rest)), [[weights(20, 70).T] for _ in range(3)]
+    assert_agree(
+        device, lambda kernels, put: kernels.linear_heads(put(x), kernels.pack_stack(stack, 3))
+    )
+
+
+@pytest.mark.parametrize(("experts", "routing"), ROUTINGS.values(), ids=ROUTINGS)
+def test_routing_chooses_the_reference_s_experts_even_in_ties(device, experts, routing):
+    logits = torch.cat([torch.randn(6, experts), torch.zeros(1, experts)])
+    logits[0] = logits[0].round()
+    placed = routing
+    if routing.scoring == "sigmoid":
+        routing = replace(routing, bias=torch.randint(-1, 2, (experts,)) / 4)
+        placed = replace(routing, bias=routing.bias.to(device))
+    chosen, shares = _route(logits, routing)
+    ranks = torch.full(logits.shape, -1).scatter(
+        1, chosen, torch.arange(routing.top_k).repeat(7, 1)
+    )
+    result = route(logits.to(device), placed)
+    assert result[0].T.tolist() == ranks.tolist()
+    torch.testing.assert_close(result[1].cpu(), shares)
+
+
+def mixture(experts, routing, x, logits):
+    gate_up = [[weights(40, 72), weights(40, 72)] for _ in range(experts)]
+    down = [[weights(72, 40)] for _ in range(experts)]
+
+    def compute(kernels, put):
+        first = kernels.pack_stack(gate_up, experts, activation="silu")
+        second = kernels.pack_stack(down, experts)
+        return kernels.experts(put(x), put(logits), routing, first, second, residual=put(x))
+
+    return compute
+
+
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 12), (40, 12), (70, 3)])
+def test_experts_agree_when_one_is_crowded_and_one_is_idle(device, tokens, experts):
+    logits = torch.randn(tokens, experts)
+    logits[:, 0], logits[:, 2] = -9, 4
+    assert_agree(device, mixture(experts, Routing(top_k=2), torch.randn(tokens, 72), logits))
+
+
+def test_a_token_of_nans_harms_no_other(device):
+    x, logits = torch.randn(3, 72), torch.randn(3, 5)
+    compute, kernels = mixture(5, Routing(top_k=2), x, logits), TritonKernels(device)
+    clean = compute(kernels, lambda tensor: tensor.to(device))
+    x[1] = logits[1] = np.nan
+    assert torch.equal(compute(kernels, lambda tensor: tensor.to(device))[::2], clean[::2])
+
+
+def test_int8_is_refused_by_name(device):
+    with pytest.raises(StartupError, match="int8 is not supported by the triton kernels"):
+        TritonKernels(device).pack(weights(4, 4), quantization="int8")

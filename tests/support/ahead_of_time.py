@@ -1,0 +1,109 @@
+"""`python -m tests.support.ahead_of_time ARCH` compiles what real models launch, without a GPU.
+
+The models run on torch's meta device, whose tensors have shapes but no values. So an op that reads
+a value back, or that leaves a tensor on the host, fails here too. It prints a line per kernel.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from benchmarks.gpu.shapes import LLAMA_3_8B, random_checkpoint
+from engine.device_runner import DeviceRunner
+from engine.kernels.cuda import blocks
+from engine.kernels.cuda.ops import TritonKernels
+from engine.kernels.cuda.tiles import Tuning
+from engine.parallel import Parallel
+from engine.plan import Row, StepPlan
+from kv_cache.keys import BlockRef
+
+SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+META = torch.device("meta")
+_ONE_LAYER = LLAMA_3_8B | {"num_hidden_layers": 1}
+MODELS = {
+    "Llama-3-8B": _ONE_LAYER,
+    "Gemma-3-12B": _ONE_LAYER
+    | {
+        "model_type": "gemma3_text",
+        "hidden_size": 3840,
+        "intermediate_size": 15_360,
+        "num_attention_heads": 16,
+        "head_dim": 256,
+        "sliding_window": 1024,
+    },
+    "DeepSeek-V3": _ONE_LAYER
+    | {
+        "model_type": "deepseek_v3",
+        "hidden_size": 7168,
+        "num_attention_heads": 128,
+        "num_key_value_heads": 128,
+        "first_k_dense_replace": 0,
+    },
+}
+
+
+def main(arch):
+    target = GPUTarget("cuda", arch, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda _: 0,
+            get_current_target=lambda: target,
+        )
+    )
+    run, seen = triton.JITFunction.run, set()
+
+    def compile_only(self, *args, grid, warmup, **named):
+        assert all(arg.is_meta for arg in args if isinstance(arg, torch.Tensor)), self
+        assert grid[0] < 2**31, grid
+        assert all(side < 2**16 for side in grid[1:]), grid
+        kernel = run(self, *args, grid=grid, warmup=True, **named)
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            print(json.dumps({"model": model, **_describe(kernel), **named}), flush=True)
+
+    triton.JITFunction.run = compile_only
+    for model, invariant in [*((name, False) for name in MODELS), ("Llama-3-8B", True)]:
+        checkpoint = random_checkpoint(MODELS[model], META)
+        layout, kernels = checkpoint.layout(16), TritonKernels(META)
+        kernels.tuning = Tuning(invariant, shared_bytes=SHARED_BYTES[arch])
+        runner = DeviceRunner(checkpoint, layout, kernels, Parallel.single(), 4096, 4096, 2)
+        data = torch.empty(4, layout.kv_heads, layout.unit_bytes, dtype=torch.uint8, device=META)
+        runner.attach(data)
+        runner.rehearse(4096, 4096)
+        compiled = len(seen)
+        runner.rehearse(4001, 3000)
+        assert len(seen) == compiled, "another count of tokens compiled a kernel anew"
+        previous = torch.empty(1, dtype=torch.int64, device=META)
+        runner.run(StepPlan([Row([-1], 0, [bytes(4)], 1)]), previous)
+    blocks.gather(data, [1])
+    blocks.checksums(layout, data, range(layout.kv_heads), [BlockRef(bytes(32), 0, 0, 16, 0)])
+
+
+def _describe(kernel):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "registers": int(registers),
+        "stack": int(stack),
+        "tensor_cores": bool(re.search(r"mma\S*\.f32\.bf16\.bf16", ptx)),
+        "pipelined": "cp.async" in ptx,
+    }
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
