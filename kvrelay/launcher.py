@@ -116,6 +116,8 @@ class Launch:
         return options
 
     def _check(self) -> None:
+        if self.node.device == "cuda":  # a missing GPU must cost no download
+            usable_gpus(self.node, 1)
         if self.proxy.transfer == "store" and not self.node.shared_tier_names:
             raise StartupError(
                 "--transfer store needs a tier that the nodes share: "
