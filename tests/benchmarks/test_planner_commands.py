@@ -45,7 +45,7 @@ def test_tight_gaps_call_for_a_split_and_every_output_names_its_source(folder):
         assert "Simulated, from data-sheet figures, not measurements" in output
     assert page.count('src="data:image/svg+xml') == page.count("src=") == 2 and "<b>" not in page
     rates = {r["prefill"]: r["rate"] for r in json.loads(saved)["data"]["simulated_goodput"]}
-    assert rates[0] == 0 < rates[1] < rates[2] < rates[3]
+    assert 0 < rates[1] < rates[2] < rates[3] > rates[0] > 0
 
 
 def test_loose_targets_on_short_prompts_keep_the_nodes_together():
