@@ -1,5 +1,6 @@
 """Runs the tests that are marked `gpu`, and tells what could not run from what failed."""
 
+import os
 import re
 import subprocess
 import sys
@@ -27,8 +28,13 @@ def run_tests(files: list[Path], seconds: float) -> tuple[Counter[str], Counter[
         command = [sys.executable, "-m", "benchmarks.gpu.stand_ins", "pytest", *map(str, files)]
         command += ["-m", "gpu", "-q", "--tb=short", "--continue-on-collection-errors"]
         command += ["-p", "no:cacheprovider", f"--basetemp={folder}/tests", f"--junitxml={report}"]
+        # Only our own plugins, whatever else this machine has installed.
+        environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        for plugin in ("pytest_timeout", "pytest_asyncio.plugin"):
+            if find_spec(plugin.partition(".")[0]):
+                command += ["-p", plugin]
         try:
-            status = subprocess.run(command, cwd=ROOT, timeout=seconds, check=False).returncode
+            status = subprocess.run(command, cwd=ROOT, env=environment, timeout=seconds).returncode
         except subprocess.TimeoutExpired:
             return Counter(["failed"]), Counter([f"the tests that were left after {seconds:.0f} s"])
         if status not in (0, 1) or not report.exists():

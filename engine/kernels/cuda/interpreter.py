@@ -14,7 +14,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 _builder = interpreter.interpreter_builder
-_plain_cast, _plain_dot, _patch = _builder.cast_impl, _builder.create_dot, interpreter._patch_lang
+_plain_cast, _patch = _builder.cast_impl, interpreter._patch_lang
 _one_at_a_time = threading.Lock()  # the program's index is a global of the interpreter
 
 
@@ -33,8 +33,10 @@ def _cast(source: Any, to: Any) -> Any:
     return _plain_cast(source, to)
 
 
-def _dot(a: Any, b: Any, *rest: Any) -> Any:
-    return _plain_dot(_cast(a, tl.float32), _cast(b, tl.float32), *rest)
+def _dot(a: Any, b: Any, total: Any, *_: Any) -> Any:
+    """Not by BLAS, which sums a row differently by its place in the tile. Tensor cores do not."""
+    left, right = (np.ascontiguousarray(_cast(side, tl.float32).data) for side in (a, b))
+    return interpreter.TensorHandle(np.einsum("ik,kj->ij", left, right) + total.data, tl.float32)
 
 
 @cache
