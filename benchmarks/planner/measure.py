@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
@@ -80,6 +81,21 @@ class Probes:
     async def overhead(self) -> float:
         samples = [await self._client.must(self.prompt(SHORT), 1) for _ in range(7)]
         return max(0.0, median(s.ttft - s.account["seconds"]["prefill"] for s in samples))
+
+    async def front_cpu(self, pids: list[int]) -> tuple[float, float]:
+        """The CPU seconds that these processes spend on a request, and on a further token."""
+
+        def spent() -> float:
+            # Linux's id for a process's CPU clock. /proc counts only in hundredths of a second.
+            return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
+
+        costs = []
+        for length in (1, 1 + STEPS):
+            before = spent()
+            for _ in self._rounds:
+                await asyncio.gather(*(self._client.must(self.prompt(n), length) for n in (3, 4)))
+            costs.append((spent() - before) / (2 * len(self._rounds)))
+        return costs[0], max(0.0, costs[1] - costs[0]) / STEPS
 
     async def decodes(self, streams: int, tokens: int) -> None:
         async with self._streams([tokens] * streams) as samples:
@@ -197,6 +213,9 @@ async def run(
         stderr.print("Timing steps")
         await client.must(probes.prompt(chunk), 2)
         overhead = await probes.overhead()
+        children = psutil.Process(server.process.handle.pid).children()
+        front = [os.getpid(), *(child.pid for child in children if child.pid != decode["pid"])]
+        request_cpu, token_cpu = await probes.front_cpu(front)
         for streams in knots(min(max_num_seqs, chunk // 2)):
             await probes.decodes(streams, SHORT)
         await probes.decodes(1, context)
@@ -223,6 +242,8 @@ async def run(
         handoff_seconds=handoff,
         transfer_seconds_per_token=per_token,
         crowding=crowding,
+        front_cpu_per_request=request_cpu,
+        front_cpu_per_token=token_cpu,
     )
     save(profile, output)
     _tabulate(report, profile, probes.timings)

@@ -31,8 +31,8 @@ class Surroundings(Protocol):
 
     def hear(self, node: "Node", frame: wire.Frame) -> None: ...
 
-    def slowdown(self, node: "Node") -> float:
-        """The factor on a step that starts now."""
+    def slowed(self, node: "Node", seconds: float, sampled: int) -> float:
+        """What a step takes that starts now, and would take `seconds` on its own machine."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -59,6 +59,8 @@ class Node:
         self.role = role
         self.busy = False
         self.preemptions = 0
+        self.chores = 0.0
+        """CPU seconds of other work that came up during its step, should it share the cores."""
         self.cache = CacheManager(layout_of(profile), profile.kv_blocks, profile.max_model_len)
         limits = Limits(profile.max_num_seqs, chunk)
         self._scheduler = Scheduler(self.cache, limits, self, self._push, self._preempted)
@@ -137,10 +139,13 @@ class Node:
     def _plan(self, start: float) -> None:
         step = self._scheduler.plan()
         self.busy = step is not None
-        if step is not None:
+        if step is None:
+            self.chores = 0.0
+        else:
             rows = [(row.start, len(row.tokens)) for row in step.plan.rows]
             shape = self._attention.shape(rows, sum(step.sampled))
-            seconds = self._fleet.profile.step.seconds(shape) * self._fleet.slowdown(self)
+            alone = self._fleet.profile.step.seconds(shape)
+            seconds = self._fleet.slowed(self, alone, shape.sampled)
             given = (step, shape.tokens, seconds)
             self._clock.at(start + seconds, self._step_ended, *given, rank=self._rank)
 
@@ -230,6 +235,8 @@ class Node:
         seconds = (ready - export.sent) * profile.transfer_seconds_per_token
         self._link_free_at = sent_at = max(self._link_free_at, self._clock.now) + seconds
         export.sent = ready
+        for node in (self, export.receiver):
+            node.chores += seconds / 2 if node.busy else 0.0
         if ready == export.target:
             receiver, received_at = export.receiver, sent_at + profile.handoff_seconds
             self._clock.at(sent_at, self._apply, self._scheduler.end, export)

@@ -23,7 +23,7 @@ class Fleet:
     disaggregate: Annotated[Literal["always", "auto"], Option()] = "always"
     routing_policy: Annotated[str, Option()] = "expected-time"
     one_machine: Annotated[
-        bool, Option("--one-machine", help="The nodes share a machine, and slow each other.")
+        bool, Option("--one-machine", help="Nodes, proxy and client share the cores.")
     ] = False
     tokenizer: Annotated[
         str | None, Option(help="The model that counts a file's prompts. Default: the profile's.")

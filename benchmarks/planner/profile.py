@@ -105,6 +105,9 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     transfer_seconds_per_token: Seconds
     crowding: Seconds = 0.0
     """The share by which a step grows while another node of the same machine computes."""
+    front_cpu_per_request: Seconds = 0.0
+    front_cpu_per_token: Seconds = 0.0
+    """The CPU seconds of proxy and client. On a full machine they are taken from the nodes."""
 
     @property
     def origin(self) -> str:

@@ -34,7 +34,7 @@ class Topology:
     auto: bool = False
     policy: str = "expected-time"
     one_machine: bool = False
-    """The nodes slow each other by the profile's `crowding`."""
+    """The nodes have all of one machine's cores, which proxy, client and hand-offs also need."""
 
     @property
     def nodes(self) -> int:
@@ -67,8 +67,8 @@ class Simulation:
         self.profile = profile
         self.nodes: dict[str, Node] = {}
         self.samples: list[Sample] = []
-        self._crowding = profile.crowding if topology.one_machine and topology.nodes > 1 else 0.0
-        self.may_coast = coast and not self._crowding and not any(profile.windows)
+        self._one_machine = topology.one_machine
+        self.may_coast = coast and not topology.one_machine and not any(profile.windows)
         self._give_up = give_up
         self._open: dict[str, tuple[Sample, int]] = {}
         self._asked = self._planned = 0
@@ -107,11 +107,15 @@ class Simulation:
     def hear(self, node: Node, frame: wire.Frame) -> None:
         self._proxy.receive(self._members[node], frame, self.clock.now)
 
-    def slowdown(self, node: Node) -> float:
-        if not self._crowding:
-            return 1.0
-        others = [other.busy for other in self.nodes.values() if other is not node]
-        return 1 + self._crowding * sum(others) / len(others)
+    def slowed(self, node: Node, seconds: float, sampled: int) -> float:
+        if not self._one_machine:
+            return seconds
+        # A node that has the whole machine was profiled with its tokens' front work beside it.
+        if others := [other.busy for other in self.nodes.values() if other is not node]:
+            seconds *= 1 + self.profile.crowding * sum(others) / len(others)
+            seconds += sampled * self.profile.front_cpu_per_token if all(others) else 0.0
+        chores, node.chores = node.chores, 0.0
+        return seconds + chores
 
     def _join(self, node: Node, topology: Topology) -> None:
         profile = self.profile
@@ -154,6 +158,9 @@ class Simulation:
         if sample.error:
             return self._ended(session, sample, prompt)
         self._asked += 1
+        if self._one_machine and all(node.busy for node in self.nodes.values()):
+            for node in self.nodes.values():
+                node.chores += self.profile.front_cpu_per_request / len(self.nodes)
         sampling = Sampling(seed=0, max_tokens=turn.output_tokens)
         job = Job(id=str(self._asked), prompt=prompt, sampling=sampling, choices=[Choice(0)])
         self._open[job.id] = (sample, FIRST_ANSWER_ID + self._asked)

@@ -89,4 +89,5 @@ def test_a_real_node_is_profiled(tmp_path):
     assert (profile.source, profile.cores, profile.kv_blocks) == ("measured", 1, 1024)
     assert profile.handoff_seconds + profile.transfer_seconds_per_token > 0
     assert profile.step.seconds(Attention([None]).shape([(0, 1)], 1)) > 1e-5
+    assert profile.front_cpu_per_request > 0
     assert "/" not in profile.model

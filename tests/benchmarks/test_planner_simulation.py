@@ -65,6 +65,13 @@ def test_nodes_of_one_machine_slow_each_other():
     assert (sample.gaps[0], sample.gaps[-1]) == approx((0.0165, 0.011))
 
 
+def test_the_proxy_takes_cpu_time_from_nodes_only_while_none_is_idle():
+    costs = {"front_cpu_per_token": 0.001, "front_cpu_per_request": 0.04}
+    sessions = (ask(1, 8, 20), ask(2, 8, 90), ask(3, 8, 1, at=0.1))
+    _, sample, _ = play(Topology(0, 2, 512, one_machine=True), *sessions, **costs)
+    assert (sample.gaps[0], max(sample.gaps), sample.gaps[-1]) == approx((0.012, 0.032, 0.011))
+
+
 def test_what_a_server_would_refuse_fails():
     too_long, following = play(Topology(1, 1, 512), ask(1, 2048, 1, turns=2))
     assert "max-model-len" in too_long.error and following.error
