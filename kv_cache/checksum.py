@@ -107,7 +107,7 @@ def seed_of(ref: BlockRef, head: int) -> int:
 
 
 def _view(address: int, size: int) -> Bytes:
-    return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
 
 @cache

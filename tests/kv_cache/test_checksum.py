@@ -61,3 +61,12 @@ def test_a_copy_is_what_gets_summed():
     copy = source._replace(data=np.zeros_like(source.data), copy_from=source.data)
     assert total(copy) == total(source)
     assert (copy.data == source.data).all()
+
+
+def test_without_the_native_library_numpy_copies_and_sums_alike(monkeypatch):
+    source = unit()
+    expected = total(source)
+    monkeypatch.setattr("kv_cache.checksum._native", lambda: None)
+    copy = source._replace(data=np.zeros_like(source.data), copy_from=source.data)
+    assert total(copy) == expected
+    assert (copy.data == source.data).all()
