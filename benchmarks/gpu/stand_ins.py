@@ -9,7 +9,7 @@ import runpy
 import sys
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec, module_from_spec
-from typing import Any, ClassVar, get_origin
+from typing import Any
 
 
 class _Struct:
@@ -21,7 +21,7 @@ class _Struct:
         cls._frozen = cls._frozen or frozen
         for name, kind in cls.__annotations__.items():
             default = vars(cls).get(name)
-            if isinstance(default, list | dict) and get_origin(kind) is not ClassVar:
+            if isinstance(default, list | dict) and "ClassVar" not in str(kind):
                 setattr(cls, name, dataclasses.field(default_factory=default.copy))
         dataclasses.dataclass(cls, frozen=cls._frozen, kw_only=kw_only)
 
