@@ -47,7 +47,7 @@ def read_report(xml: str) -> tuple[Counter[str], Counter[str]]:
     for case in ElementTree.fromstring(xml).iter("testcase"):
         faults = [part.text or "" for part in case if part.tag in ("failure", "error")]
         skipped = case.find("skipped")
-        lacking = re.search(r"No module named '(\w+)", "".join(faults))
+        lacking = re.search(r"(?:No module named '|Error: import of )(\w+)", "".join(faults))
         if lacking and not (ROOT / lacking[1]).exists():
             skips[f"{case.get('name')}, which needs {lacking[1]}"] += 1
         elif faults:
