@@ -140,6 +140,16 @@ class CollectiveParallel(Parallel):
         return total
 
 
+def lasting_store(path: Path, ranks: int) -> Any:
+    """A store that outlives its file's name. torch opens the file anew for every call.
+
+    NCCL needs it after the start: it polls it, and connects two ranks at their first send.
+    """
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)  # kept until the process ends
+    dist: Any = torch.distributed
+    return dist.FileStore(f"/proc/self/fd/{descriptor}", ranks)
+
+
 def _join_gpus(
     rank: int, ranks: int, rendezvous: Path, timeout: float, device: torch.device
 ) -> Parallel:
@@ -152,7 +162,7 @@ def _join_gpus(
     # and compiling. The node's heartbeats find a frozen rank long before.
     options._timeout = timedelta(minutes=30)
     try:
-        store = dist.FileStore(str(rendezvous), ranks)
+        store = lasting_store(rendezvous, ranks)
         store.set_timeout(timedelta(seconds=timeout))
         store.set(f"here-{rank}", "yes")
         store.wait([f"here-{peer}" for peer in range(ranks)])  # NCCL itself would wait for ever

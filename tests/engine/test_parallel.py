@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from datetime import timedelta
 
 import numpy as np
 import psutil
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 from engine.errors import StartupError
-from engine.parallel import Parallel
+from engine.parallel import Parallel, lasting_store
 from tests.support.checkpoints import FAMILIES, tiny_model
 from tests.support.runners import Bench, assert_close, mixed_schedule, random_tokens
 
@@ -193,3 +194,15 @@ def test_a_sum_gives_up_on_a_silent_rank(tmp_path):
 def test_joining_gives_up_on_a_rank_that_never_comes(tmp_path):
     with pytest.raises(StartupError, match="rank 0 did not meet the other ranks"):
         Parallel.join(0, 2, tmp_path / "rendezvous", timeout=0.2)
+
+
+def test_the_store_of_ranks_on_gpus_works_after_the_node_has_removed_its_folder(tmp_path):
+    path = tmp_path / "ranks" / "store"
+    path.parent.mkdir()
+    stores = [lasting_store(path, 2) for _ in range(2)]
+    path.unlink()
+    path.parent.rmdir()
+    for store in stores:
+        store.set_timeout(timedelta(seconds=5))
+    stores[0].set("2:3", "id")
+    assert stores[1].get("2:3") == b"id"
