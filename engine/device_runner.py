@@ -71,6 +71,8 @@ class DeviceRunner:
         """How many bytes of the device to keep free for steps and graphs."""
         if self.device.type != "cuda":
             return 0
+        # NCCL takes memory for two ranks at their first send, which must come before the sizing.
+        self._share([torch.zeros(1, device=self.device)])
         total = _BYTES_FOR_LATER_KERNELS + _BYTES_PER_GRAPH * len(buckets(self._max_rows))
         # Graphs keep a pool of their own, so the two peaks add up.
         for tokens, per_row in ((self._max_tokens, self._max_model_len), (self._max_rows, 1)):
@@ -98,8 +100,10 @@ class DeviceRunner:
         scratch = torch.zeros(1, *self._block_shape, dtype=torch.uint8, device=self.device)
         tables = [bytes(4 * ceil_div(per_row, self._layout.block_size))] * len(self._layout.groups)
         counts = [min(per_row, tokens - done) for done in range(0, tokens, per_row)]
-        step = Step.of([Row([0] * n, 0, tables, n) for n in counts], self._paged(scratch))
-        return self._model.logits(self._model.forward(to_device(step)))
+        # The tokens are an earlier sample, so that the kernel that fills them in is compiled too.
+        step = Step.of([Row([-1] * n, 0, tables, n) for n in counts], self._paged(scratch))
+        previous = scratch.new_zeros(1, dtype=torch.int64)
+        return self._model.logits(self._model.forward(to_device(step, previous)))
 
     def attach(self, data: Tensor) -> None:
         """Take the cache, uint8 `[blocks, local heads, unit_bytes]`, and capture the graphs."""
@@ -118,7 +122,7 @@ class DeviceRunner:
         A token t < 0 stands for `previous[-1 - t]`, which the host need not know yet.
         """
         assert self._graphs is not None, "attach a cache first"
-        self._share(plan.shares)
+        self._share([self._blocks[block] for block in plan.shares])
         for source, target in plan.copies:
             self._blocks[target].copy_(self._blocks[source])
         wanted: list[int] = []
@@ -144,9 +148,8 @@ class DeviceRunner:
         unit = (layout.layers_per_group, layout.planes, layout.block_size, layout.width)
         return data.view(torch.bfloat16).view(*data.shape[:2], *unit)
 
-    def _share(self, blocks: list[int]) -> None:
+    def _share(self, views: list[Tensor]) -> None:
         first, *others = self._layout.replicas_of(self._parallel.rank, self._parallel.ranks)
-        views = [self._blocks[block] for block in blocks]
         if self._parallel.rank == first:
             self._parallel.send(views, others)
         else:
