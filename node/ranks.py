@@ -2,9 +2,11 @@
 
 import asyncio
 import itertools
+import os
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
@@ -21,6 +23,8 @@ from node.rank_main import HEADER, IMPORTED, STARTED, framed, start_rank
 from node.settings import NodeSettings
 
 T = TypeVar("T")
+
+_REPORT_SECONDS = 5.0
 
 
 class RankLost(Exception):
@@ -108,7 +112,16 @@ class RankGroup:
         for other in self._others:
             other.send(0, (options, setup))
         first = asyncio.ensure_future(asyncio.to_thread(start_rank, self._settings, setup, 0))
-        await asyncio.gather(first, *(other.expect(STARTED) for other in self._others))
+        try:
+            await asyncio.gather(first, *(other.expect(STARTED) for other in self._others))
+        except Exception:
+            if len(setup.gpus) > 1:
+                # NCCL does not notice a dead peer. The first rank may stay in a collective, and
+                # Python, having reported the error, would wait for that thread before it ends.
+                backstop = threading.Timer(_REPORT_SECONDS, os._exit, [2])
+                backstop.daemon = True
+                backstop.start()
+            raise
         self.first = first.result()
         movers = owners(setup.layout, self._settings.tensor_parallel_size)
         self._other_owners = [other for other in self._others if other.index in movers]
