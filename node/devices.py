@@ -5,6 +5,7 @@ import logging
 import os
 import runpy
 import shutil
+import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -63,6 +64,10 @@ def torch_has_cuda() -> bool:
     return bool(runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"])
 
 
+def has_python_headers() -> bool:
+    return Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists()
+
+
 def _objection(settings: EngineSettings, count: int) -> str | None:
     if settings.kernels not in ("auto", "triton"):
         return f"--kernels {settings.kernels} runs only on the CPU"
@@ -76,6 +81,8 @@ def _objection(settings: EngineSettings, count: int) -> str | None:
         return "Triton is not installed (pip install 'kvrelay[cuda]')"
     if not any(map(shutil.which, [os.environ.get("CC") or "gcc", "clang"])):
         return "Triton needs a C compiler (install gcc, or use the image's cuda target)"
+    if not has_python_headers():
+        return "Triton needs Python's C headers (install python3-dev)"
     return None
 
 

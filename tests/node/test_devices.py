@@ -24,11 +24,12 @@ def settings(**options):
 
 @pytest.fixture
 def machine(monkeypatch):
-    def equip(gpus, cuda_torch=True, triton=True, compiler=True):
+    def equip(gpus, cuda_torch=True, triton=True, compiler=True, headers=True):
         monkeypatch.setattr(devices, "gpu_count", lambda: gpus)
         monkeypatch.setattr(devices, "torch_has_cuda", lambda: cuda_torch)
         monkeypatch.setattr(devices, "find_spec", lambda name: triton or None)
         monkeypatch.setattr(devices.shutil, "which", lambda name: compiler or None)
+        monkeypatch.setattr(devices, "has_python_headers", lambda: headers)
 
     return equip
 
@@ -40,6 +41,7 @@ def machine(monkeypatch):
         ((1, False), {}, "built without CUDA"),
         ((1, True, False), {}, "Triton is not installed"),
         ((1, True, True, False), {}, "needs a C compiler"),
+        ((1, True, True, True, False), {}, "needs Python's C headers"),
         ((1,), {"kernels": "avx2"}, "--kernels avx2 runs only on the CPU"),
         ((1,), {"quantization": "int8"}, "int8 runs only on the CPU"),
     ],
