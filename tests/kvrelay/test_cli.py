@@ -77,7 +77,7 @@ def test_the_manual_names_every_command_and_option():
     page = PAGE.read_text()
     commands = dict(typer.main.get_command(app).commands)
     assert [name for name in commands if f"`kvrelay {name}" not in page] == []
-    del commands["bench"]  # it has a page of its own
+    del commands["bench"], commands["plan"]  # they have pages of their own
     commands |= commands.pop("cache").commands
     spellings = [p.opts + p.secondary_opts for c in commands.values() for p in c.params]
     documented = set(re.findall(r"--[a-z0-9-]+", page))
