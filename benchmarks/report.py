@@ -28,6 +28,10 @@ class Repeats(Struct):
     def median(self) -> float:
         return statistics.median(self.values)
 
+    def over(self, other: "Repeats") -> float:
+        """The median ratio of turns taken side by side, since a shared machine's speed drifts."""
+        return statistics.median(a / b for a, b in zip(self.values, other.values, strict=True))
+
 
 Cell = str | int | float | Repeats | None
 

@@ -29,7 +29,7 @@ async def run(
     model: Model = SMALL_MODEL,
     prompt_len: Length = 2048,
     output_len: Length = 96,
-    rounds: Rounds = 5,
+    rounds: Rounds = 11,
 ) -> None:
     """What JSON-schema decoding and n=8 cost, on one prefill and one decode node."""
     longest = prompt_len + output_len + 128
@@ -48,7 +48,7 @@ async def run(
         report.table(
             f"Until every choice has its first token, {prompt_len:,}-token prompt", "n", "ms"
         ).extend([*row] for row in firsts.items())
-        report.at_most("n=8, above n=1", 100 * (firsts[8].median / firsts[1].median - 1), 10, "%")
+        report.at_most("n=8, above n=1", 100 * (firsts[8].over(firsts[1]) - 1), 10, "%")
 
         client.endpoint = "/v1/chat/completions"
         await _decode(client, 1, 8, response_format=FORMAT)
@@ -61,7 +61,7 @@ async def run(
                     await _decode(client, streams, output_len, response_format=FORMAT)
                 )
             rows.append([streams, free, bound])
-            loss = 100 * (1 - bound.median / free.median)
+            loss = 100 * (1 - bound.over(free))
             report.at_most(f"speed lost to a JSON schema, {streams} at once", loss, 10, "%")
 
 

@@ -56,9 +56,8 @@ async def run(
                 ratio = percentile(busy, 99) / median(quiet)
                 report.at_most("p99 gap under prompts, over the quiet median", ratio, 2, "x")
         report.plots.append(Plot("Token gaps while prompts arrive", "percentile", "ms", series))
-        # Neighbours in time are compared, because a shared machine's speed drifts.
-        pairs = zip(*(first.values for first in firsts.values()), strict=True)
-        above = median(handed / alone - 1 for handed, alone in pairs)
+        handed, alone = firsts.values()
+        above = handed.over(alone) - 1
         report.at_most("first token, above the colocated node's", 100 * above, 5, "%")
         report.at_most("first token, above its own prefill time", 100 * beyond.median, 5, "%")
         await _memory(report, split)
