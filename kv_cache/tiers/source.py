@@ -154,8 +154,11 @@ class Source:
             if call.ended or not self._health.readable:
                 return
             names = [entry.name for entry in entries_of(refs[start : start + step], heads)]
+            # A ban ends when its copy is deleted, which may be just after the tier said it has it.
+            banned = set(filter(self._bans.get, names))
             answers = zip(names, self._tier.contains(names), strict=True)
-            there = [held and not self._bans.get(name) for name, held in answers]
+            banned.update(filter(self._bans.get, names))
+            there = [held and name not in banned for name, held in answers]
             call.progress()
             yield from (all(there[at : at + len(heads)]) for at in range(0, len(there), len(heads)))
             start, step = start + step, max(1, self._tier.look_up_batch // len(heads))
