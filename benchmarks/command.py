@@ -9,12 +9,15 @@ import time
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 from typer import Option
 
 from benchmarks.errors import BenchError
+
+if TYPE_CHECKING:
+    from benchmarks.report import Report
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SECRET_OPTIONS = {"api_key", "header"}
@@ -106,8 +109,8 @@ def _execute(
 
     import uvloop
 
-    from benchmarks import machine, page
-    from benchmarks.report import Report, markdown, print_tables, save_json, stderr
+    from benchmarks import machine
+    from benchmarks.report import Report
 
     now, start = datetime.now(UTC), time.monotonic()
     report = Report(
@@ -133,8 +136,22 @@ def _execute(
         except* BenchError as group:
             raise group.exceptions[0] from None
 
-    uvloop.run(main())
-    report.seconds = time.monotonic() - start
+    try:
+        uvloop.run(main())
+    except BaseException:
+        report.cut_short = True
+        report.warn("The run was cut short. This is what it had measured by then.")
+        raise
+    finally:
+        report.seconds = time.monotonic() - start
+        if report.all_tables or report.data or not report.cut_short:
+            _publish(report, output, path)
+
+
+def _publish(report: "Report", output: Output, path: Path) -> None:
+    from benchmarks import page
+    from benchmarks.report import markdown, print_tables, save_json, stderr
+
     images = []
     if output.save_result:
         save_json(report, path)

@@ -31,13 +31,16 @@ def main(model: str, threads: str) -> None:
     config = Checkpoint.open(model).config
     if config.latent or config.experts or any(config.windows):
         sys.exit("Limits are counted only for dense models with full attention: use --no-limits.")
-    answer = {
-        "needs": [needs(config, *shape) for shape in json.loads(input())],
-        "kernels": resolve_kernels("auto"),
-        "flops": peak_arithmetic("auto", int(threads)),
-        "bandwidth": read_bandwidth(int(threads)),
-    }
-    print(json.dumps(answer))
+    for line in sys.stdin:
+        work, read = needs(config, *json.loads(line))
+        answer = {
+            "work": work,
+            "read": read,
+            "kernels": resolve_kernels("auto"),
+            "flops": peak_arithmetic("auto", int(threads)),
+            "bandwidth": read_bandwidth(int(threads)),
+        }
+        print(json.dumps(answer), flush=True)
 
 
 if __name__ == "__main__":

@@ -56,6 +56,8 @@ class Report(Struct, kw_only=True):
     benchmark: str
     started: str = ""
     seconds: float = 0.0
+    cut_short: bool = False
+    """An error or a signal ended the run."""
     machine: dict[str, Any] = {}
     versions: dict[str, str] = {}
     settings: dict[str, Any] = {}
@@ -92,7 +94,7 @@ class Report(Struct, kw_only=True):
 
 
 def show(cell: Cell) -> str:
-    if cell is None:
+    if cell is None or cell == Repeats():
         return "-"
     if isinstance(cell, str):
         return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", cell)  # a server's words may be in it

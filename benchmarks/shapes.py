@@ -14,6 +14,8 @@ from benchmarks.peers import Contender
 from benchmarks.report import Repeats, Report, stderr
 from benchmarks.stats import steady_rate
 
+LIMIT = "the machine's limit"
+
 
 class Shape(NamedTuple):
     tokens: int
@@ -69,14 +71,20 @@ Rates = dict[tuple[str, str], dict[Shape, Repeats]]
 
 
 async def measure(
+    report: Report,
+    title: str,
     contenders: Sequence[Contender],
     model: str,
     dtypes: Sequence[str],
     cores: Sequence[int],
     shapes: Sequence[Shape],
     rounds: int,
+    limit: Engine | None = None,
 ) -> Rates:
-    """`dtypes` are those to run transformers in."""
+    """Fills a table as it goes. `dtypes` are those to run transformers in.
+
+    `limit` takes its turns next to the first contender, so that both meet the same machine.
+    """
     if dtypes and not find_spec("transformers"):
         raise BenchError("transformers is not installed: install kvrelay's `bench` extra.")
     async with AsyncExitStack() as stack:
@@ -90,7 +98,12 @@ async def measure(
         for engine in engines.values():
             await engine.rate(Shape(min(128, shapes[0].tokens)))
             await engine.rate(Shape(16, 1, 8))
+        if limit:
+            engines = {(LIMIT, ""): limit} | engines
         rates: Rates = {key: {shape: Repeats() for shape in shapes} for key in engines}
+        rows = report.table(f"{title}: tokens a second", "engine", *map(str, shapes))
+        for (family, setting), row in rates.items():
+            rows.append([f"{family} ({setting})" if setting else family, *row.values()])
         for shape in shapes:
             racing = list(engines)
             for _ in range(rounds):
@@ -108,9 +121,3 @@ async def measure(
 
 def best(rates: Rates, shape: Shape, *families: str) -> float:
     return max(row[shape].median for (family, _), row in rates.items() if family in families)
-
-
-def tabulate(report: Report, title: str, rates: Rates, shapes: Sequence[Shape]) -> None:
-    rows = report.table(f"{title}: tokens a second", "engine", *map(str, shapes))
-    for (family, setting), row in rates.items():
-        rows.append([f"{family} ({setting})" if setting else family, *row.values()])

@@ -53,9 +53,10 @@ async def run(
             size = (path / "model.safetensors").stat().st_size // 2
             contenders = [ours("kvrelay", "", folder, cores[:1], **options)]
             dtypes = ["bfloat16", "float32"]
-            rates = await shapes.measure(contenders, folder, dtypes, cores[:1], wanted, rounds)
             title = f"{family}, {size / 1e6:.0f}M random parameters, on one core"
-            shapes.tabulate(report, title, rates, wanted)
+            rates = await shapes.measure(
+                report, title, contenders, folder, dtypes, cores[:1], wanted, rounds
+            )
             for shape in wanted:
                 mine, theirs = (shapes.best(rates, shape, f) for f in ("kvrelay", "transformers"))
                 report.at_least(f"{family}, {shape}: over transformers", mine / theirs, 1.5, "x")

@@ -1,4 +1,5 @@
 import os
+from contextlib import ExitStack
 from typing import Annotated, Any
 
 from typer import Option
@@ -7,10 +8,11 @@ from benchmarks import machine, servers, shapes
 from benchmarks.command import SMALL_MODEL, Count, Length, Model, Rounds
 from benchmarks.options import parse_numbers
 from benchmarks.peers import Peers, ours, split
-from benchmarks.report import Report
-from benchmarks.shapes import Rates, Shape
+from benchmarks.report import Repeats, Report
+from benchmarks.shapes import LIMIT, Rates, Shape
 
 BF16, INT8 = "kvrelay", "kvrelay int8"
+PROBE = "benchmarks.limits"
 
 
 async def run(
@@ -46,18 +48,24 @@ async def run(
         contenders.append(ours(INT8, "", model, pinned, *words, **options))
     contenders += peers.contenders(report, model, pinned, most, longest)
     dtypes = transformers.replace(",", " ").split()
-    rates = await shapes.measure(contenders, model, dtypes, pinned, wanted, rounds)
     title = f"{model.rstrip('/').rpartition('/')[2]} on {cores} core{'s' * (cores > 1)}"
-    shapes.tabulate(report, title, rates, wanted)
+    with ExitStack() as stack:
+        limit = None
+        if limits:
+            limit = Limit(stack.enter_context(servers.worker(PROBE, pinned, model, cores)))
+            await limit.rate(wanted[0])  # a model that it cannot count is refused before the wait
+            limit.readings.clear()
+        rates = await shapes.measure(
+            report, title, contenders, model, dtypes, pinned, wanted, rounds, limit
+        )
     _judge_peers(report, rates, wanted)
-    if limits:
-        with servers.worker("benchmarks.limits", pinned, model, cores) as probe:
-            _judge_limits(report, rates, wanted, await probe.ask(wanted))
+    if limit:
+        limit.judge(report, rates)
 
 
 def _judge_peers(report: Report, rates: Rates, wanted: list[Shape]) -> None:
     families = {family for family, _ in rates}
-    rivals = families - {BF16, INT8, "llama.cpp Q8_0"}  # like with like: Q8_0 meets int8
+    rivals = families - {LIMIT, BF16, INT8, "llama.cpp Q8_0"}  # like with like: Q8_0 meets int8
     for shape in wanted:
         contests = [
             (BF16, {"llama.cpp BF16"}, "llama.cpp BF16", 1.0 if shape.streams else 1.5),
@@ -71,19 +79,33 @@ def _judge_peers(report: Report, rates: Rates, wanted: list[Shape]) -> None:
                 report.at_least(f"{shape}: {mine} over {name}", ratio, bound, "x")
 
 
-def _judge_limits(
-    report: Report, rates: Rates, wanted: list[Shape], limits: dict[str, Any]
-) -> None:
-    flops, bandwidth = limits["flops"], limits["bandwidth"]
-    report.machine["kernels"] = limits["kernels"]
-    rows = report.table(
-        f"The machine's limits: {flops / 1e9:.0f} GFLOP/s and {bandwidth / 1e9:.1f} GB/s",
-        *("shape", "GFLOP", "MB read", "limit, tokens/s", "kvrelay, % of it"),
-    )
-    for shape, (work, read) in zip(wanted, limits["needs"], strict=True):
-        limit = (shape.streams or shape.tokens) / max(work / flops, read / bandwidth)
-        share = 100 * shapes.best(rates, shape, BF16) / limit
-        rows.append([str(shape), work / 1e9, read / 1e6, limit, share])
-        if shape.streams < 2:
-            kind, bound = ("memory", 85) if shape.streams else ("arithmetic", 70)
-            report.at_least(f"{shape}: share of the {kind} limit", share, bound, "%")
+class Limit:
+    """An engine that does only what a shape cannot avoid, as fast as the machine is just now."""
+
+    def __init__(self, probe: servers.Process) -> None:
+        self._probe = probe
+        self.readings: dict[Shape, list[dict[str, Any]]] = {}
+
+    async def rate(self, shape: Shape) -> float:
+        self.readings.setdefault(shape, []).append(now := await self._probe.ask(shape))
+        seconds: float = max(now["work"] / now["flops"], now["read"] / now["bandwidth"])
+        return (shape.streams or shape.tokens) / seconds
+
+    def judge(self, report: Report, rates: Rates) -> None:
+        rows = report.table(
+            "The machine's limits",
+            *("shape", "GFLOP", "GFLOP/s", "MB read", "GB/s", "kvrelay, % of the limit"),
+        )
+        for shape, readings in self.readings.items():
+            first = readings[0]
+            report.machine["kernels"] = first["kernels"]
+            flops, bandwidth = (
+                Repeats([reading[key] / 1e9 for reading in readings])
+                for key in ("flops", "bandwidth")
+            )
+            share = 100 * rates[BF16, ""][shape].over(rates[LIMIT, ""][shape])
+            work, read = first["work"] / 1e9, first["read"] / 1e6
+            rows.append([str(shape), work, flops, read, bandwidth, share])
+            if shape.streams < 2:
+                kind, bound = ("memory", 85) if shape.streams else ("arithmetic", 70)
+                report.at_least(f"{shape}: share of the {kind} limit", share, bound, "%")

@@ -1,14 +1,18 @@
 import asyncio
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import typer
 from typer.testing import CliRunner
 
 from benchmarks.cli import SUITES, app
-from benchmarks.command import publishable
+from benchmarks.command import command, publishable
+from benchmarks.errors import BenchError
+from benchmarks.report import Repeats
 from benchmarks.servers import free_port
 from tests.support.fake_openai import fake_openai
 
@@ -56,6 +60,24 @@ def test_bad_input_gets_one_line_that_names_the_cause(words, message):
     result = CliRunner().invoke(app, ["--base-url", url, "--no-save-result", *words.split()])
     assert result.exit_code == 2
     assert message in result.stderr and result.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(("ending", "status"), [("error", 2), (signal.SIGTERM, 143)])
+def test_a_run_that_is_cut_short_keeps_what_it_had_measured(tmp_path, ending, status):
+    async def benchmark(report):
+        report.table("Speeds", "engine", "first", "second").append(["a", Repeats([7]), Repeats()])
+        if ending == "error":
+            raise BenchError("A server ended.")
+        signal.raise_signal(ending)
+        await asyncio.sleep(60)
+
+    (program := typer.Typer()).command()(command("cut", benchmark))
+    words = ["--result-dir", str(tmp_path), "--result-filename", "run", "--markdown"]
+    result = CliRunner().invoke(program, words)
+    assert result.exit_code == status
+    assert "| a | 7 | - |" in result.stdout and "cut short" in result.stdout
+    saved = json.loads((tmp_path / "run.json").read_text())
+    assert saved["cut_short"] and saved["tables"][0]["rows"][0][1] == {"values": [7]}
 
 
 def test_every_benchmark_is_listed_and_none_is_loaded_before_it_is_used():

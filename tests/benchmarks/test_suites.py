@@ -12,6 +12,7 @@ from benchmarks.errors import BenchError
 from benchmarks.options import Workload
 from benchmarks.peers import Peers
 from benchmarks.report import Report
+from benchmarks.shapes import LIMIT
 from benchmarks.suites import blocks, compare, routing, speed
 from engine.checkpoint import Checkpoint
 from tests.support.checkpoints import tiny_model
@@ -28,7 +29,7 @@ async def test_speed_measures_every_engine_on_every_shape(model):
     sizes = {"prefill_lens": "64", "streams": "1", "context": 32, "steps": 1000, "rounds": 1}
     await speed.run(report, Peers(), model, all_cores, int8=False, transformers="float32", **sizes)
     rates, bounds = report.tables
-    assert [row[0] for row in rates.rows] == ["kvrelay", "transformers (float32)"]
+    assert [row[0] for row in rates.rows] == [LIMIT, "kvrelay", "transformers (float32)"]
     assert all(cell.median > 0 for row in rates.rows for cell in row[1:])
     assert [row[0] for row in bounds.rows] == ["prefill 64", "decode, 1 stream"]
 
