@@ -6,13 +6,18 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
-from kvrelay.listening import listen
+from kvrelay.listening import listen, local_url
 
 _PR_SET_PDEATHSIG = 1
 _MAX_REPORT_BYTES = 2**16
+
+Watch = Callable[[str], Coroutine[Any, Any, str]]
+"""Given a service's URL, it returns only to say how the service hangs."""
 
 
 @dataclass(frozen=True)
@@ -21,10 +26,14 @@ class Exit:
     """Negative for a signal."""
     report: str
     """The user's fault that kept it from starting, if that is what happened."""
+    hang: str = ""
+    """What it was killed for, if it was."""
 
     def __str__(self) -> str:
         if self.report:
             return f"could not start: {self.report}"
+        if self.hang:
+            return f"{self.hang}, and was killed"
         if self.status < 0:
             return f"was ended by signal {-self.status} ({signal.strsignal(-self.status)})"
         return f"ended with status {self.status}"
@@ -41,23 +50,39 @@ class Child:
     """Kept across restarts. Without one, each start takes a free port that closes with it."""
     _process: asyncio.subprocess.Process | None = None
 
-    async def run(self) -> Exit:
+    async def run(self, watch: Watch | None = None) -> Exit:
         """Start it and wait for its end, or kill it if cancelled. Its ranks are killed too."""
         listener = self.listener or listen("127.0.0.1", 0, has_secret=True)
+        url, hang = local_url(listener), ""
+
+        async def kill_if_hung() -> None:
+            nonlocal hang
+            if watch:
+                hang = await watch(url)
+                self.signal_all(signal.SIGKILL)
+
         with os.fdopen(os.memfd_create("report"), "rb") as report:
             try:
                 process = self._process = await self._start(listener, report.fileno())
             finally:
                 if listener is not self.listener:
                     listener.close()
+            watcher = asyncio.create_task(kill_if_hung())
             try:
                 status = await process.wait()
             finally:
+                watcher.cancel()
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
                 await process.wait()
             text = os.pread(report.fileno(), _MAX_REPORT_BYTES, 0).decode(errors="replace")
-        return Exit(status, text)
+        return Exit(status, text, hang)
+
+    def signal_all(self, number: signal.Signals) -> None:
+        """To it and its ranks, if it runs."""
+        if self._process is not None and self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, number)
 
     async def drain(self, patience: float) -> None:
         """Ask it to end, frozen or not, and wait for that at most `patience` seconds."""

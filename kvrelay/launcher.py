@@ -61,10 +61,13 @@ class Launch:
                 base_url=url,
                 headers={"Authorization": f"Bearer {key.get_secret_value()}"},
                 timeout=2,
+                limits=httpx.Limits(max_connections=None),  # each service is probed on its own
                 trust_env=False,
             )
             log.info("Starting the proxy on %s, and %s", url, ", ".join(map(_placed, nodes)))
-            supervisor = Supervisor(proxy, nodes, http, self.proxy.drain_timeout)
+            supervisor = Supervisor(
+                proxy, nodes, http, self.proxy.drain_timeout, self.cluster.restart_timeout
+            )
             with _saved(key, secret.saved_for(listener.getsockname()[1])):
                 asyncio.run(supervisor.run(lambda: self._announce(url, can_chat, began)))
 

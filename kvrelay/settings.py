@@ -52,6 +52,12 @@ class ClusterSettings(_Settings):
         gt=0,
         description="The most memory that all nodes together take. Default: what is free.",
     )
+    restart_timeout: float = Field(
+        60.0,
+        ge=0,
+        le=86400,
+        description="Seconds after which a frozen or unhealthy service is restarted; 0 is never.",
+    )
 
     def ranks(self, role: Role) -> int | None:
         if role == "prefill":

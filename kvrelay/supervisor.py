@@ -6,12 +6,14 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import httpx
 
 from engine.errors import StartupError
 from kvrelay.child import Child
+from kvrelay.liveness import until_hung
 from kvrelay.options import variable
 
 log = logging.getLogger(__name__)
@@ -32,12 +34,18 @@ def next_delay(last: float, lived: float) -> float:
 
 class Supervisor:
     def __init__(
-        self, proxy: Child, nodes: list[Child], http: httpx.AsyncClient, drain_seconds: float
+        self,
+        proxy: Child,
+        nodes: list[Child],
+        http: httpx.AsyncClient,
+        drain_seconds: float,
+        restart_seconds: float,
     ) -> None:
         self._proxy = proxy
         self._nodes = nodes
         self._http = http
         self._drain_seconds = drain_seconds
+        self._restart_seconds = restart_seconds
         self._started = False
         self._ending = asyncio.Event()
         self._hurry = asyncio.Event()
@@ -58,6 +66,8 @@ class Supervisor:
                 drain = group.create_task(self._drain())
                 await self._hurry.wait()
                 drain.cancel()
+            for child in (self._proxy, *self._nodes):
+                child.signal_all(signal.SIGSTOP)  # so that none reports the others' end as a fault
             for task in tasks:
                 task.cancel()  # which kills what is left
         if self._failure:
@@ -80,7 +90,7 @@ class Supervisor:
         delay = 0.0
         while not self._ending.is_set():
             born = time.monotonic()
-            end = await child.run()
+            end = await child.run(partial(self._watch, child) if self._restart_seconds else None)
             if self._ending.is_set():
                 return
             # Clients may see a healthy cluster before we do, so it is the proxy that knows best.
@@ -99,6 +109,10 @@ class Supervisor:
             else:
                 log.info("%s was drained, and stays gone", child.name)
                 return
+
+    async def _watch(self, child: Child, url: str) -> str:
+        is_node = child is not self._proxy
+        return await until_hung(self._http, f"{url}/health", is_node, self._restart_seconds)
 
     async def _await_ready(self, on_ready: Callable[[], None]) -> None:
         waiting = {node.name for node in self._nodes}
