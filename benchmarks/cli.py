@@ -27,6 +27,7 @@ SUITES = (
     "blocks",
     "pressure",
     "faults",
+    "soak",
     "routing",
     "proxy",
     "features",

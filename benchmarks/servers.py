@@ -207,8 +207,8 @@ def kvrelay(
 
 
 @asynccontextmanager
-async def valkey(program: Path, cores: Sequence[int]) -> AsyncIterator[str]:
-    port = free_port()
+async def valkey(program: Path, cores: Sequence[int], port: int = 0) -> AsyncIterator[str]:
+    port = port or free_port()
     argv = [program, "--bind", "127.0.0.1", "--port", port, "--save", ""]
     with process("Valkey", argv, cores) as started:
         for _ in range(600):

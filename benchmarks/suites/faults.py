@@ -121,7 +121,7 @@ async def _storm(
             if not stormy.done():
                 node = max(nodes, key=lambda node: node["running"])
                 stderr.print(f"After {finished} requests: {fault} {node['id']}")
-                group.create_task(_inflict(cluster, fault, node))
+                group.create_task(inflict(cluster, fault, node))
                 done[fault] += 1
             else:
                 report.warn(f"No {role} node was at work to {fault}: raise --requests.")
@@ -146,10 +146,13 @@ async def _ready(cluster: Server, role: str) -> list[dict[str, Any]]:
     return [n for n in await cluster.nodes() if (n["role"], n["state"]) == (role, "ready")]
 
 
-async def _inflict(cluster: Server, fault: str, node: dict[str, Any]) -> None:
+async def inflict(cluster: Server, fault: str, node: dict[str, Any]) -> None:
     route = f"/cluster/nodes/{node['id']}"
     if fault == "kill":
         os.kill(node["pid"], signal.SIGKILL)
+    elif fault == "hang":  # it stays frozen until the launcher replaces it
+        os.kill(node["pid"], signal.SIGSTOP)
+        await asyncio.sleep(PEER_TIMEOUT + 2)
     elif fault == "drain":
         await cluster.client.post(f"{route}/drain")
     elif fault == "switch":

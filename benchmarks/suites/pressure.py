@@ -1,7 +1,6 @@
 """Long prompts on a node whose paged cache holds one of them, with tiers that fail it."""
 
 import asyncio
-import os
 import random
 import tempfile
 from bisect import bisect
@@ -9,18 +8,15 @@ from pathlib import Path
 from time import perf_counter
 from typing import Annotated, Any
 
-import numpy as np
 from typer import Option
 
-from benchmarks import machine, servers
+from benchmarks import damage, machine, servers
 from benchmarks.client import Sample
 from benchmarks.command import Count, Length
 from benchmarks.errors import BenchError
 from benchmarks.load import Run, Writer, play
 from benchmarks.report import Report, stderr
 from benchmarks.workloads import Piece, Session, Turn
-from kv_cache.checksum import Unit, checksums
-from kv_cache.keys import BlockRef
 from kv_cache.layout import KVLayout, group_layers
 from kv_cache.tiers.settings import HEADER_BYTES
 
@@ -113,7 +109,9 @@ async def run(
 
             def damage_now_and_then(sample: Sample) -> bool:
                 if sample.session % GROUP == GROUP - 1:
-                    _damage(disk, depth - 1 - draw.randrange(depth // 50 + 1))
+                    # A look-up still promises these entries, and only the load finds them wrong.
+                    for file in _entries(disk, depth - 1 - draw.randrange(depth // 50 + 1)):
+                        damage.overwrite(file, HEADER_BYTES, b"damaged!")
                 return False
 
             watcher = asyncio.create_task(_watch(server, history))
@@ -127,7 +125,8 @@ async def run(
             # The control, on a prefix that has left the paged cache.
             last = max(pressed.samples, key=lambda sample: sample.ended).session
             other = next(i for i in range(requests) if pieces[i][0] != pieces[last][0])
-            _alter_past_verification(disk, depth * 4 // 5, layout)
+            for file in _entries(disk, depth * 4 // 5):
+                damage.forge(file, layout)
             (altered,) = (await answers(server, [sessions[other]])).samples
             if altered.error or (altered.cached_tokens or 0) <= depth * 4 // 5 * block_size:
                 raise server.process.fault(f"did not load the altered block ({altered.error})")
@@ -206,31 +205,3 @@ def _entries(disk: Path, depth: int) -> list[Path]:
     files = list(disk.glob(f"*/*-{depth}.kv"))
     last = max((int(file.stem.split("-")[2]) for file in files), default=0)
     return [file for file in files if int(file.stem.split("-")[2]) == last]
-
-
-def _overwrite(file: Path, offset: int, data: bytes) -> None:
-    stat = file.stat()
-    with file.open("r+b") as opened:
-        opened.seek(offset)
-        opened.write(data)
-    os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))  # the tier evicts by these
-
-
-def _damage(disk: Path, depth: int) -> None:
-    """A look-up still promises these entries, and only the load finds them wrong."""
-    for file in _entries(disk, depth):
-        try:
-            _overwrite(file, HEADER_BYTES, b"damaged!")
-        except FileNotFoundError:
-            continue  # the node has just dropped it
-
-
-def _alter_past_verification(disk: Path, depth: int, layout: KVLayout) -> None:
-    """Negate one block, and give it the checksum of its new bytes."""
-    for file in _entries(disk, depth):
-        key, group, head, _ = file.stem.split("-")
-        data = np.fromfile(file, np.uint8, offset=HEADER_BYTES)
-        data[1::2] ^= 0x80
-        ref = BlockRef(bytes.fromhex(key), int(group), depth, layout.block_size, 0)
-        (checksum,) = checksums(layout, [Unit(ref, int(head), data)])
-        _overwrite(file, HEADER_BYTES - 8, checksum.to_bytes(8, "little") + data.tobytes())
