@@ -153,10 +153,21 @@ class EngineLoop:
         self._prompt_tokens.inc(total - output)
         self._output_tokens.inc(output)
         self._metrics.step_seconds.observe(seconds)
+        self._count_recomputed(step)
         if total - len(step.plan.rows) >= self._fair_chunk:
             self.prefill_rate.add(total, seconds)
         elif 0 < total == len(step.plan.rows):
             self.step_rate.add(1, seconds)
+
+    def _count_recomputed(self, step: Step) -> None:
+        """Only now is it known that no other source or cached block has supplied them."""
+        for request, row in zip(step.requests, step.plan.rows, strict=True):
+            work, start, end = work_of(request), row.start, row.start + len(row.tokens)
+            if start < (until := min(end, work.preempted_until)):
+                self._metrics.recomputed_tokens.labels("preemption").inc(until - start)
+                start = until
+            if start < (until := min(end, work.unloaded_until)):
+                self._metrics.recomputed_tokens.labels("load_failure").inc(until - start)
 
     def _advanced(self, request: Request) -> None:
         work = work_of(request)
@@ -164,11 +175,11 @@ class EngineLoop:
         work.advanced.set()
 
     def _preempted(self, request: Request) -> None:
-        tokens = request.sequence.ready
+        work, tokens = work_of(request), request.sequence.ready
+        work.preempted_until = max(work.preempted_until, tokens)
         self._metrics.preemptions.inc()
-        self._metrics.recomputed_tokens.labels("preemption").inc(tokens)
         logger.warning(
             "The paged cache is full: preempted a request with %d tokens of KV.",
             tokens,
-            extra={"request_id": work_of(request).label},
+            extra={"request_id": work.label},
         )

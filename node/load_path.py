@@ -72,7 +72,9 @@ class LoadPath:
 
     def order(self, request: Request) -> list[str]:
         work = work_of(request)
-        work.admitted_at = work.admitted_at or time.monotonic()
+        if not work.admitted_at:
+            work.admitted_at = time.monotonic()
+            work.stage("queue", work.arrived_at).end()
         return work.handoff.order(self._tiers) if work.handoff else list(self._tiers)
 
     def look_up(self, load: Load) -> None:
@@ -111,13 +113,16 @@ class LoadPath:
             self.scheduler.promised(load, tokens)
 
     async def _fetch(self, load: Load) -> None:
-        started = time.monotonic()
+        started, cause = time.monotonic(), None
         try:
             await self._source(load).fetch(load)
         except Exception as error:
+            cause = _cause(error)
             first_bad = load.refs[min(load.verified, len(load.refs) - 1)]
             size = self.scheduler.cache.block_size
             self._failed(load, error, load.end - first_bad.depth * size, first_bad.key)
+        stage = work_of(load.request).stage("transfer" if load.source == PEER else "load", started)
+        stage.end(cause, source=load.source, tokens=load.end - load.start)
         if self._still_wanted(load, started):
             gained = self.scheduler.loaded(load)
             self._metrics.loaded_tokens.labels(load.source).inc(gained)
@@ -129,7 +134,7 @@ class LoadPath:
 
     def _failed(self, load: Load, error: Exception, tokens: int, key: bytes | None = None) -> None:
         work = work_of(load.request)
-        cause = error.cause if isinstance(error, LoadFailure) else "internal"
+        cause = _cause(error)
         where, final = f"the {load.source} tier", self._failures_are_final
         if load.source == PEER:  # computing is what an export was asked for, so it is no fallback
             where = "the decode node" if work.export else "the prefill node"
@@ -153,4 +158,8 @@ class LoadPath:
             message = f"KV failed to load from {where} ({cause}: {error})."
             work.fail(Failure(500, message, "kv_load_failed"))
         else:
-            self._metrics.recomputed_tokens.labels("load_failure").inc(tokens)
+            work.unloaded_until = max(work.unloaded_until, load.end)
+
+
+def _cause(error: Exception) -> str:
+    return error.cause if isinstance(error, LoadFailure) else "internal"

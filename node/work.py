@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from api.errors import Failure
-from api.jobs import Logprob, Token
+from api.jobs import Logprob, Token, Trace
+from api.tracing import Stage
 from engine.request import Load, Request
 from engine.sampler import ChoiceState
 
@@ -55,6 +56,7 @@ class Handoff(Source, Protocol):
 class Work(Request):
     label: str
     """The request's name in logs."""
+    trace: Trace | None = None
     prompt_len: int
     fail: Callable[[Failure], None]
     """Tells the owner, which must then end it."""
@@ -73,6 +75,14 @@ class Work(Request):
     load_seconds: float = 0.0
     load_failures: int = 0
     failed_copies: set[tuple[str, bytes]] = field(default_factory=set)
+    preempted_until: int = 0
+    """Computing a token before this one is the cost of a preemption."""
+    unloaded_until: int = 0
+    """Computing any other token before this one is the cost of a failed load."""
+
+    def stage(self, name: str, began: float) -> Stage:
+        """All of a node's stages are siblings, so a node that dies leaves no span an orphan."""
+        return Stage(name, self.label, self.trace, began)
 
     @property
     def queue_seconds(self) -> float:
