@@ -27,11 +27,15 @@ class ErrorBody(Struct):
 
 
 def failure_of(error: Exception, request_id: str) -> Failure:
+    """Logs what is the server's fault. A refusal's message may quote the client, and is not."""
+    extra = {"request_id": request_id, "may_quote_request": True}
     if isinstance(error, ApiError):
+        if error.failure.status >= 500:
+            logger.warning("Answered %d: %s", error.failure.status, error, extra=extra)
         return error.failure
     if isinstance(error, HTTPException):
         return Failure(error.status_code, str(error.detail))
-    logger.error("Request %s failed", request_id, exc_info=error)
+    logger.error("The request failed.", exc_info=error, extra=extra)
     return Failure(500, f"Internal error. The server's log has it under request {request_id}.")
 
 

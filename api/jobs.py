@@ -10,6 +10,8 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct, field
 
 FinishReason = Literal["stop", "length"]
+Trace = dict[str, str]
+"""A span as the parent of others: the W3C headers `traceparent` and `tracestate`."""
 
 
 class Grammar(Struct, frozen=True):
@@ -57,7 +59,8 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     choices: list[Choice]
     cache_salt: str | None = None
     request_id: str = ""
-    """The client's `X-Request-Id`, or ours. For logs only."""
+    """The client's `X-Request-Id`, or ours. For logs and spans only."""
+    trace: Trace | None = None
     kv_transfer_params: dict[str, Any] | None = None
     """vLLM's hand-off object, unchecked. Only a node's own routes pass it on."""
 

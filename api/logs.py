@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import traceback
 from datetime import UTC, datetime
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
@@ -20,7 +21,11 @@ class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC)
         request_id = getattr(record, "request_id", None)
-        trace = self.formatException(record.exc_info) if record.exc_info else None
+        trace = None
+        if record.exc_info and getattr(record, "may_quote_request", False):
+            trace = _without_messages(record.exc_info[1])
+        elif record.exc_info:
+            trace = self.formatException(record.exc_info)
         if self._as_json:
             fields = {
                 "time": time.isoformat(timespec="milliseconds"),
@@ -29,6 +34,7 @@ class _Formatter(logging.Formatter):
                 "logger": record.name,
                 "message": record.getMessage(),
                 "request_id": request_id,
+                **getattr(record, "fields", {}),
                 "traceback": trace,
             }
             return json.dumps({k: v for k, v in fields.items() if v is not None}, default=str)
@@ -39,6 +45,17 @@ class _Formatter(logging.Formatter):
         # Neither a message nor a traceback can pass for a record of its own, or steer a terminal.
         lines = [line, *(f"    {part}" for part in trace.split("\n"))] if trace else [line]
         return "\n".join(_CONTROL.sub(lambda c: ascii(c[0])[1:-1], part) for part in lines)
+
+
+def _without_messages(error: BaseException | None) -> str:
+    """The frames and the type of an error, after those of the errors that led to it."""
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.insert(0, error)
+        error = error.__cause__ or error.__context__
+    return "\n".join(
+        "".join(traceback.format_tb(each.__traceback__)) + type(each).__name__ for each in chain
+    )
 
 
 def configure_logging(service: str) -> None:

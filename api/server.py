@@ -46,7 +46,11 @@ class _Connection(HttpToolsProtocol):
         if self.transport.get_write_buffer_size() < unsent:
             self._expect_progress()
         else:
-            logger.warning("Dropped a client that read nothing for %g s", self.stall_seconds)
+            logger.warning(
+                "Dropped a client that read nothing for %g s",
+                self.stall_seconds,
+                extra={"request_id": (self.scope or {}).get("request_id")},
+            )
             self.transport.abort()
 
     def _cancel_stall_timer(self) -> None:

@@ -1,8 +1,10 @@
 """Options that the proxy and the nodes have in common. Each is also read as KVRELAY_<NAME>."""
 
+from importlib.util import find_spec
 from typing import Literal
+from urllib.parse import urlsplit
 
-from pydantic import ByteSize, Field, SecretStr
+from pydantic import ByteSize, Field, SecretStr, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 
@@ -44,3 +46,25 @@ class ServiceSettings(BaseSettings):
     sse_keep_alive: float = Field(
         5.0, gt=0, description="Seconds between the comments that a waiting stream sends."
     )
+    enable_log_requests: bool = Field(
+        False, description="Log a line for each stage of each request, without its text."
+    )
+    otlp_traces_endpoint: str | None = Field(
+        None, description="An OTLP/HTTP collector for traces, such as http://collector:4318."
+    )
+
+    @field_validator("otlp_traces_endpoint")
+    @classmethod
+    def _collector(cls, given: str | None) -> str | None:
+        if not given:
+            return None
+        url = urlsplit(given)
+        if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+            raise ValueError("must be like http://HOST:4318; traces go over HTTP, not gRPC")
+        try:
+            installed = find_spec("opentelemetry.exporter.otlp.proto.http")
+        except ModuleNotFoundError:
+            installed = None
+        if not installed:
+            raise ValueError("traces need the otel extra: in a clone, pip install '.[otel]'")
+        return given if url.path.strip("/") else url._replace(path="/v1/traces").geturl()

@@ -110,6 +110,7 @@ class PeerHandoff:
             leased=source.lease is not None,
             cached_only=self._holds is not None,
             request_id=label,
+            trace=work_of(load.request).trace,
         )
         incoming, busy = peer.begin(begin, receiver), 0.0
         self._lease_spent = begin.leased

@@ -30,6 +30,7 @@ def create_node_app(node: Node, files: ModelFiles) -> FastAPI:
     async def metrics() -> Response:
         """Prometheus metrics."""
         node.metrics.tiers = [reply.tiers for reply in await node.engine.io.ask(Describe())]
+        node.metrics.evicted_blocks = node.engine.cache.pool.evictions
         node.metrics.status = node.status()
         return Response(generate_latest(node.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 

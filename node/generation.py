@@ -4,8 +4,11 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from msgspec.structs import asdict
+
 from api.errors import ApiError, Failure, bad_request
 from api.jobs import Account, Job, PromptTokens, Seconds, Served, Token
+from api.tracing import Stage, error_name
 from api.wire import handoff_tokens
 from engine.request import LOCAL
 from node.engine_loop import EngineLoop
@@ -60,6 +63,8 @@ class Generation:
         self._ended = ended
         self._announced = False
         self._ticket: dict[str, Any] | None = None
+        self._stage: Stage | None = None
+        self._tokens = 0
         longest = len(job.prompt) + job.sampling.max_tokens
         try:
             self._choices = {
@@ -68,6 +73,7 @@ class Generation:
                     engine.cache.open(job.prompt + choice.output, job.cache_salt),
                     ahead_until=0 if job.sampling.grammar else longest,
                     label=job.request_id or job.id,
+                    trace=job.trace,
                     prompt_len=len(job.prompt),
                     fail=self.fail,
                     emit=self._emit,
@@ -97,6 +103,7 @@ class Generation:
         if work := self._choices.pop(choice, None):
             self._engine.end(work)
             if not self._choices:
+                self._end_stage(work, None)
                 self._ended(self)
 
     def close(self) -> None:
@@ -106,17 +113,30 @@ class Generation:
     def fail(self, failure: Failure) -> None:
         if self._choices:
             self._listener.on_failure(self.job.id, failure)
+            self._end_stage(next(iter(self._choices.values())), error_name(failure))
             self.close()
 
     def _emit(self, work: Work, token: Token) -> None:
         if not self._announced:
             self._announced = True
-            self._listener.on_served(self.job.id, self._served(work))
+            served = self._served(work)
+            self._listener.on_served(self.job.id, served)
+            sources = asdict(served.account.prompt_tokens)
+            self._prompt_stage(work).end(load_failures=served.account.load_failures, **sources)
+            self._stage = work.stage("decode", time.monotonic())
             if self._leader.handoff is not None:
                 self._leader.handoff.close()
+        self._tokens += 1
         self._listener.on_token(self.job.id, token)
         if token.finish is not None:
             self.stop(token.choice)
+
+    def _prompt_stage(self, work: Work) -> Stage:
+        return work.stage("prompt", work.arrived_at + work.queue_seconds)
+
+    def _end_stage(self, work: Work, error: str | None) -> None:
+        self._stage = self._stage or self._prompt_stage(work)
+        self._stage.end(error, output_tokens=self._tokens)
 
     def _served(self, work: Work) -> Served:
         leader, length = self._leader, len(self.job.prompt)

@@ -12,6 +12,7 @@ import uvloop
 
 from api.model_files import ModelFiles
 from api.server import Server
+from api.tracing import flush_traces, start_tracing
 from api.wire import BEAT_SECONDS, Role
 from engine.errors import StartupError
 from node.app import create_node_app
@@ -42,12 +43,14 @@ async def _serve(
 ) -> NoReturn:
     files = ModelFiles.load(settings)
     node, ranks = await start_node(settings, role, listener, files, services)
+    start_tracing(settings, role, node.info.id)
     server = Server(create_node_app(node, files), listener)
     gc.freeze()  # a full collection over torch's modules would pause every stream
 
     def end(status: int) -> NoReturn:
         # Threads may be inside a kernel, a collective or NIXL, none of which can be interrupted.
         ranks.kill()
+        flush_traces()
         logging.shutdown()
         os._exit(status)
 

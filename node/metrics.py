@@ -10,6 +10,11 @@ from api.wire import NodeStatus
 from kv_cache.tiers.health import TierStats
 
 _STEP_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+LOAD_SOURCES = ("peer", "host", "disk", "remote")
+LOAD_CAUSES = (
+    *("missing", "corrupt", "unavailable", "timeout", "unreachable", "refused"),
+    *("peer", "peer_lost", "protocol", "transport", "internal"),
+)
 
 _TIER_COUNTERS = {
     "hits": "Entries loaded and verified.",
@@ -36,7 +41,9 @@ class NodeMetrics(Collector):
         self.registry = CollectorRegistry()
         self.status: NodeStatus | None = None
         self.tiers: list[dict[str, TierStats]] = []
-        """By rank. Both are set just before a scrape."""
+        """By rank."""
+        self.evicted_blocks = 0
+        """These three are set just before a scrape."""
         self.registry.register(self)
         ProcessCollector(namespace="kvrelay", registry=self.registry)
 
@@ -57,7 +64,9 @@ class NodeMetrics(Collector):
         self.loaded_tokens = counter("loaded_tokens", "Tokens whose KV was loaded.", "source")
         self.load_failures = counter("load_failures", "Short or failed loads.", "source", "cause")
         self.recomputed_tokens = counter(
-            "recomputed_tokens", "Tokens left to other sources or to computing.", "reason"
+            "recomputed_tokens",
+            "Tokens computed because their KV did not load or was given up.",
+            "reason",
         )
         self.repeated_promises = counter(
             "repeated_promises", "Loads that failed a request on a copy that had failed it before."
@@ -71,6 +80,11 @@ class NodeMetrics(Collector):
         self.step_seconds = Histogram(
             "kvrelay_step_seconds", "One step.", buckets=_STEP_BUCKETS, registry=self.registry
         )
+        # Prometheus sees no increase in a counter that first appears with a count.
+        for source in LOAD_SOURCES:
+            self.loaded_tokens.labels(source)
+            for cause in LOAD_CAUSES:
+                self.load_failures.labels(source, cause)
         for direction in ("sent", "received"):
             self.transfer_bytes.labels(direction)
         for reason in ("load_failure", "preemption"):
@@ -80,6 +94,8 @@ class NodeMetrics(Collector):
         if self.status is not None:
             for name, text in _STATUS_GAUGES.items():
                 yield GaugeMetricFamily(f"kvrelay_{name}", text, getattr(self.status, name))
+        text = "Cached blocks that the paged cache gave up for new ones."
+        yield CounterMetricFamily("kvrelay_kv_blocks_evicted", text, self.evicted_blocks)
         by_tier = {tier: [rank[tier] for rank in self.tiers] for r in self.tiers for tier in r}
         for name, text in _TIER_COUNTERS.items():
             family = CounterMetricFamily(f"kvrelay_tier_{name}", text, labels=["tier"])

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 
 from api.errors import Failure
+from api.jobs import Trace
+from api.tracing import error_name
 from engine.request import State
 from kv_cache.keys import BlockRef
 from node.core import Node
@@ -21,6 +23,7 @@ class Export:
         tokens: list[int],
         cache_salt: str | None,
         failed: Callable[[Failure], None] = lambda failure: None,
+        trace: Trace | None = None,
     ) -> None:
         self._node = node
         self._failed = failed
@@ -31,6 +34,7 @@ class Export:
             node.engine.cache.open(tokens, cache_salt),
             export=True,
             label=label,
+            trace=trace,
             prompt_len=len(tokens),
             fail=self._fail,
         )
@@ -58,8 +62,17 @@ class Export:
             raise LoadFailure("peer", self.failure.message if self.failure else "it was released")
 
     def release(self) -> None:
-        self._node.engine.end(self.work)
-        self._node.exports.discard(self.work)
+        work = self.work
+        if work in self._node.exports:
+            # It ends with the last token computed, however long the blocks were held after that.
+            work.stage("prefill", work.arrived_at + work.queue_seconds).end(
+                error_name(self.failure) if self.failure else None,
+                work.advanced_at or None,
+                tokens=work.sequence.ready,
+                cached_tokens=work.cached_tokens,
+            )
+        self._node.engine.end(work)
+        self._node.exports.discard(work)
 
     def _fail(self, failure: Failure) -> None:
         self.failure = failure

@@ -66,7 +66,8 @@ class SendingLink:
         if max(tokens) >= node.vocab_size:
             raise LoadFailure("protocol", "a token id is out of range")
         if not begin.leased and begin.id not in self._exports:
-            export = Export(node, begin.request_id or begin.id, tokens, begin.cache_salt)
+            label = begin.request_id or begin.id
+            export = Export(node, label, tokens, begin.cache_salt, trace=begin.trace)
             if not begin.cached_only:
                 # What only the receiver has, such as a chat's last answer, is not computed again.
                 if begin.have:
@@ -111,7 +112,9 @@ class SendingLink:
         command = Seal(refs) if slots is None else Write(refs, self._peer.endpoints, slots)
         write = self._writes[handoff] = node.engine.io.start(command, refs)
         replies = require_all(await asyncio.shield(write))
-        node.metrics.transfer_bytes.labels("sent").inc(sum(reply.moved for reply in replies))
+        moved = sum(reply.moved for reply in replies)
+        node.metrics.transfer_bytes.labels("sent").inc(moved)
+        export.work.stage("send", started).end(blocks=len(refs), bytes=moved)
         self._link.send(
             Chunk(
                 id=handoff,

@@ -49,13 +49,16 @@ class PrefillService:
         """Compute a job's prompt, and wait until a shared tier confirms all of it."""
         node, started = self._node, time.monotonic()
         node.check(job)
-        export = Export(node, job.request_id or job.id, handoff_tokens(job), job.cache_salt)
+        label = job.request_id or job.id
+        export = Export(node, label, handoff_tokens(job), job.cache_salt, trace=job.trace)
         work = export.work
         node.engine.add(work)
         try:
             await export.reach(len(work.sequence.tokens))
             refs = export.locate(export.blocks_after(0))
+            sending = work.stage("send", time.monotonic())
             require_all(await node.engine.io.ask(Store(refs, work.stamp, confirmed=True), refs))
+            sending.end(blocks=len(refs))
             seconds = time.monotonic() - started
             return FromStore(id=node.info.id, cached_tokens=work.cached_tokens, seconds=seconds)
         except LoadFailure as failure:
@@ -69,8 +72,8 @@ class PrefillService:
 
     def lease(self, job: Job, fail: Callable[[Failure], None]) -> tuple[Work, FromPeer]:
         """An export of a job's prompt, yet to be added to the engine, and where to pull it from."""
-        node = self._node
-        export = Export(node, job.request_id or job.id, handoff_tokens(job), job.cache_salt, fail)
+        node, label = self._node, job.request_id or job.id
+        export = Export(node, label, handoff_tokens(job), job.cache_salt, fail, job.trace)
         lease = self._leases.grant(export)
         source = FromPeer(id=node.info.id, url=node.info.url, transfer="pull", lease=lease)
         return export.work, source

@@ -1,5 +1,8 @@
 """The attempts that are under way, and the load that each one puts on its nodes."""
 
+from msgspec.structs import replace
+
+from api.tracing import Stage
 from api.wire import Abort
 from proxy.member import Member
 from proxy.router import Route
@@ -19,7 +22,12 @@ class Attempts:
 
     def open(self, ticket: Ticket, route: Route, now: float) -> Attempt:
         job, decode, prefill = ticket.next_job(), route.decode, route.prefill
-        attempt = Attempt(ticket, job, decode, prefill, route.to_compute, ticket.context)
+        stage = Stage("attempt", job.request_id, job.trace)
+        stage.note(number=ticket.attempts, decode_node=decode.id)
+        stage.note(prefill_node=prefill.id if prefill else None)
+        if stage.trace:
+            job = replace(job, trace=stage.trace)
+        attempt = Attempt(ticket, job, decode, prefill, route.to_compute, ticket.context, stage)
         ticket.attempt = self.by_job[job.id] = attempt
         ticket.stranded_since = None
         ticket.waited = now - ticket.arrived
@@ -55,3 +63,4 @@ class Attempts:
         attempt.decode.add_load(streams=-len(attempt.job.choices))
         del self.by_job[attempt.job.id]
         attempt.ticket.attempt = None
+        attempt.stage.end(output_tokens=attempt.tokens)

@@ -316,6 +316,7 @@ class Dispatcher:
 
     def _move(self, attempt: Attempt, cause: str, failure: Failure | None = None) -> None:
         ticket, settings = attempt.ticket, self._settings
+        attempt.stage.end(cause, output_tokens=attempt.tokens)
         if failure and cause != "drain":
             ticket.strikes += 1
             ticket.retries += 1

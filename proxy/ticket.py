@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from api.errors import Failure
 from api.jobs import Choice, Job, Served, Token
+from api.tracing import Stage
 from proxy.member import Member
 from proxy.prefixes import Mark
 
@@ -26,6 +27,7 @@ class Attempt:
     """Prompt tokens that remain to be computed, by `prefill` or else by `decode`."""
     arriving: int
     """Tokens for which `decode` may not have taken blocks yet."""
+    stage: Stage
     storing: bool = False
     """The prefill node is filling a shared tier, and the decode node has not been told yet."""
     tokens: int = 0

@@ -9,6 +9,7 @@ import aiohttp
 import msgspec
 
 from api.errors import ApiError, Failure
+from api.jobs import Trace
 from api.wire import MAX_MESSAGE_BYTES
 from proxy.vllm_protocol import Event, Prefilled, error_message, failure
 
@@ -28,17 +29,21 @@ class VllmClient:
         async with self._request("GET", path) as response:
             return await _read(response)
 
-    async def prefill(self, body: dict[str, Any], request_id: str) -> dict[str, Any]:
+    async def prefill(
+        self, body: dict[str, Any], request_id: str, trace: Trace | None
+    ) -> dict[str, Any]:
         """What a decode worker needs in order to pull the prompt's KV."""
-        async with self._request("POST", "/v1/completions", body, request_id) as response:
+        async with self._request("POST", "/v1/completions", body, request_id, trace) as response:
             params = msgspec.json.decode(await _read(response), type=Prefilled).kv_transfer_params
         if not params:
             raise self.broken("it gave no kv_transfer_params; start it with a KV connector")
         return params
 
-    async def stream(self, body: dict[str, Any], request_id: str) -> AsyncGenerator[Event]:
+    async def stream(
+        self, body: dict[str, Any], request_id: str, trace: Trace | None
+    ) -> AsyncGenerator[Event]:
         """Events until [DONE]. Closing this hangs up, which is how vLLM is told to abort."""
-        async with self._request("POST", "/v1/completions", body, request_id) as response:
+        async with self._request("POST", "/v1/completions", body, request_id, trace) as response:
             pending, done = bytearray(), False
             async for data in response.content.iter_any():
                 _append(pending, data)
@@ -79,11 +84,17 @@ class VllmClient:
 
     @asynccontextmanager
     async def _request(
-        self, method: str, path: str, body: dict[str, Any] | None = None, request_id: str = ""
+        self,
+        method: str,
+        path: str,
+        body: dict[str, Any] | None = None,
+        request_id: str = "",
+        trace: Trace | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         headers, data = {}, None
         if body is not None:
             headers = {"Content-Type": "application/json", "X-Request-Id": request_id}
+            headers |= trace or {}
             data = msgspec.json.encode({k: v for k, v in body.items() if v is not None})
         try:
             async with self._session.request(

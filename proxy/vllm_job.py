@@ -69,7 +69,8 @@ class VllmJob:
         except ApiError as error:
             failure = error.failure
         except Exception as error:  # such as an answer of the wrong shape, which must not hang
-            logger.exception("request %s: %s failed", self._job.request_id, self._decode.name)
+            extra = {"request_id": self._job.request_id, "may_quote_request": True}
+            logger.exception("%s failed", self._decode.name, extra=extra)
             failure = self._decode.broken(repr(error)).failure
         if failure.status >= 500:
             await self._check_worker()
@@ -84,17 +85,17 @@ class VllmJob:
         try:
             async with prefill.while_healthy() if prefill else nullcontext():
                 if prefill:
-                    params = await prefill.prefill(prefill_body(job, choice, prefill.model), job.id)
+                    body = prefill_body(job, choice, prefill.model)
+                    params = await prefill.prefill(body, job.id, job.trace)
                     account.seconds.prefill = time.monotonic() - began
                 opened = await self._open(choice, params)
         except ApiError as error:
             if prefill is None or error.failure.status < 500:
                 raise
             logger.warning(
-                "request %s: the hand-off failed (%s), so %s computes the prompt",
-                job.request_id,
-                error,
-                self._decode.name,
+                "On %s the hand-off failed (%s), so %s computes the prompt",
+                *(prefill.name, error, self._decode.name),
+                extra={"request_id": job.request_id},
             )
             account.load_failures, params = 1, None
             opened = await self._open(choice, None)
@@ -117,7 +118,7 @@ class VllmJob:
         echo = leads and job.sampling.prompt_logprobs is not None
         body = decode_body(job, choice, self._decode.model, echo=echo)
         request_id = job.id if leads else f"{job.id}-{choice.index}"
-        events = self._decode.stream(body | {"kv_transfer_params": params}, request_id)
+        events = self._decode.stream(body | {"kv_transfer_params": params}, request_id, job.trace)
         if (first := await anext(events, None)) is None:
             raise self._decode.broken("its stream was empty")
         return first, events

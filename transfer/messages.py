@@ -16,6 +16,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from api.jobs import Trace
 from api.wire import Beat, Message, NodeInfo, Refused
 
 PEER_PATH = "/cluster/peer"
@@ -68,6 +69,7 @@ class Begin(Message):
     cached_only: bool = False
     """The sender is to give what its paged cache holds, at once, and compute nothing."""
     request_id: str = ""
+    trace: Trace | None = None
 
 
 class Chunk(Message):
