@@ -182,7 +182,16 @@ INLINE void transpose(Words (&v)[LANES]) {
 
 INLINE Floats widen(Halves v) { return Floats(extend(v) << 16); }
 INLINE Floats widen_even(Words pairs) { return Floats(pairs << 16); }
-INLINE Floats widen_odd(Words pairs) { return Floats(pairs & 0xffff0000); }
+INLINE Floats widen_odd(Words pairs) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // The mask stays in memory: a matmul's tile has no register for it, and would spill a sum.
+  static const Words mask = Words{} + 0xffff0000;
+  asm("vpand %1, %0, %0" : "+x"(pairs) : "m"(mask));
+  return Floats(pairs);
+#else
+  return Floats(pairs & 0xffff0000);
+#endif
+}
 
 // Rounds to the nearest bf16, ties to even.
 INLINE Halves narrow(Floats v) {
