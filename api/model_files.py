@@ -1,7 +1,6 @@
 """All that the OpenAI layer needs of a model: everything but its weights."""
 
 import hashlib
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any, Self
 import msgspec
 from tokenizers import Tokenizer
 
+from api import hub
 from api.chat_template import ChatTemplate, TemplateError
 from api.settings import ServiceSettings
 
@@ -63,7 +63,7 @@ class ModelFiles:
             if not (folder / name).is_file():
                 raise ModelError(f"{settings.model} has no {name}.")
         outer = _read_json(folder / "config.json")
-        config = outer | (outer.get("text_config") or {})
+        config = outer | _section(outer, "text_config")
         config = _IMPLIED.get(config.get("model_type", ""), {}) | config
         generation = _read_json(folder / "generation_config.json")
         tokenizer_config = _read_json(folder / "tokenizer_config.json")
@@ -95,39 +95,15 @@ class ModelFiles:
 
 
 def _locate(model: str, revision: str | None) -> Path:
-    if os.path.isdir(folder := os.path.expanduser(model)):
-        return Path(folder)
-    if model.startswith(("/", ".", "~")) or os.path.exists(folder):
-        raise ModelError(f"{model} is not a folder. MODEL is a folder or a Hugging Face id.")
+    if folder := hub.local_folder(model, ModelError):
+        return folder
 
     # Slow to import, and a folder does not need it.
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    try:
-        with disable_progress_bars():
-            return Path(snapshot_download(model, revision=revision, allow_patterns=_FILES))
-    except errors.HFValidationError as error:
-        raise ModelError(f"{model!r} is neither a folder nor a Hugging Face id.") from error
-    except errors.GatedRepoError as error:
-        raise ModelError(
-            f"{model} is gated: accept its terms on Hugging Face and set HF_TOKEN."
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise ModelError(f"{model} has no revision {revision!r}.") from error
-    except errors.RepositoryNotFoundError as error:
-        raise ModelError(
-            f"{model} is neither a folder nor a model on Hugging Face. "
-            "If it is private, set HF_TOKEN."
-        ) from error
-    except Exception as error:  # The hub's, its HTTP client's or the file system's.
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
-            cause = "HF_HUB_OFFLINE is set"
-        raise ModelError(
-            f"{model} is not a folder, is not in the Hugging Face cache "
-            f"and could not be fetched: {cause}"
-        ) from error
+    with hub.fetching("its files", model, revision, ModelError), disable_progress_bars():
+        return Path(snapshot_download(model, revision=revision, allow_patterns=_FILES))
 
 
 def _read_text(path: Path) -> str:
@@ -139,14 +115,7 @@ def _read_text(path: Path) -> str:
 
 def _read_json(path: Path) -> dict[str, Any]:
     """The file's fields that are not null; none if there is no such file."""
-    if not path.is_file():
-        return {}
-    try:
-        content = json.loads(_read_text(path))
-    except ValueError as error:
-        raise ModelError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise ModelError(f"{path} does not hold a JSON object.")
+    content = hub.read_json(path, ModelError) if path.is_file() else {}
     return {name: value for name, value in content.items() if value is not None}
 
 
@@ -171,6 +140,13 @@ def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
     return {name: text for name, text in tokens.items() if isinstance(text, str)}
 
 
+def _section(config: dict[str, Any], name: str) -> dict[str, Any]:
+    section = config.get(name) or {}
+    if not isinstance(section, dict):
+        raise ModelError(f"config.json is not valid: {name} is not an object.")
+    return section
+
+
 def _size(config: dict[str, Any], name: str) -> int:
     value = config.get(name)
     if not isinstance(value, int) or value < 1:
@@ -182,8 +158,9 @@ def _size(config: dict[str, Any], name: str) -> int:
 
 
 def _max_model_len(config: dict[str, Any], wanted: int | None) -> int:
+    """The engine's `ConfigFile.max_model_len`, for a proxy, which cannot import that."""
     limit = _size(config, "max_position_embeddings")
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    rope = _section(config, "rope_scaling") or _section(config, "rope_parameters")
     if rope.get("rope_type", rope.get("type")) == "yarn":
         trained = rope.get("original_max_position_embeddings") or limit
         limit = max(limit, int(trained * (rope.get("factor") or 1)))

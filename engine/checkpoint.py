@@ -8,7 +8,7 @@ from engine.kernels.reference import TorchKernels
 from engine.models.config import ModelConfig
 from engine.models.decoder import Decoder, LayerBuilder
 from engine.models.families import read_config
-from engine.models.files import ModelFiles, content_digest
+from engine.models.files import WeightFiles, content_digest
 from engine.models.loader import Survey
 from engine.models.tensors import Tensors
 from engine.parallel import Parallel
@@ -34,7 +34,7 @@ class Checkpoint:
     @classmethod
     def open(cls, model: str, revision: str | None = None) -> "Checkpoint":
         """`model` is a hub id or a folder. Weights are downloaded only once config.json passes."""
-        files = ModelFiles(model, revision)
+        files = WeightFiles(model, revision)
         entries = files.config()
         try:
             spelled, build_layer = read_config(entries)

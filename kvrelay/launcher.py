@@ -19,7 +19,7 @@ from pydantic import SecretStr
 from api.model_files import ModelFiles
 from api.wire import Role
 from engine.errors import StartupError
-from engine.models.files import ModelFiles as WeightFiles
+from engine.models.files import WeightFiles
 from kvrelay import secret
 from kvrelay.child import Child
 from kvrelay.cores import allowed_cores, share_out

@@ -1,14 +1,14 @@
 """Finding a model's config.json and weight files, in a folder or on the Hugging Face hub."""
 
 import hashlib
-import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, errors, hf_hub_download
+from huggingface_hub import errors, hf_hub_download
 
+from api import hub
 from engine.errors import StartupError
 
 CONFIG = "config.json"
@@ -17,17 +17,16 @@ _INDEX = "model.safetensors.index.json"
 _FILES_AT_ONCE = 8
 
 
-class ModelFiles:
+class WeightFiles:
     """Creating one fetches only config.json, so that a refusal costs no download."""
 
     def __init__(self, model: str, revision: str | None) -> None:
         self._model = model
         self._revision = revision
-        self._local = Path(model).expanduser().is_dir()
-        if self._local:
-            self.folder = Path(model).expanduser().absolute()
-        elif model.startswith(("/", ".", "~")) or Path(model).exists():
-            raise StartupError(f"{model} is not a folder")
+        folder = hub.local_folder(model, StartupError)
+        self._local = folder is not None
+        if folder:
+            self.folder = folder
         elif config := self._download(CONFIG):
             self.folder = config.parent
             self._revision = self.folder.name  # the commit, so that a push cannot mix versions
@@ -37,7 +36,7 @@ class ModelFiles:
     def config(self) -> dict[str, Any]:
         if not self._has(CONFIG):
             raise StartupError(f"{self._model} has no {CONFIG}")
-        return _read_json(self.folder / CONFIG)
+        return hub.read_json(self.folder / CONFIG, StartupError)
 
     def weights(self) -> list[Path]:
         """The safetensors files, downloaded if need be."""
@@ -57,7 +56,7 @@ class ModelFiles:
         return [self.folder / name for name in names]
 
     def _shards(self) -> list[str]:
-        files = _read_json(self.folder / _INDEX).get("weight_map")
+        files = hub.read_json(self.folder / _INDEX, StartupError).get("weight_map")
         if not isinstance(files, dict) or not files:
             raise StartupError(f"{self.folder / _INDEX} has no weight_map")
         for name in files.values():
@@ -72,28 +71,16 @@ class ModelFiles:
 
     def _download(self, name: str) -> Path | None:
         """None if the repository has no such file."""
-        model = self._model
-        try:
-            return Path(hf_hub_download(model, name, revision=self._revision))
-        except errors.LocalEntryNotFoundError as error:
-            cause = "HF_HUB_OFFLINE is set"
-            if not constants.HF_HUB_OFFLINE:
-                cause = f"the hub did not supply it ({_one_line(error.__cause__ or error)})"
-            raise StartupError(f"{name} of {model} is not downloaded, and {cause}") from error
-        except errors.EntryNotFoundError:
-            return None
-        except errors.RevisionNotFoundError as error:
-            raise StartupError(f"{model} has no revision {self._revision!r}") from error
-        except errors.GatedRepoError as error:
-            raise StartupError(
-                f"{model} is gated: accept its terms on the hub, and set HF_TOKEN"
-            ) from error
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            raise StartupError(
-                f"{model} is neither a folder nor a model on the hub (if private, set HF_TOKEN)"
-            ) from error
-        except Exception as error:  # the hub's client passes on its transports' many errors
-            raise StartupError(f"cannot download {name} of {model}: {_one_line(error)}") from error
+        with hub.fetching(name, self._model, self._revision, StartupError):
+            try:
+                return Path(hf_hub_download(self._model, name, revision=self._revision))
+            except errors.LocalEntryNotFoundError:
+                raise  # a kind of the next, but the hub was never reached
+            except errors.EntryNotFoundError:
+                return None
+
+
+ModelFiles = WeightFiles
 
 
 def content_digest(files: list[Path]) -> str:
@@ -108,17 +95,3 @@ def _sha256(path: Path) -> str:
         return target.name  # the hub's cache names large files by this very hash
     with target.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} does not hold a JSON object")
-    return content
-
-
-def _one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())

@@ -56,6 +56,12 @@ def test_the_context_is_the_models_unless_a_smaller_one_is_set(tmp_path):
         load(tmp_path, max_model_len=16385)
 
 
+def test_of_two_spellings_of_rope_the_one_that_the_engine_uses_sets_the_context(tmp_path):
+    yarn = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 4096}
+    write_family(tmp_path, rope_scaling=yarn, rope_parameters={"rope_type": "default"})
+    assert load(tmp_path).max_model_len == 16384
+
+
 def test_the_template_can_be_replaced_by_a_text_or_a_file(tmp_path):
     write_family(tmp_path)
     (tmp_path / "mine").write_text("from a file")
@@ -73,6 +79,7 @@ def test_the_template_can_be_replaced_by_a_text_or_a_file(tmp_path):
         ("tokenizer.json", None, "has no tokenizer.json"),
         ("config.json", "{", "not valid JSON"),
         ("config.json", '{"architectures": ["GPT2"], "vocab_size": 9}', "GPT2.*not supported"),
+        ("config.json", '{"text_config": "text"}', "text_config is not an object"),
         ("tokenizer.json", "{}", "not a valid tokenizer"),
         ("chat_template.jinja", "{% if %}", "not valid Jinja"),
         ("generation_config.json", '{"top_p": "high"}', "top_p"),
