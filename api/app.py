@@ -27,7 +27,7 @@ from api.intake import Intake, OnRefused
 from api.jobs import Backend
 from api.model_files import ModelFiles
 from api.openapi import Operation, describe
-from api.planner import Call, Planner
+from api.preparer import Call, Preparer
 from api.settings import ServiceSettings
 
 _PLAIN_ID = re.compile(rb"[!-~]{1,256}")
@@ -47,7 +47,7 @@ class ModelList(msgspec.Struct):
     object: Literal["list"] = "list"
 
 
-_Prepare = Callable[[Planner, Any, Call], Any]
+_Prepare = Callable[[Preparer, Any, Call], Any]
 _POSTS: dict[_Prepare, Operation] = {
     chat.prepare: Operation(
         "/v1/chat/completions",
@@ -143,13 +143,13 @@ class _ClientRoutes:
         self._settings = settings
         self._backend = backend
         self._guard = (require_api_key_or_cluster_secret if on_node else require_api_key)(settings)
-        self._planner = Planner(settings, files, on_node)
+        self._preparer = Preparer(settings, files, on_node)
         self._intake = intake
         self._created = int(time.time())
 
     @property
     def _max_model_len(self) -> int:
-        own = self._planner.files.max_model_len
+        own = self._preparer.files.max_model_len
         return min(own, self._backend.max_model_len or own)
 
     def post(self, prepare: _Prepare, operation: Operation) -> Callable[[Request], Any]:
@@ -157,7 +157,7 @@ class _ClientRoutes:
             await self._guard(request)
             call = Call(request.scope["request_id"], self._max_model_len)
             result = await self._intake.prepare(
-                request, operation.request, lambda body: prepare(self._planner, body, call)
+                request, operation.request, lambda body: prepare(self._preparer, body, call)
             )
             if operation.event is None:
                 return _json(result)
@@ -167,11 +167,11 @@ class _ClientRoutes:
 
     async def list_models(self, request: Request) -> Response:
         await self._guard(request)
-        return _json(ModelList([self._model(name) for name in self._planner.names]))
+        return _json(ModelList([self._model(name) for name in self._preparer.names]))
 
     async def get_model(self, request: Request) -> Response:
         await self._guard(request)
-        return _json(self._model(self._planner.model_name(request.path_params["model"])))
+        return _json(self._model(self._preparer.model_name(request.path_params["model"])))
 
     def _model(self, name: str) -> Model:
         return Model(id=name, created=self._created, max_model_len=self._max_model_len)

@@ -13,9 +13,8 @@ import msgspec
 
 from api import limits
 from api.chat_template import ChatTemplate, TemplateError
-from api.errors import ApiError, bad_request
+from api.errors import ApiError, bad_request, unsupported
 from api.messages import FunctionCall, Message, ToolCall, text_of
-from api.options import unsupported
 from api.reply_parser import END_THINK, THINK, Thinking
 from api.tools.formats import ToolFormat
 from api.tools.offer import Function

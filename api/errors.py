@@ -23,3 +23,7 @@ class ApiError(Exception):
 
 def bad_request(message: str, param: str | None = None, code: str | None = None) -> ApiError:
     return ApiError(Failure(400, message, code, param))
+
+
+def unsupported(param: str, what: str | None = None) -> ApiError:
+    return bad_request(f"{(what or param)[:200]} is not supported.", param, "unsupported_parameter")

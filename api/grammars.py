@@ -10,9 +10,9 @@ from llguidance import LLMatcher, gbnf_to_lark, grammar_from, regex_to_lark
 from msgspec import Struct
 
 from api import limits
-from api.errors import bad_request
+from api.errors import bad_request, unsupported
 from api.jobs import Grammar
-from api.options import Options, Schema, StructuredOutputs, unsupported
+from api.options import Options, Schema, StructuredOutputs
 from api.reply_parser import END_THINK, THINK, Thinking
 from api.tools.formats import ToolFormat
 from api.tools.offer import Function, ToolOffer

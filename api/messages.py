@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from api import limits
-from api.errors import bad_request
-from api.options import Refused, unsupported
+from api.errors import bad_request, unsupported
+from api.options import Refused
 from api.tools.offer import Function
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 from msgspec import Meta, Struct
 
 from api import limits
-from api.errors import ApiError, bad_request
+from api.errors import bad_request, unsupported
 from api.jobs import Grammar, Sampling
 from api.model_files import ModelFiles
 from api.vocabulary import Vocabulary, prompt_too_long
@@ -98,10 +98,6 @@ class Options(Struct, kw_only=True):
         for name in self.REFUSED:
             if getattr(self, name) not in (None, False, "", []):
                 raise unsupported(name)
-
-
-def unsupported(param: str, what: str | None = None) -> ApiError:
-    return bad_request(f"{(what or param)[:200]} is not supported.", param, "unsupported_parameter")
 
 
 def fit_prompt(

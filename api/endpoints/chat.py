@@ -7,14 +7,14 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from api import limits
 from api.endpoints.choices import ChoicesReply, Completion
-from api.errors import bad_request
+from api.errors import bad_request, unsupported
 from api.generation import Generation
 from api.grammars import ResponseFormat, requested_grammar
 from api.logprobs import TokenLogprob, token_logprobs
 from api.messages import Messages, Tools, functions_of
-from api.options import Alternatives, Options, Positive, Refused, unsupported
+from api.options import Alternatives, Options, Positive, Refused
 from api.output import Output
-from api.planner import Call, Planner
+from api.preparer import Call, Preparer
 from api.tools.offer import Function, ToolOffer
 
 Finish = Literal["stop", "length", "tool_calls", "function_call"]
@@ -104,8 +104,8 @@ class ChatChunkChoice(Struct):
     token_ids: list[int] | UnsetType = UNSET
 
 
-def prepare(planner: Planner, request: ChatRequest, call: Call) -> "ChatReply":
-    model = planner.model_name(request.model)
+def prepare(preparer: Preparer, request: ChatRequest, call: Call) -> "ChatReply":
+    model = preparer.model_name(request.model)
     request.refuse_unsupported()
     if request.top_logprobs and not request.logprobs:
         raise bad_request("top_logprobs needs logprobs to be true.", "top_logprobs")
@@ -118,10 +118,10 @@ def prepare(planner: Planner, request: ChatRequest, call: Call) -> "ChatReply":
     offer = _offer(request)
     variables = request.chat_template_kwargs or {}
     if request.documents:
-        if not planner.prompter(offer is not None).reads("documents"):
+        if not preparer.prompter(offer is not None).reads("documents"):
             raise unsupported("documents", "With this model's chat template, documents")
         variables |= {"documents": request.documents}
-    generation = planner.chat(
+    generation = preparer.chat(
         request,
         call,
         request.messages,

@@ -6,13 +6,13 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from api import limits
 from api.endpoints.choices import ChoicesReply
-from api.errors import bad_request
+from api.errors import bad_request, unsupported
 from api.generation import Generation
 from api.grammars import ResponseFormat, requested_grammar
 from api.logprobs import PromptLogprobs, TextLogprobs
-from api.options import Alternatives, Options, Refused, unsupported
+from api.options import Alternatives, Options, Refused
 from api.output import Detokenizer, Output
-from api.planner import Call, Planner
+from api.preparer import Call, Preparer
 
 Prompt = str | list[int]
 
@@ -39,8 +39,8 @@ class TextChoice(Struct):
     prompt_logprobs: PromptLogprobs | UnsetType = UNSET
 
 
-def prepare(planner: Planner, request: CompletionRequest, call: Call) -> "CompletionReply":
-    model = planner.model_name(request.model)
+def prepare(preparer: Preparer, request: CompletionRequest, call: Call) -> "CompletionReply":
+    model = preparer.model_name(request.model)
     request.refuse_unsupported()
     if request.best_of not in (None, 1, request.n):
         raise unsupported("best_of", "best_of other than n")
@@ -48,11 +48,11 @@ def prepare(planner: Planner, request: CompletionRequest, call: Call) -> "Comple
         raise bad_request("max_tokens must be at least 1, unless echo is set.", "max_tokens")
     prompts = _prompts(request)
     scored = (request.logprobs if request.echo else None, request.prompt_logprobs)
-    generation = planner.generation(
+    generation = preparer.generation(
         request,
         call,
         (
-            planner.encode(p, request, call, "prompt", bos=True) if isinstance(p, str) else p
+            preparer.encode(p, request, call, "prompt", bos=True) if isinstance(p, str) else p
             for p in prompts
         ),
         param="prompt",

@@ -7,11 +7,11 @@ from msgspec import Meta, Struct
 
 from api import limits
 from api.endpoints.response_events import Response, ResponseReply
-from api.errors import bad_request
+from api.errors import bad_request, unsupported
 from api.grammars import NamedSchema, ResponseFormat, requested_grammar
 from api.messages import FunctionCall, Message, Part, ToolCall, text_of
-from api.options import Alternatives, Options, Positive, Refused, Schema, unsupported
-from api.planner import Call, Planner
+from api.options import Alternatives, Options, Positive, Refused, Schema
+from api.preparer import Call, Preparer
 from api.tools.offer import Function, ToolOffer
 
 
@@ -87,8 +87,8 @@ class ResponseRequest(Options, kw_only=True):
     prompt: Refused = None
 
 
-def prepare(planner: Planner, request: ResponseRequest, call: Call) -> ResponseReply:
-    model = planner.model_name(request.model)
+def prepare(preparer: Preparer, request: ResponseRequest, call: Call) -> ResponseReply:
+    model = preparer.model_name(request.model)
     request.refuse_unsupported()
     if request.n not in (None, 1):
         raise unsupported("n", "On this route, n above 1")
@@ -98,7 +98,7 @@ def prepare(planner: Planner, request: ResponseRequest, call: Call) -> ResponseR
         request.include or ()
     )
     effort = request.reasoning.effort if request.reasoning else None
-    generation = planner.chat(
+    generation = preparer.chat(
         request,
         call,
         _messages(request),

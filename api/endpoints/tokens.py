@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from api import limits
 from api.errors import bad_request
 from api.messages import Messages, Tools, functions_of
-from api.planner import Call, Planner
+from api.preparer import Call, Preparer
 
 
 class TokenizeRequest(Struct):
@@ -40,16 +40,16 @@ class Detokenized(Struct):
     prompt: str
 
 
-def tokenize(planner: Planner, request: TokenizeRequest, call: Call) -> Tokenized:
-    planner.model_name(request.model)
+def tokenize(preparer: Preparer, request: TokenizeRequest, call: Call) -> Tokenized:
+    preparer.model_name(request.model)
     if request.prompt is not None and request.messages is None:
         text, param = request.prompt, "prompt"
     elif request.messages is not None and request.prompt is None:
-        text, param = _render(planner, request, request.messages, call), "messages"
+        text, param = _render(preparer, request, request.messages, call), "messages"
     else:
         raise bad_request("Give either prompt or messages.", "prompt")
     add = request.add_special_tokens
-    tokens = planner.vocabulary.encode(
+    tokens = preparer.vocabulary.encode(
         text,
         add_special_tokens=param == "prompt" if add is None else add,
         limit=call.max_tokenized,
@@ -57,12 +57,12 @@ def tokenize(planner: Planner, request: TokenizeRequest, call: Call) -> Tokenize
     )
     names = None
     if request.return_token_strs:
-        names = [planner.files.tokenizer.id_to_token(token) or "" for token in tokens]
+        names = [preparer.files.tokenizer.id_to_token(token) or "" for token in tokens]
     return Tokenized(len(tokens), call.max_model_len, tokens, names)
 
 
-def _render(planner: Planner, request: TokenizeRequest, messages: Messages, call: Call) -> str:
-    return planner.prompter(bool(request.tools)).render(
+def _render(preparer: Preparer, request: TokenizeRequest, messages: Messages, call: Call) -> str:
+    return preparer.prompter(bool(request.tools)).render(
         messages,
         functions_of(request.tools or []),
         request.chat_template_kwargs or {},
@@ -72,7 +72,7 @@ def _render(planner: Planner, request: TokenizeRequest, messages: Messages, call
     )
 
 
-def detokenize(planner: Planner, request: DetokenizeRequest, call: Call) -> Detokenized:
-    planner.model_name(request.model)
-    planner.vocabulary.check(request.tokens, "tokens")
-    return Detokenized(planner.vocabulary.decode(request.tokens))
+def detokenize(preparer: Preparer, request: DetokenizeRequest, call: Call) -> Detokenized:
+    preparer.model_name(request.model)
+    preparer.vocabulary.check(request.tokens, "tokens")
+    return Detokenized(preparer.vocabulary.decode(request.tokens))

@@ -9,7 +9,7 @@ import msgspec
 
 from api import limits
 from api.conversation import Prompter
-from api.errors import ApiError, Failure, bad_request
+from api.errors import ApiError, Failure, bad_request, unsupported
 from api.generation import Generation
 from api.grammars import ReplyGrammars
 from api.jobs import Choice, Grammar, Job
@@ -17,7 +17,7 @@ from api.logprobs import check_held
 from api.markers import Markers
 from api.messages import Message
 from api.model_files import ModelFiles
-from api.options import Options, fit_prompt, settle, unsupported
+from api.options import Options, fit_prompt, settle
 from api.output import TextRules
 from api.reply_parser import END_THINK, THINK, ReplyShape
 from api.settings import ServiceSettings
@@ -39,7 +39,7 @@ class Call:
         return max(self.max_model_len, limits.MAX_TOKENIZED)
 
 
-class Planner:
+class Preparer:
     def __init__(self, settings: ServiceSettings, files: ModelFiles, on_node: bool) -> None:
         served = [name.strip() for name in (settings.served_model_name or "").split(",")]
         self.names = [name for name in served if name] or [settings.model]
