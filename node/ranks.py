@@ -102,12 +102,10 @@ class RankGroup:
         ]
 
     async def start(self, setup: RankSetup) -> None:
-        options = {
-            name: value.get_secret_value() if isinstance(value, SecretStr) else dumped
-            for (name, value), dumped in zip(
-                self._settings, self._settings.model_dump(mode="json").values(), strict=True
-            )
-        }
+        options = self._settings.model_dump(mode="json")
+        for name, value in self._settings:
+            if isinstance(value, SecretStr):  # which a dump turns into stars
+                options[name] = value.get_secret_value()
         await asyncio.gather(*(other.connect() for other in self._others))
         for other in self._others:
             other.send(0, (options, setup))
