@@ -5,10 +5,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from benchmarks.random_model import FAMILIES
 from engine.checkpoint import Checkpoint
 from engine.errors import StartupError
+from engine.models import families
 from kv_cache.layout import LayerGroup
-from tests.support.checkpoints import FAMILIES, REAL_MODEL, tiny_model
+from tests.support.checkpoints import REAL_MODEL, tiny_model
 from tests.support.runners import Bench, assert_close, random_tokens
 
 
@@ -62,6 +64,11 @@ def test_other_weights_or_settings_make_another_layout():
 def test_mla_caches_one_latent_vector_and_its_rope_part():
     layout = layout_of(tiny_model("deepseek_v3"))
     assert (layout.kv_heads, layout.planes, layout.width) == (1, 1, 64 + 16)
+
+
+def test_every_family_has_a_tiny_model_for_the_tests_to_run():
+    tested = {Checkpoint.open(str(tiny_model(family))).config.family for family in FAMILIES}
+    assert tested == set(families.FAMILIES)
 
 
 def test_a_hybrid_model_has_a_group_per_attention_type():

@@ -5,8 +5,9 @@ from functools import cache
 import pytest
 import torch
 
+from benchmarks.random_model import FAMILIES
 from engine.kernels.select import available_kernels
-from tests.support.checkpoints import FAMILIES, REAL_MODEL, tiny_model
+from tests.support.checkpoints import REAL_MODEL, tiny_model
 from tests.support.runners import (
     NATIVE_KERNELS,
     Bench,

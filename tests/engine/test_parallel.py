@@ -11,9 +11,10 @@ import psutil
 import pytest
 import torch
 
+from benchmarks.random_model import FAMILIES
 from engine.errors import StartupError
 from engine.parallel import Parallel, lasting_store
-from tests.support.checkpoints import FAMILIES, tiny_model
+from tests.support.checkpoints import tiny_model
 from tests.support.runners import Bench, assert_close, mixed_schedule, random_tokens
 
 TOLERANCE = 0.02  # docs/models.md states it

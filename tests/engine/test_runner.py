@@ -6,10 +6,11 @@ import psutil
 import pytest
 import torch
 
+from benchmarks.random_model import FAMILIES
 from engine.checkpoint import Checkpoint
 from engine.kernels.select import available_kernels
 from engine.plan import NO_BLOCK
-from tests.support.checkpoints import FAMILIES, REAL_MODEL, tiny_model
+from tests.support.checkpoints import REAL_MODEL, tiny_model
 from tests.support.runners import Bench, assert_close, random_tokens, reference_logits
 
 TOKENS = random_tokens(100)

@@ -9,16 +9,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FAMILIES = (
-    "llama",
-    "mistral",
-    "gemma3",
-    "qwen2",
-    "qwen3",
-    "qwen3_moe",
-    "deepseek_v2",
-    "deepseek_v3",
-)
 
 
 def tiny_model(family="llama", **overrides) -> Path:
