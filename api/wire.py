@@ -132,7 +132,33 @@ class Switch(Message):
     role: Role
 
 
-ToNode = Welcome | Refused | Beat | Submit | StorePrompt | Abort | Drain | Switch
+class ProbeLink(Message):
+    """Have the node at `url` push random blocks to this one, and pull some. Gets `probed`."""
+
+    id: str
+    url: str
+
+
+class ProbeStore(Message):
+    """One step in handing random blocks, named after `seed`, through a tier. Gets `probed`."""
+
+    id: str
+    step: Literal["store", "load", "delete"]
+    seed: str
+
+
+ToNode = (
+    Welcome
+    | Refused
+    | Beat
+    | Submit
+    | StorePrompt
+    | Abort
+    | Drain
+    | Switch
+    | ProbeLink
+    | ProbeStore
+)
 
 # Node to proxy.
 
@@ -141,6 +167,25 @@ class Join(Message):
     protocol: int
     info: NodeInfo
     status: NodeStatus
+
+
+class Measurement(Struct, frozen=True, kw_only=True):
+    """Blocks that were moved, and that arrived with the right checksums."""
+
+    way: Literal["push", "pull", "store", "load"]
+    bytes: int
+    seconds: float
+    transports: list[str]
+    """What UCX used between each two ranks, or the tiers."""
+
+
+class Probed(Struct, kw_only=True):
+    measurements: list[Measurement] = []
+    cause: str | None = None
+    """Why the probe stopped early: a cause of load failures, or "busy"."""
+    detail: str = ""
+    rdma_devices: dict[str, list[str]] = {}
+    """By node id."""
 
 
 class Frame(Message):
@@ -152,6 +197,7 @@ class Frame(Message):
     failed: list[tuple[str, Failure]] = []
     """A status below 500, or the code "kv_load_failed", is final; others may be retried."""
     status: NodeStatus | None = None
+    probed: list[tuple[str, Probed]] = []
 
 
 ToProxy = Join | Frame

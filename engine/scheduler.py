@@ -190,6 +190,11 @@ class Scheduler:
 
     # Admission and preemption.
 
+    @property
+    def spare_blocks(self) -> int:
+        """Free, and not needed by an active request. It may be negative."""
+        return self.cache.pool.free - sum(map(self._blocks_to_come, self.active))
+
     def _admit(self) -> None:
         while self.waiting and self._has_room_for(self.waiting[0]):
             request = self.waiting.popleft()

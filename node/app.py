@@ -10,8 +10,10 @@ from api.model_files import ModelFiles
 from node.backend import LocalBackend
 from node.commands import Describe
 from node.core import Node
+from node.link_probe import answer_probe
 from transfer.link import Accepted
 from transfer.messages import PEER_PATH
+from transfer.probe import PROBE_PATH
 
 
 def create_node_app(node: Node, files: ModelFiles) -> FastAPI:
@@ -34,12 +36,19 @@ def create_node_app(node: Node, files: ModelFiles) -> FastAPI:
         node.metrics.status = node.status()
         return Response(generate_latest(node.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    async def admitted(websocket: WebSocket) -> bool:
+        known = bearer_matches(websocket.headers, node.settings.cluster_secret)
+        await (websocket.accept() if known else websocket.close())
+        return known
+
     @app.websocket(PEER_PATH)
     async def peer(websocket: WebSocket) -> None:
-        if not bearer_matches(websocket.headers, node.settings.cluster_secret):
-            await websocket.close()
-            return
-        await websocket.accept()
-        await node.prefill.serve_peer(Accepted(websocket))
+        if await admitted(websocket):
+            await node.prefill.serve_peer(Accepted(websocket))
+
+    @app.websocket(PROBE_PATH)
+    async def probe(websocket: WebSocket) -> None:
+        if await admitted(websocket):
+            await answer_probe(node, Accepted(websocket))
 
     return app

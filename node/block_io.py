@@ -1,7 +1,8 @@
 """Runs block commands on the ranks, and holds the blocks that they touch until they have ended."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from kv_cache.keys import BlockRef
 from kv_cache.pool import BlockPool
@@ -33,6 +34,16 @@ class BlockIO:
 
     async def ask(self, command: BlockCommand, refs: Sequence[BlockRef] = ()) -> list[Reply]:
         return await asyncio.shield(self.start(command, refs))
+
+    @contextmanager
+    def scratch(self, count: int) -> Iterator[list[int]]:
+        """Free blocks for no request. They never get a key, so nothing can find what they hold."""
+        blocks = [self._pool.take() for _ in range(count)]
+        try:
+            yield blocks
+        finally:
+            self._pool.release(reversed(blocks))
+            self._released()
 
 
 def require_all(replies: list[Reply]) -> list[Reply]:

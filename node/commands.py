@@ -1,5 +1,7 @@
 """What a node asks of its ranks, and what they answer. Plain data, so that it can cross a pipe."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from engine.plan import StepPlan
@@ -53,6 +55,22 @@ class Unpack(Command):
     checksums: list[list[int]]
 
 
+class Fill(Command):
+    """Put random bytes in blocks, and seal them."""
+
+    refs: list[BlockRef]
+
+
+class Measure(Command):
+    """A Write from our blocks to their slots, or a Read to our slots from their blocks."""
+
+    direction: Literal["read", "write"]
+    ours: list[int]
+    peers: list[Endpoint]
+    theirs: list[int]
+    watch: bool
+
+
 class LookUp(Command):
     tier: str
     refs: list[BlockRef]
@@ -75,7 +93,7 @@ class Flush(Command):
 
 BlockCommand = (
     Describe | Connect | Disconnect | Seal | Write | Read | Unpack | LookUp | Fetch | Store | Flush
-)
+) | (Fill | Measure)
 
 
 class Reply(Struct, omit_defaults=True):
@@ -90,5 +108,6 @@ class Reply(Struct, omit_defaults=True):
     checksums: list[list[int]] = []
     present: list[bool] = []
     transports: list[str] = []
+    seconds: float = 0.0
     endpoint: Endpoint | None = None
     tiers: dict[str, TierStats] = {}

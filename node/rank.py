@@ -93,6 +93,11 @@ class Rank(ABC):
             case commands.Unpack(refs, slots, sums):
                 unpacked = mover.unpack(refs, slots, sums)
                 return _then(unpacked, lambda count: Reply(count=count, moved=len(refs) * size))
+            case commands.Fill(refs):
+                return _then(mover.fill(refs), lambda sums: Reply(checksums=sums))
+            case commands.Measure(direction, ours, peers, theirs, watch):
+                measured = mover.probe(direction, ours, peers, theirs, watch)
+                return _then(measured, lambda got: Reply(seconds=got[0], transports=got[1]))
             case commands.LookUp(tier, refs):
                 return _then(tiers.look_up(tier, refs), lambda found: Reply(present=found))
             case commands.Fetch(tier, refs):

@@ -15,6 +15,7 @@ from kv_cache.memory import Memory
 from transfer.errors import LoadFailure
 from transfer.messages import Endpoint
 from transfer.ucx import UcxLog
+from transfer.ucx_routes import Operation
 
 Span = tuple[int, int, int]
 """Local address, remote address, length."""
@@ -33,6 +34,13 @@ def _load_nixl() -> tuple[Any, UcxLog]:
     except ImportError as error:
         raise StartupError(f"NIXL cannot be loaded: {error}") from error
     return _bindings, log
+
+
+def opened_transports() -> list[str]:
+    """What the agents of this process can choose from, if UCX_LOG_LEVEL is debug."""
+    _, log = _load_nixl()
+    log.catch_up()
+    return list(dict.fromkeys(log.interfaces))
 
 
 @contextmanager
@@ -75,6 +83,7 @@ class Agent:
         self.metadata: bytes = self._agent.getLocalMD()
         self._memory = memory  # registered memory has to outlive the agent
         self._connected: dict[str, str] = {}
+        self._routes: list[str] | None = None
 
     def transport(self, peer: Endpoint) -> str:
         """Connect if need be, and name the transport that UCX chose."""
@@ -89,6 +98,15 @@ class Agent:
             chosen = known[len(before) :] or known or ["unknown"]
             self._connected[peer.agent] = " or ".join(sorted(set(chosen)))
         return self._connected[peer.agent]
+
+    @contextmanager
+    def watching(self) -> Iterator[list[str]]:
+        """Collects the transport that UCX uses for each transfer started inside, which it slows."""
+        self._routes = []
+        try:
+            yield self._routes
+        finally:
+            self._routes = None
 
     def disconnect(self, agent: str) -> None:
         """The next transfer with this peer starts from a fresh connection."""
@@ -112,7 +130,12 @@ class Agent:
         with _as_load_failure():
             handle: int = self._agent.createXferReq(operation, local, remote, peer.agent, "", [])
             try:
-                self._agent.postXferReq(handle, "")
+                if self._routes is None:
+                    self._agent.postXferReq(handle, "")
+                else:
+                    config = self._log.watch(lambda: self._agent.postXferReq(handle, ""))
+                    kind = Operation(config, direction, self._gpu is None, peer.gpu is None)
+                    self._routes.append(self._log.routes.route(kind, spans[0][2]))
             except Exception:
                 self.release(handle)
                 raise

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
+from contextlib import nullcontext
 from typing import Any, Literal, TypeVar
 
 from kv_cache.keys import BlockRef
@@ -13,6 +14,7 @@ from kv_cache.memory import Memory
 from transfer.agent import Agent, Span
 from transfer.errors import LoadFailure
 from transfer.messages import Endpoint, Region
+from transfer.probe import fill_with_noise
 
 T = TypeVar("T")
 Task = Generator[None, None, T]
@@ -93,6 +95,34 @@ class Mover:
             return len(refs)
 
         return self._call(unpack)
+
+    def fill(self, refs: list[BlockRef]) -> Future[list[list[int]]]:
+        """Put a probe's random bytes in blocks, and seal them."""
+
+        def fill() -> list[list[int]]:
+            fill_with_noise(self._cache, refs)
+            return self._seal(refs)
+
+        return self._call(fill)
+
+    def probe(
+        self,
+        direction: Literal["read", "write"],
+        ours: list[int],
+        peers: list[Endpoint],
+        theirs: list[int],
+        watch: bool,
+    ) -> Future[tuple[float, list[str]]]:
+        """A hand-off's transfer. Gives its seconds and, with `watch`, the transports it used."""
+
+        def probe() -> Task[tuple[float, list[str]]]:
+            transfer, started = self._transfer(direction, ours, peers, theirs), time.monotonic()
+            with self._agent.watching() if watch else nullcontext([]) as routes:
+                next(transfer, None)  # posts it; other tasks run only once we yield
+            yield from transfer
+            return time.monotonic() - started, routes
+
+        return self._submit(probe())
 
     def _seal(self, refs: list[BlockRef]) -> list[list[int]]:
         sums, heads = self._cache.seal(refs), len(self._cache.heads)

@@ -6,9 +6,12 @@ import os
 import re
 import select
 import threading
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from engine.errors import StartupError
+from transfer import ucx_routes
 
 logger = logging.getLogger(__name__)
 
@@ -16,10 +19,13 @@ logger = logging.getLogger(__name__)
 _LINK = re.compile(r"(?:intra|inter)-(?:node|process) cfg#\d+((?: +\w+\([^)]*\))+)")
 _LANE = re.compile(r"(\w+)\(([^)]*)\)")
 _TROUBLE = re.compile(r"UCX +(?:WARN|ERROR|FATAL) +(.*)")
+_INTERFACE = re.compile(r"created interface\S+ using (\S+)")
+
+RDMA_FOLDER = Path("/sys/class/infiniband")
 
 
 def rdma_devices() -> list[str]:
-    return sorted(path.name for path in Path("/sys/class/infiniband").glob("*"))
+    return sorted(path.name for path in RDMA_FOLDER.glob("*"))
 
 
 def configure(devices: str | None, ports: str | None, require_rdma: bool) -> None:
@@ -55,6 +61,10 @@ class UcxLog:
         os.set_blocking(self._pipe, False)
         os.environ["UCX_LOG_FILE"] = f"/proc/self/fd/{write_end}"
         os.environ.setdefault("UCX_LOG_LEVEL", "info")
+        os.environ.setdefault("UCX_PROTO_INFO", ucx_routes.TABLES)
+        self.routes = ucx_routes.Routes()
+        self.interfaces: list[str] = []
+        """Every transport and device that UCX has opened. Only its debug log names them."""
         self._lock = threading.Lock()
         self._rest = b""
         self._transports: list[str] = []
@@ -62,10 +72,22 @@ class UcxLog:
 
     def transports(self) -> list[str]:
         """One for each kind of link that UCX has set up so far, oldest first."""
+        self.catch_up()
+        return list(self._transports)
+
+    def watch(self, post: Callable[[], object]) -> str:
+        """Post a transfer, and give the configuration of its connection, if UCX tells."""
+        self.catch_up()
+        self.routes.posted_on = set()
+        with ucx_routes.debug_log():
+            post()
+        self.catch_up()
+        named = list(self.routes.posted_on)
+        return ucx_routes.configuration_of(named[0]) if len(named) == 1 else ""
+
+    def catch_up(self) -> None:
         self.flush()
-        with self._lock:
-            self._read()
-            return list(self._transports)
+        self._read()
 
     def flush(self) -> None:
         """UCX writes through a buffer of the C library."""
@@ -75,18 +97,22 @@ class UcxLog:
         poller = select.poll()
         poller.register(self._pipe, select.POLLIN)
         while poller.poll():
-            with self._lock:
-                self._read()
+            self._read()
 
     def _read(self) -> None:
-        try:
-            *lines, self._rest = (self._rest + os.read(self._pipe, 1 << 16)).split(b"\n")
-        except BlockingIOError:
-            return
-        for line in (line.decode(errors="replace") for line in lines):
-            if link := _LINK.search(line):
-                self._transports.append(bulk_transport(link[1]))
-            elif trouble := _TROUBLE.search(line):
-                logger.warning("UCX: %s", trouble[1])
-            else:
-                logger.debug("%s", line)
+        with self._lock, suppress(BlockingIOError):
+            while data := os.read(self._pipe, 1 << 16):
+                *lines, self._rest = (self._rest + data).split(b"\n")
+                for line in lines:
+                    self._take(line.decode(errors="replace"))
+
+    def _take(self, line: str) -> None:
+        if link := _LINK.search(line):
+            self._transports.append(bulk_transport(link[1]))
+        elif trouble := _TROUBLE.search(line):
+            logger.warning("UCX: %s", trouble[1])
+        elif interface := _INTERFACE.search(line):
+            self.interfaces.append(interface[1])
+        else:
+            self.routes.read(line)
+            logger.debug("%s", line)

@@ -1,4 +1,4 @@
-"""What `kvrelay cache stats` and `kvrelay cache clear` do. Both touch only our own entries."""
+"""What `kvrelay cache` does, and a probe's tidying up. They touch only our own entries."""
 
 from collections.abc import Callable
 
@@ -29,12 +29,25 @@ def cache_clear(settings: TierSettings) -> list[TierReport]:
     return _each_tier(settings, lambda tier: tier.clear())
 
 
-def _each_tier(settings: TierSettings, action: Callable[[SharedTier], Usage]) -> list[TierReport]:
+def remove_entries(settings: TierSettings, names: list[str], entry_bytes: int) -> list[str]:
+    """Delete entries from the disk and remote tiers. Returns what went wrong."""
+
+    def drop(tier: SharedTier) -> Usage:
+        tier.drop(names)
+        return Usage(len(names), len(names) * entry_bytes)
+
+    reports = _each_tier(settings, drop, entry_bytes)
+    return [f"{report.location}: {report.error}" for report in reports if report.error]
+
+
+def _each_tier(
+    settings: TierSettings, action: Callable[[SharedTier], Usage], entry_bytes: int = HEADER_BYTES
+) -> list[TierReport]:
     if not settings.shared_tier_names:
         raise TierError("Name a cache with --disk-cache or --remote-cache")
     reports = []
     for name in settings.shared_tier_names:
-        tier = open_shared_tier(name, settings, HEADER_BYTES)
+        tier = open_shared_tier(name, settings, entry_bytes)
         try:
             reports.append(TierReport(name, tier.location, *action(tier)))
         except Exception as error:  # one store that is down must not hide the other

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from functools import partial
 
 from kv_cache.keys import BlockRef
+from kv_cache.layout import KVLayout
 from kv_cache.memory import Memory
 from kv_cache.tiers.calls import Call, Lane, promise
 from kv_cache.tiers.entry import Entry, entries_of, entry_bytes
@@ -21,7 +22,7 @@ from kv_cache.tiers.source import Bans, Loaded, Source
 from kv_cache.tiers.staging import Staging
 from kv_cache.tiers.tier import SharedTier, Tier
 
-__all__ = ["Loaded", "TierSet", "TierStats"]
+__all__ = ["Loaded", "TierSet", "TierStats", "check_sizes"]
 
 logger = logging.getLogger(__name__)
 
@@ -146,9 +147,8 @@ class TierSet:
             self._health["host"].count(stores=stored, bytes_written=size)
 
 
-def _open_tiers(settings: TierSettings, memory: Memory, owners: int) -> dict[str, Tier]:
-    size = entry_bytes(memory.layout)
-    least = size * len(memory.heads) * len(memory.layout.groups) * owners
+def check_sizes(settings: TierSettings, layout: KVLayout) -> None:
+    least = entry_bytes(layout) * layout.kv_heads * len(layout.groups)
     for flag, given in (
         ("--cpu-cache", settings.cpu_cache),
         ("--disk-cache-size", settings.disk_cache_size),
@@ -156,11 +156,15 @@ def _open_tiers(settings: TierSettings, memory: Memory, owners: int) -> dict[str
     ):
         if given and given < least:
             raise TierError(f"{flag} is {given} bytes, but one block of this model takes {least}")
+
+
+def _open_tiers(settings: TierSettings, memory: Memory, owners: int) -> dict[str, Tier]:
+    check_sizes(settings, memory.layout)
     tiers: dict[str, Tier] = {}
     if settings.cpu_cache:
         tiers["host"] = HostTier(settings.cpu_cache // owners, memory)
     for name in settings.shared_tier_names:
-        tiers[name] = open_shared_tier(name, settings, size)
+        tiers[name] = open_shared_tier(name, settings, entry_bytes(memory.layout))
     return tiers
 
 
