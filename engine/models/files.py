@@ -80,9 +80,6 @@ class WeightFiles:
                 return None
 
 
-ModelFiles = WeightFiles
-
-
 def content_digest(files: list[Path]) -> str:
     """The same for the same files, wherever they lie."""
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
