@@ -15,12 +15,13 @@ HEADER_BYTES = 64
 DEFAULT_SIZE = 10 * 2**30
 DEFAULT_STAGING_SIZE = 48 * 2**20
 DEFAULT_STAGING_TOKENS = 1024
+VALKEY_SCHEMES = ("valkey", "valkeys", "redis", "rediss")
 TLS_SCHEMES = ("rediss", "valkeys")
 
 # By tier name or URL scheme: the module, which is also the name of its extra, and the class.
 SHARED_TIERS = {
     "disk": ("disk", "DiskTier"),
-    **dict.fromkeys(("valkey", "valkeys", "redis", "rediss"), ("valkey", "ValkeyTier")),
+    **dict.fromkeys(VALKEY_SCHEMES, ("valkey", "ValkeyTier")),
     "s3": ("s3", "S3Tier"),
 }
 SCHEMES = [kind for kind in SHARED_TIERS if kind != "disk"]
@@ -62,16 +63,16 @@ class RemoteUrl(NamedTuple):
         path = parts.path.strip("/")
         if not parts.hostname or parts.query or parts.fragment:
             raise TierError(f"--remote-cache needs a host or bucket, and takes no query. {hint}")
-        if parts.scheme != "s3":
+        if parts.scheme in VALKEY_SCHEMES:
             if not re.fullmatch(r"[0-9]{0,9}", path):
                 raise TierError(f"--remote-cache takes only a database number as its path. {hint}")
-        elif port is not None:
+        elif not re.fullmatch(r"([\w-][\w.-]*(/|$))*", path, re.ASCII):
+            raise TierError(f"--remote-cache's path takes letters, digits and . _ - / only. {hint}")
+        if parts.scheme == "s3" and port is not None:
             raise TierError(
                 "An s3:// URL names a bucket; give the server as --remote-cache-endpoint"
             )
-        elif not re.fullmatch(r"([\w-][\w.-]*(/|$))*", path, re.ASCII):
-            raise TierError(f"An s3:// path takes letters, digits and . _ - / only. {hint}")
-        elif bool(parts.username) != bool(parts.password):
+        if parts.scheme == "s3" and bool(parts.username) != bool(parts.password):
             raise TierError("An s3:// URL takes both an access key and its secret, or neither")
         username = unquote(parts.username) if parts.username else None
         password = SecretStr(unquote(parts.password)) if parts.password else None
