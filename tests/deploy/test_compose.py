@@ -28,6 +28,15 @@ def test_only_the_proxy_is_published_and_no_secret_ships(tmp_path):
         assert "KVRELAY_CLUSTER_SECRET" not in service.get("environment", {})
 
 
+def test_every_service_has_a_health_check_and_nodes_have_what_nixl_needs(tmp_path):
+    services = config(tmp_path)["services"]
+    assert all(service["healthcheck"]["test"] for service in services.values())
+    for node in (services["prefill"], services["decode"]):
+        assert node["ulimits"]["memlock"] == -1
+        assert int(node["mem_limit"]) > int(node["shm_size"]) >= 2**30
+        assert ("models", "/data/models") in [(v["source"], v["target"]) for v in node["volumes"]]
+
+
 def test_the_example_settings_are_complete_and_are_the_defaults(tmp_path):
     example = re.sub(r"(?m)^#(?=[A-Z_]+=)", "", (ROOT / ".env.example").read_text())
     used = set(re.findall(r"\$\{(\w+)", (ROOT / "docker-compose.yml").read_text()))

@@ -154,6 +154,18 @@ def test_the_services_understand_the_environment_that_they_get(monkeypatch):
     assert (proxies["clusterIP"], proxies["publishNotReadyAddresses"]) == ("None", True)
 
 
+def test_every_pod_is_probed_has_time_to_drain_and_has_a_disruption_budget():
+    deployments, budgets = (rendered(IMAGE, kind) for kind in ("Deployment", "PodDisruptionBudget"))
+    assert deployments["kvrelay-proxy"]["spec"]["replicas"] > 1
+    assert len(deployments) == 3
+    for name, deployment in deployments.items():
+        own, pod = container(deployment), deployment["spec"]["template"]["spec"]
+        assert {"startupProbe", "readinessProbe", "livenessProbe"} <= own.keys()
+        values = {each["name"]: each.get("value") for each in own["env"]}
+        assert pod["terminationGracePeriodSeconds"] > int(values[variable("drain_timeout")])
+        assert budgets[name]["spec"]["selector"] == deployment["spec"]["selector"]
+
+
 def test_each_pool_has_its_own_devices_and_scales_on_its_own_signal():
     prefill = rendered(EVERYTHING, "Deployment")["kvrelay-prefill"]
     limits = container(prefill)["resources"]["limits"]
