@@ -23,6 +23,7 @@ PEER_PATH = "/cluster/peer"
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Address = Annotated[int, Meta(ge=0, lt=2**62)]
+Seconds = Annotated[float, Meta(ge=0, lt=2**24)]
 
 
 class Region(Struct, frozen=True):
@@ -82,9 +83,9 @@ class Chunk(Message):
     blocks: list[Count] | None = None
     """For a pull, where they lie in the sender's paged cache."""
     cached_tokens: Count = 0
-    queue_seconds: float = 0.0
-    prefill_seconds: float = 0.0
-    write_seconds: float = 0.0
+    queue_seconds: Seconds = 0.0
+    prefill_seconds: Seconds = 0.0
+    write_seconds: Seconds = 0.0
 
 
 class End(Message):
