@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import time
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -19,6 +20,8 @@ logger = logging.getLogger(__name__)
 _RESOLVE_SECONDS = 2.0
 _RETRY_SECONDS = (0.1, 1.0)
 _REFUSED_RETRY_SECONDS = 5.0
+_EXCUSED_SECONDS = 30.0
+"""For how long a proxy that shut down in good order may stay away without a warning."""
 
 
 def proxy_urls(option: str | None) -> list[str]:
@@ -153,13 +156,18 @@ async def stay_joined(node: Node, url: str) -> None:
 
 async def _dial(node: Node, url: str, address: str, addresses: set[str]) -> None:
     shortest, longest = _RETRY_SECONDS
-    pause, last_trouble = shortest, None
+    pause, last_trouble, excused_until = shortest, None, 0.0
+    secret, timeout = node.settings.cluster_secret, node.settings.peer_timeout
     while address in addresses:
+        trouble = None
         try:
-            link, answer = await _join(node, url, address)
+            connection = await Dialled.open(url + wire.LINK_PATH, secret, timeout, address)
+            link = Link(connection, wire.ToNode, timeout)
+            answer = await _join(node, link)
         except LinkError as error:
             hint = " (is the cluster secret the same on both?)" if "403" in str(error) else ""
-            trouble = f"Waiting for the proxy at {url}: {error}{hint}"
+            if time.monotonic() > excused_until:
+                trouble = f"Waiting for the proxy at {url}: {error}{hint}"
             pause = min(longest, pause * 1.5)
         else:
             if isinstance(answer, wire.Refused):
@@ -168,24 +176,26 @@ async def _dial(node: Node, url: str, address: str, addresses: set[str]) -> None
                 pause = _REFUSED_RETRY_SECONDS
             else:
                 logger.info("Joined the proxy at %s (%s).", url, address)
-                trouble = f"Lost the proxy at {url}: {await Session(node, link).run()}"
+                reason = await Session(node, link).run()
+                if connection.server_shut_down:
+                    logger.info("The proxy at %s has shut down.", url)
+                    excused_until = time.monotonic() + _EXCUSED_SECONDS
+                else:
+                    trouble = f"Lost the proxy at {url}: {reason}"
                 pause, last_trouble = shortest, None
-        if trouble != last_trouble:
+        if trouble and trouble != last_trouble:
             logger.warning("%s", trouble)
         last_trouble = trouble
         await asyncio.sleep(pause)
 
 
-async def _join(node: Node, url: str, address: str) -> tuple[Link, wire.ToNode]:
-    secret, timeout = node.settings.cluster_secret, node.settings.peer_timeout
-    link = Link(
-        await Dialled.open(url + wire.LINK_PATH, secret, timeout, address), wire.ToNode, timeout
-    )
+async def _join(node: Node, link: Link) -> object:
+    """Returns the proxy's answer."""
     try:
         await link.send_now(
             wire.Join(protocol=wire.PROTOCOL_VERSION, info=node.info, status=node.status())
         )
-        return link, await link.greeting()
+        return await link.greeting()
     except LinkError:
         link.abort()
         raise

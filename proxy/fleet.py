@@ -82,6 +82,12 @@ class Fleet:
             logger.info("%s is now a %s node", member.id, status.role)
             self._regroup()
 
+    def dismiss(self, member: Member) -> None:
+        """The proxy is ending, so the end of this node's link is planned, as after a drain."""
+        if member.state == "ready":
+            member.state, member.told_to_drain = "draining", True
+            self._regroup()
+
     def unlink(self, member: Member) -> None:
         member.linked = False
         self.review(member)
@@ -108,7 +114,9 @@ class Fleet:
             state = "draining"
         if state == member.state:
             return False
-        if trouble and member.state != "draining":
+        if member.state == "draining" and not member.linked:
+            logger.info("%s has left", member.id)
+        elif trouble:
             logger.warning("%s is down: %s", member.id, trouble)
         else:
             logger.info("%s is %s", member.id, state)

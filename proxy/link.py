@@ -6,6 +6,7 @@ import logging
 from time import monotonic
 
 import msgspec
+from starlette.status import WS_1012_SERVICE_RESTART
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from api.auth import bearer_matches
@@ -89,7 +90,7 @@ class NodeLinks:
                     f"protocol is {version} on the node but {PROTOCOL_VERSION} on the proxy"
                 )
             join = msgspec.msgpack.decode(greeting, type=Join)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             return Refused(f"the first message is not a valid Join: {error}")
         reason = self._dispatcher.fleet.objection(join.info)
         return Refused(reason) if reason else join
@@ -103,10 +104,11 @@ class NodeLinks:
             try:
                 while True:
                     dispatcher.receive(member, _decode_frame(await _receive(socket)), monotonic())
-            except msgspec.DecodeError as error:
+            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
                 logger.error("%s sent a message that is not a frame: %s", member.id, error)
-            except WebSocketDisconnect:
-                pass
+            except WebSocketDisconnect as end:
+                if end.code == WS_1012_SERVICE_RESTART:  # our own server closed it, as it ends
+                    dispatcher.fleet.dismiss(member)
             except Exception:
                 logger.exception("The link to %s failed", member.id)
             finally:
@@ -126,6 +128,6 @@ class NodeLinks:
 async def _receive(socket: WebSocket) -> bytes:
     event = await socket.receive()
     if event["type"] == "websocket.disconnect":
-        raise WebSocketDisconnect
+        raise WebSocketDisconnect(event.get("code", 1000))
     data: bytes = event.get("bytes") or b""
     return data

@@ -9,6 +9,7 @@ from pydantic import SecretStr
 from starlette.websockets import WebSocket, WebSocketDisconnect
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
+from websockets.frames import CloseCode
 
 from api.wire import BEAT_SECONDS, MAX_MESSAGE_BYTES, Beat, Message
 
@@ -68,6 +69,11 @@ class Dialled:
 
     def abort(self) -> None:
         self._connection.transport.abort()
+
+    @property
+    def server_shut_down(self) -> bool:
+        """The other end closed it in good order, as it was ending."""
+        return self._connection.close_code == CloseCode.SERVICE_RESTART
 
 
 class Accepted:

@@ -40,7 +40,7 @@ def all_end(processes):
 @pytest.fixture(scope="class")
 def cluster(tmp_path_factory):
     disk = tmp_path_factory.mktemp("kv")
-    with serve(tiny_model(), api_key="key-4711", disk_cache=disk) as cluster:
+    with serve(tiny_model(), api_key="key-4711", disk_cache=disk, restart_timeout=3) as cluster:
         cluster.disk = disk
         yield cluster
 
@@ -101,6 +101,14 @@ class TestOneClusterThroughItsLife:
         assert after.kvrelay["prompt_tokens"]["pushed"] == len(PROMPT) - 1
         assert after.choices[0].token_ids == before.choices[0].token_ids
 
+    def test_a_frozen_node_is_replaced(self, cluster):
+        pid = cluster.pid_of("decode-0")
+        os.kill(pid, signal.SIGSTOP)
+        cluster.wait_ready("decode-0", other_than=[pid])
+        assert not is_alive(pid)
+        assert "decode-0 did not answer for 3 s, and was killed; starting it" in cluster.log
+        assert cluster.log.count("was killed") == 1
+
     def test_a_drained_node_stays_gone(self, cluster):
         assert "decode-0 has gone" in command(cluster, "drain", "decode-0").stdout
         wait_until(lambda: "decode-0 was drained, and stays gone" in cluster.log)
@@ -111,6 +119,7 @@ class TestOneClusterThroughItsLife:
         proxy = psutil.Process(cluster.proxy_pid)
         proxy.kill()
         all_end([proxy])
+        wait_until(lambda: "Lost the proxy" in cluster.log)
         cluster.wait_healthy()
         assert [node["pid"] for node in cluster.nodes().values()] == [pid]
 
@@ -128,6 +137,9 @@ class TestOneClusterThroughItsLife:
         assert cluster.process.wait(60) == 0
         assert not any(is_alive(process.pid) for process in family)
         assert not saved_for(cluster.port).exists()
+        farewell = cluster.log.partition("Finishing the requests in flight")[2]
+        assert "prefill-0 has left" in farewell and "has shut down" in farewell
+        assert not re.search("WARNING|is down|Lost the proxy|Waiting for the proxy", farewell)
 
 
 def test_each_side_has_its_own_ranks_and_a_killed_launcher_leaves_none_even_frozen():
