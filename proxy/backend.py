@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from time import monotonic
+from time import monotonic, time
 
 from api.errors import ApiError, Failure
 from api.jobs import Job, Served, Token
 from api.wire import Beat
+from proxy.dashboard.history import History
 from proxy.dispatcher import TICK_SECONDS, Dispatcher
 from proxy.prefixes import Mark, marks_of
 from proxy.ticket import Ticket
@@ -18,10 +19,14 @@ SHUTTING_DOWN = Failure(503, "The proxy is shutting down.", "shutting_down", ret
 
 
 class Stream:
-    def __init__(self, dispatcher: Dispatcher, job: Job, marks: list[Mark]) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, history: History, job: Job, marks: list[Mark]
+    ) -> None:
         self._dispatcher = dispatcher
+        self._history = history
         self._waiter: asyncio.Future[None] | None = None
         self.ticket = Ticket(job, marks, monotonic(), self._wake)
+        self._entry = history.open(self.ticket, time())
 
     @property
     def served(self) -> Served:
@@ -32,6 +37,7 @@ class Stream:
         ticket = self.ticket
         while True:
             if ticket.unread:
+                self._entry.note_unread()
                 yield ticket.read()
             elif ticket.failure:
                 raise ApiError(ticket.failure)
@@ -44,7 +50,9 @@ class Stream:
         self._dispatcher.stop(self.ticket, choice, monotonic())
 
     def close(self) -> None:
-        self._dispatcher.release(self.ticket, monotonic())
+        now = monotonic()
+        self._history.close(self._entry, now)  # First, while the ticket still names its nodes.
+        self._dispatcher.release(self.ticket, now)
 
     def news(self) -> asyncio.Future[None]:
         self._waiter = asyncio.get_running_loop().create_future()
@@ -58,6 +66,7 @@ class Stream:
 class ClusterBackend:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.dispatcher = dispatcher
+        self.history = History(monotonic())
         self.draining = False
 
     @property
@@ -71,7 +80,7 @@ class ClusterBackend:
             marks = await asyncio.to_thread(marks_of, job.prompt, job.cache_salt)
         if self.draining:
             raise ApiError(SHUTTING_DOWN)
-        stream = Stream(self.dispatcher, job, marks)
+        stream = Stream(self.dispatcher, self.history, job, marks)
         ticket = stream.ticket
         try:
             self.dispatcher.admit(ticket, ticket.arrived)
@@ -86,11 +95,12 @@ class ClusterBackend:
         return stream
 
     async def keep_time(self) -> None:
-        """Drive the dispatcher's time-outs and the heartbeats, until cancelled."""
+        """Drive the dispatcher's time-outs, the history and the heartbeats, until cancelled."""
         while True:
             for _ in range(2):
                 await asyncio.sleep(TICK_SECONDS)
                 self.dispatcher.tick(monotonic())
+            self.history.tick(monotonic())
             for member in self.dispatcher.fleet.members.values():
                 member.link.send(Beat())
 

@@ -326,7 +326,7 @@ class Dispatcher:
                 self._end(ticket, "error", Failure(failure.status, message, failure.code))
                 return
         self._attempts.close(attempt, abort=True)
-        ticket.failovers += 1
+        ticket.note_move(attempt.decode.id, cause)
         self._displaced[ticket] = None
         self.metrics.failovers[cause].inc()
         _log(logging.INFO, ticket, f"Moving off {attempt.decode.id} ({cause})")

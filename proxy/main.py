@@ -14,6 +14,7 @@ from api.app import create_app
 from api.model_files import ModelFiles
 from api.server import Server
 from proxy.backend import ClusterBackend
+from proxy.dashboard.routes import dashboard_routes
 from proxy.dispatcher import Dispatcher
 from proxy.routes import cluster_routes
 from proxy.settings import ProxySettings
@@ -33,6 +34,8 @@ class Proxy:
         self.backend = ClusterBackend(Dispatcher(settings, files.digest))
         app = create_app(settings, files, self.backend)
         app.include_router(cluster_routes(settings, self.backend))
+        chat = files.chat_template is not None
+        app.include_router(dashboard_routes(settings, self.backend, chat=chat))
         self._server = Server(app, listener, stall_seconds=settings.slow_client_timeout)
 
     async def serve(self) -> None:

@@ -6,7 +6,7 @@ from time import monotonic
 from typing import Any, get_args
 
 import msgspec
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Depends, Request, Response, params
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
@@ -14,6 +14,7 @@ from api.auth import require_api_key_or_cluster_secret, require_cluster_secret
 from api.errors import ApiError, Failure, bad_request
 from api.wire import LINK_PATH, NodeStatus, Role, Switch
 from proxy.backend import ClusterBackend
+from proxy.dispatcher import Dispatcher
 from proxy.fleet import Fleet
 from proxy.link import NodeLinks
 from proxy.member import Member, State
@@ -30,7 +31,7 @@ def cluster_routes(settings: ProxySettings, backend: ClusterBackend) -> APIRoute
     routes = APIRouter(tags=["cluster"])
     dispatcher = backend.dispatcher
     fleet, metrics = dispatcher.fleet, dispatcher.metrics
-    readers = [Depends(require_api_key_or_cluster_secret(settings))] if settings.api_key else []
+    readers = reader_guards(settings)
     # Where there is no secret, the API key must not leave the control routes open.
     guard = require_cluster_secret if settings.cluster_secret else require_api_key_or_cluster_secret
     operators = [Depends(guard(settings))]
@@ -39,15 +40,8 @@ def cluster_routes(settings: ProxySettings, backend: ClusterBackend) -> APIRoute
     @routes.get("/health", responses={503: {"description": "No request can be served."}})
     async def health() -> JSONResponse:
         """200 once requests can be served."""
-        if backend.draining:
-            status, reason = "draining", "the proxy is shutting down"
-        elif fleet.awaited:
-            status, reason = "starting", f"waiting for {', '.join(fleet.awaited)}"
-        elif not fleet.ready:
-            status, reason = "unavailable", "no node is ready"
-        else:
-            return JSONResponse({"status": "ok"})
-        return JSONResponse({"status": status, "reason": reason}, 503)
+        body = health_of(backend)
+        return JSONResponse(body, 200 if body["status"] == "ok" else 503)
 
     @routes.get("/metrics", response_class=Response)
     async def prometheus() -> Response:
@@ -64,16 +58,7 @@ def cluster_routes(settings: ProxySettings, backend: ClusterBackend) -> APIRoute
     @routes.get("/cluster", dependencies=readers)
     async def cluster() -> JSONResponse:
         """Every node, with figures that are under a second old."""
-        return JSONResponse(
-            {
-                "model": settings.model,
-                "transfer": settings.transfer,
-                "disaggregate": settings.disaggregate,
-                "routing_policy": settings.routing_policy,
-                "queued_requests": len(dispatcher.line),
-                "nodes": _nodes(fleet),
-            }
-        )
+        return JSONResponse(describe_cluster(settings, dispatcher))
 
     @routes.post("/cluster/nodes/{node_id}/drain", dependencies=operators, status_code=202)
     async def drain(node_id: str) -> JSONResponse:
@@ -97,6 +82,32 @@ def cluster_routes(settings: ProxySettings, backend: ClusterBackend) -> APIRoute
         return JSONResponse(_describe(fleet, member))
 
     return routes
+
+
+def reader_guards(settings: ProxySettings) -> list[params.Depends]:
+    return [Depends(require_api_key_or_cluster_secret(settings))] if settings.api_key else []
+
+
+def health_of(backend: ClusterBackend) -> dict[str, str]:
+    fleet = backend.dispatcher.fleet
+    if backend.draining:
+        return {"status": "draining", "reason": "the proxy is shutting down"}
+    if fleet.awaited:
+        return {"status": "starting", "reason": f"waiting for {', '.join(fleet.awaited)}"}
+    if not fleet.ready:
+        return {"status": "unavailable", "reason": "no node is ready"}
+    return {"status": "ok"}
+
+
+def describe_cluster(settings: ProxySettings, dispatcher: Dispatcher) -> dict[str, Any]:
+    return {
+        "model": settings.model,
+        "transfer": settings.transfer,
+        "disaggregate": settings.disaggregate,
+        "routing_policy": settings.routing_policy,
+        "queued_requests": len(dispatcher.line),
+        "nodes": _nodes(dispatcher.fleet),
+    }
 
 
 async def _requested_role(request: Request) -> Role:

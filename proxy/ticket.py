@@ -33,6 +33,16 @@ class Attempt:
     tokens: int = 0
 
 
+@dataclass(slots=True, frozen=True)
+class Move:
+    """An attempt that was given up, with the ticket's figures at that moment."""
+
+    node: str
+    cause: str
+    waited: float
+    last_token_at: float | None
+
+
 class Ticket:
     def __init__(self, job: Job, marks: list[Mark], now: float, wake: Callable[[], None]) -> None:
         self.job = job
@@ -51,6 +61,7 @@ class Ticket:
         self.attempt: Attempt | None = None
         self.attempts = 0
         self.failovers = 0
+        self.moves: list[Move] = []
         self.waited = 0.0
         """Seconds in the proxy's queue, and in attempts that gave no token."""
         self.expected_hit = 0
@@ -91,6 +102,10 @@ class Ticket:
         if not self.wants_prompt_logprobs:
             sampling = replace(sampling, prompt_logprobs=None)
         return replace(job, id=f"{job.id}.{self.attempts}", choices=choices, sampling=sampling)
+
+    def note_move(self, node: str, cause: str) -> None:
+        self.failovers += 1
+        self.moves.append(Move(node, cause, self.waited, self.last_token_at))
 
     def note_served(self, served: Served) -> None:
         """Take an attempt's account. Nodes and sources are the latest's; costs add up."""

@@ -1,0 +1,38 @@
+// A request's account: where its KV came from, and where the time to its first token went.
+
+import { html, legendEntry } from "./dom.js";
+import { count, duration, plural } from "./format.js";
+
+export const SOURCES = ["local", "pushed", "pulled", "offloaded", "computed"];
+const STAGES = ["queue", "prefill", "transfer"];
+
+export function accountView(account, cachedTokens) {
+  const { prompt_tokens: tokens, seconds } = account;
+  const prompt = SOURCES.reduce((total, source) => total + tokens[source], 0);
+  const route = account.prefill_node
+    ? `${account.prefill_node} → ${account.decode_node}${account.transport ? ` by ${account.transport}` : ""}`
+    : `${account.decode_node}, with no hand-off`;
+  const troubles = [
+    account.failovers && plural(account.failovers, "failover"),
+    account.load_failures && plural(account.load_failures, "load failure"),
+  ].filter(Boolean);
+  return html(
+    "div",
+    { class: "account" },
+    html("p", {}, route, troubles.map((words) => html("span", { class: "badge stall" }, words))),
+    shares(`${plural(prompt, "prompt token")}, ${count(cachedTokens)} cached`, SOURCES, tokens, prompt, count),
+    shares(`First token after ${duration(seconds.first_token)}`, STAGES, seconds, seconds.first_token, duration),
+  );
+}
+
+function shares(title, names, values, whole, format) {
+  const present = names.filter((name) => values[name] > 0);
+  const part = (name) => html("i", { class: name, style: { width: `${(100 * values[name]) / whole}%` } });
+  return html(
+    "div",
+    {},
+    html("h3", {}, title),
+    html("div", { class: "shares" }, present.map(part)),
+    html("ul", { class: "legend" }, present.map((name) => legendEntry(name, name, format(values[name])))),
+  );
+}

@@ -1,0 +1,56 @@
+// Builds elements. A string always becomes a text node, never markup.
+
+export const byId = (id) => document.getElementById(id);
+
+export const html = (tag, attributes, ...children) =>
+  fill(document.createElement(tag), attributes, children);
+
+export const svg = (tag, attributes, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+function fill(element, { style = {}, ...attributes }, children) {
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  // The page's policy forbids the style attribute, but not this.
+  Object.assign(element.style, style);
+  put(element, children);
+  return element;
+}
+
+/** Replace an element's children. Lists are flattened, and what is false or empty is left out. */
+export function put(element, ...children) {
+  element.replaceChildren(...children.flat(Infinity).filter(Boolean));
+}
+
+/** Screen readers repeat a live region whenever it is written to. */
+export function setText(element, text) {
+  if (element.textContent !== text) element.textContent = text;
+}
+
+/**
+ * Make `parent` hold one element for each item. An element stays from one call to the next, and is
+ * redrawn only if its item changed, so that the focus and the selection survive.
+ */
+export function reconcile(parent, items, keyOf, create, draw) {
+  const wanted = new Set(items.map(keyOf));
+  const kept = new Map();
+  for (const child of [...parent.children]) {
+    if (wanted.has(child.key)) kept.set(child.key, child);
+    else child.remove();
+  }
+  items.forEach((item, index) => {
+    const element = kept.get(keyOf(item)) ?? Object.assign(create(item), { key: keyOf(item) });
+    const there = parent.children[index] ?? null;
+    if (element !== there) parent.insertBefore(element, there);
+    const drawn = JSON.stringify(item);
+    if (element.drawn !== drawn) draw(element, item);
+    element.drawn = drawn;
+  });
+}
+
+/** An entry of a legend. `color` is a class of the style sheet. */
+export const legendEntry = (color, label, value) =>
+  html("li", {}, html("i", { class: `swatch ${color}` }), label, value && html("b", {}, value));
+
+/** A term and its value, for a `dl`. */
+export const fact = (term, value, attributes = {}) =>
+  html("div", attributes, html("dt", {}, term), html("dd", {}, value));

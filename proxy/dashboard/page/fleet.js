@@ -1,0 +1,84 @@
+// The nodes, and the cluster's figures in one line.
+
+import { byId, fact, html, put, reconcile, setText } from "./dom.js";
+import { MAX_LINES, showFlows } from "./flows.js";
+import { amount, count, duration, percent, plural } from "./format.js";
+
+const MAX_ROOMY = 3;
+const byName = new Intl.Collator("en", { numeric: true }).compare;
+
+export function showFleet(data) {
+  const nodes = data.nodes.toSorted((a, b) => byName(a.id, b.id));
+  const [prefill, decode] = ["prefill", "decode"].map((role) => {
+    const own = nodes.filter((node) => node.role === role);
+    const list = byId(`${role}-nodes`);
+    list.parentElement.hidden = !own.length;
+    reconcile(list, own, (node) => node.id, createNode, drawNode);
+    return own.length;
+  });
+  byId("map").classList.toggle("split", prefill > 0 && decode > 0);
+  byId("map").classList.toggle("crowded", Math.max(prefill, decode) > MAX_ROOMY);
+  const routing = `transfer ${data.transfer} · disaggregate ${data.disaggregate}`;
+  setText(byId("routing"), `${routing} · routing ${data.routing_policy}`);
+  setText(byId("fleet-note"), note(prefill, decode, data.flows));
+  showSummary(data);
+  showFlows(data.flows, nodes);
+}
+
+function note(prefill, decode, flows) {
+  if (!prefill && !decode) return "No node has joined yet.";
+  if (!prefill || !decode) return "Colocated: each node computes its own prompts, so no KV is handed off.";
+  if (!flows.length) return "No KV has been handed off in the last minute.";
+  const which = flows.length > MAX_LINES ? `: the ${MAX_LINES} foremost of ${flows.length} pairs` : "";
+  const hint = flows.length > 1 ? " Point at a node, or focus it, to see only its own." : "";
+  return `Lines show the KV handed off in the last minute${which}.${hint}`;
+}
+
+function showSummary({ nodes, running_requests, queued_requests, total, plots }) {
+  const ready = nodes.filter((node) => node.state === "ready").length;
+  const span = `${(plots.step * plots.slots) / 60} min`;
+  const trouble = (term, number = 0) =>
+    fact(`${term}, ${span}`, count(number), { class: number ? "alarming" : "" });
+  put(
+    byId("summary"),
+    fact("Nodes ready", `${ready} of ${nodes.length}`, { class: ready < nodes.length ? "alarming" : "" }),
+    fact("Running", count(Math.max(0, running_requests - queued_requests))),
+    fact("Queued", count(queued_requests)),
+    trouble("Failed", total.counts.failed),
+    trouble("Failovers", total.counts.failovers),
+    trouble("Load failures", total.counts.load_failures),
+  );
+}
+
+const createNode = () => html("li", { tabindex: 0 });
+
+function drawNode(card, node) {
+  const used = node.kv_blocks_in_use / node.kv_blocks;
+  const speed =
+    node.role === "prefill"
+      ? node.prefill_rate && `${amount(node.prefill_rate)} prompt tokens/s`
+      : node.step_seconds && `${duration(node.step_seconds)} a step`;
+  const makeup = [
+    speed,
+    node.kernels,
+    node.tensor_parallel_size > 1 && `${node.tensor_parallel_size} ranks`,
+    node.tiers?.length && `tiers: ${node.tiers.join(", ")}`,
+  ].filter(Boolean).join(" · ");
+  const reporting = node.state === "ready" || node.state === "draining";
+  const blocks = `${count(node.kv_blocks_in_use)} of ${plural(node.kv_blocks, "KV block")} in use`;
+  card.className = `node ${node.state}`;
+  card.title = [node.id, node.url, reporting && blocks, makeup].filter(Boolean).join("\n");
+  put(
+    card,
+    html("b", { class: "name" }, node.id),
+    html("span", { class: `badge ${node.state}` }, node.state),
+    reporting
+      ? [
+          html("span", { class: "load" }, `${count(node.running)} running · ${count(node.waiting)} waiting`),
+          html("span", { class: "used" }, `KV ${percent(used)}`),
+          html("span", { class: "meter" }, html("i", { style: { width: `${100 * used}%` } })),
+          html("span", { class: "makeup" }, makeup),
+        ]
+      : html("span", { class: "reason" }, node.reason ?? "has not joined yet"),
+  );
+}

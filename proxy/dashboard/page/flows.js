@@ -1,0 +1,88 @@
+// The lines between the nodes' cards: who handed KV to whom.
+
+import { byId, put, svg } from "./dom.js";
+import { amount, plural } from "./format.js";
+
+export const MAX_LINES = 48;
+const LABEL_WIDTH = 96;
+const map = byId("map");
+const canvas = byId("flows");
+let latest = { flows: [], nodes: [] };
+
+export function showFlows(flows, nodes) {
+  latest = { flows, nodes };
+  draw();
+}
+
+function draw() {
+  const frame = canvas.getBoundingClientRect();
+  const heights = (list) =>
+    new Map(
+      [...byId(list).children].map((card) => {
+        const { top, height } = card.getBoundingClientRect();
+        return [card.key, top + height / 2 - frame.top];
+      }),
+    );
+  const [left, right] = [heights("prefill-nodes"), heights("decode-nodes")];
+  const chosen = (map.querySelector(".node:hover") ?? map.querySelector(".node:focus"))?.key;
+  const flows = latest.flows
+    .filter(({ from, to }) => left.has(from) && right.has(to))
+    .filter(({ from, to }) => !chosen || from === chosen || to === chosen)
+    .sort((a, b) => b.load_failures - a.load_failures)
+    .slice(0, MAX_LINES);
+  const most = Math.max(1, ...flows.map((flow) => flow.tokens));
+  const thickest = flows.length > 8 ? 3 : 10;
+  const { width } = frame;
+  const texts = width > 170 ? labels(flows, left, right, width) : [];
+  // A line runs level under its label.
+  const level = texts.length ? LABEL_WIDTH : 0;
+  const [start, end] = apart(flows, "to") ? [0, width - level] : [level, width];
+  const middle = (start + end) / 2;
+  const lines = flows.map((flow) => {
+    const [from, to] = [left.get(flow.from), right.get(flow.to)];
+    const d = `M0 ${from}H${start}C${middle} ${from} ${middle} ${to} ${end} ${to}H${width}`;
+    const thickness = 1.5 + (thickest * flow.tokens) / most;
+    return svg(
+      "g",
+      { class: flow.load_failures ? "flow failed" : "flow pushed" },
+      svg("path", { d, "stroke-width": thickness }, svg("title", {}, describe(flow))),
+      flow.active && svg("path", { d, class: "moving", "stroke-width": Math.max(2, thickness / 2) }),
+    );
+  });
+  put(canvas, lines, texts);
+}
+
+const apart = (flows, end) => new Set(flows.map((flow) => flow[end])).size === flows.length;
+
+/** Labels go at the end where each line has a node of its own, if there is such an end. */
+function labels(flows, left, right, width) {
+  const atRight = apart(flows, "to");
+  if (!atRight && !apart(flows, "from")) return [];
+  const roomy = !map.classList.contains("crowded");
+  return flows.map((flow) => {
+    const [x, y] = atRight ? [width - 8, right.get(flow.to)] : [8, left.get(flow.from)];
+    const text = (dy, words, kind) =>
+      svg("text", { x, y: y + dy, class: kind, "text-anchor": atRight ? "end" : "start" }, words);
+    const failures = flow.load_failures && plural(flow.load_failures, "load failure");
+    return [
+      text(roomy ? -12 : -6, `${amount(flow.tokens)} tokens`, "strong"),
+      roomy && text(21, failures || way(flow), failures ? "alarming" : ""),
+    ];
+  });
+}
+
+function way(flow) {
+  const links = latest.nodes.find((node) => node.id === flow.to)?.links ?? {};
+  return [flow.transport, Object.hasOwn(links, flow.from) && links[flow.from]].filter(Boolean).join(" · ");
+}
+
+const describe = (flow) =>
+  `${flow.from} → ${flow.to} (${way(flow)}): ${plural(flow.tokens, "token")} in ` +
+  `${plural(flow.handoffs, "hand-off")}, ${plural(flow.load_failures, "load failure")}`;
+
+for (const list of map.querySelectorAll("ul")) {
+  for (const event of ["pointerover", "pointerleave", "focusin", "focusout"]) {
+    list.addEventListener(event, () => requestAnimationFrame(draw));
+  }
+}
+new ResizeObserver(draw).observe(map);

@@ -1,0 +1,40 @@
+// What is plotted. Each series reads its value off a tally: one slot's, or the whole window's.
+
+import { SOURCES } from "./account.js";
+import { Chart } from "./chart.js";
+import { byId } from "./dom.js";
+import { amount, duration, percent } from "./format.js";
+
+const rate = (name) => (tally) => (tally.counts[name] ?? 0) / tally.seconds;
+const rates = (...names) => names.map((name) => ({ label: name, color: name, of: rate(name) }));
+const quantiles = (name) => [
+  { label: "median", color: "main", of: (tally) => tally[name].p50 },
+  { label: "p99", color: "tail", of: (tally) => tally[name].p99 },
+];
+const share = (label, color, part) => ({ label, color, of: ({ counts }) => part(counts) / counts.prompt });
+
+const charts = [
+  { title: "Time to first token", format: duration, series: quantiles("first_token") },
+  { title: "Gap between tokens", format: duration, series: quantiles("token_gap") },
+  {
+    title: "Output tokens a second",
+    format: amount,
+    stacked: true,
+    series: [{ label: "output", color: "main", of: rate("output") }],
+  },
+  {
+    title: "Cache hit rate of prompt tokens",
+    format: percent,
+    top: 1,
+    series: [
+      share("any cache", "local", (counts) => counts.cached),
+      share("decode node's own", "main", (counts) => Math.min(counts.local, counts.cached)),
+    ],
+  },
+  { title: "Prompt tokens a second, by source", format: amount, stacked: true, series: rates(...SOURCES) },
+  { title: "Requests a second", format: amount, stacked: true, series: rates("ok", "cancelled", "failed") },
+].map((plot) => new Chart(byId("plots"), plot));
+
+export function showPlots({ plots, total }) {
+  for (const chart of charts) chart.show(plots, total);
+}

@@ -1,0 +1,83 @@
+// The box to try a prompt. It is an ordinary client of the OpenAI routes.
+
+import { accountView } from "./account.js";
+import { byId, put, setText } from "./dom.js";
+import { duration, plural } from "./format.js";
+import { Refusal, generate } from "./proxy.js";
+
+const [form, mode, answer] = ["try", "mode", "answer"].map(byId);
+let running = null;
+
+export function offerChat(possible) {
+  mode.querySelector("[value=chat]").disabled = !possible;
+  if (!possible) mode.value = "text";
+  byId("no-template").hidden = possible;
+}
+
+function request() {
+  const prompt = byId("prompt").value;
+  const options = {
+    max_tokens: byId("max-tokens").valueAsNumber,
+    temperature: byId("temperature").valueAsNumber,
+  };
+  if (mode.value === "text") return ["v1/completions", { prompt, ...options }];
+  return ["v1/chat/completions", { messages: [{ role: "user", content: prompt }], ...options }];
+}
+
+async function stream(signal) {
+  const began = performance.now();
+  let finish;
+  for await (const { choices, kvrelay, usage } of generate(...request(), signal)) {
+    for (const { delta, text, finish_reason } of choices) {
+      write(delta?.reasoning ?? "", delta?.content ?? text ?? "");
+      finish = finish_reason;
+    }
+    if (!kvrelay) continue;
+    put(byId("try-account"), accountView(kvrelay, usage.prompt_tokens_details.cached_tokens));
+    const took = `${plural(usage.completion_tokens, "token")} in ${duration((performance.now() - began) / 1000)}`;
+    setText(byId("try-status"), finish === "length" ? `${took}, which is the limit.` : `${took}.`);
+  }
+}
+
+function write(reasoning, content) {
+  const following = answer.scrollHeight - answer.scrollTop - answer.clientHeight < 8;
+  answer.hidden = false;
+  setText(byId("try-status"), "Streaming…");
+  if (reasoning) byId("reasoning").append(reasoning);
+  if (content) byId("content").append(content);
+  if (following) answer.scrollTop = answer.scrollHeight;
+}
+
+function setRunning(controller) {
+  running = controller;
+  const [going, coming] = (running ? ["send", "stop"] : ["stop", "send"]).map(byId);
+  const hadFocus = document.activeElement === going;
+  going.hidden = true;
+  coming.hidden = false;
+  if (hadFocus) coming.focus();
+}
+
+form.addEventListener("submit", async (event) => {
+  event.preventDefault();
+  if (running) return;
+  for (const id of ["reasoning", "content", "try-account"]) put(byId(id));
+  answer.hidden = byId("try-error").hidden = true;
+  setText(byId("try-status"), "Waiting for the first token…");
+  setRunning(new AbortController());
+  try {
+    await stream(running.signal);
+  } catch (error) {
+    const stopped = running.signal.aborted;
+    setText(byId("try-status"), stopped ? "Stopped." : "");
+    byId("try-error").hidden = stopped;
+    const cause = error instanceof Refusal ? error.message : `The connection failed: ${error.message}.`;
+    setText(byId("try-error"), cause);
+  } finally {
+    setRunning(null);
+  }
+});
+
+byId("stop").addEventListener("click", () => running.abort());
+byId("prompt").addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
+});

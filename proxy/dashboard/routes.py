@@ -1,0 +1,85 @@
+"""The dashboard's routes. Its files are the same for every cluster, so only its data is guarded."""
+
+from importlib.resources import files
+from pathlib import PurePath
+from time import monotonic
+
+import msgspec
+from fastapi import APIRouter, Response
+from fastapi.responses import RedirectResponse
+
+from api.errors import ApiError, Failure, bad_request
+from proxy.backend import ClusterBackend
+from proxy.dashboard.history import WINDOWS
+from proxy.routes import describe_cluster, health_of, reader_guards
+from proxy.settings import ProxySettings
+
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "img-src 'self'",
+    "connect-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    # With these, the browser refuses to parse any string as markup.
+    "require-trusted-types-for 'script'",
+    "trusted-types 'none'",
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+
+def dashboard_routes(settings: ProxySettings, backend: ClusterBackend, *, chat: bool) -> APIRouter:
+    """`chat` is whether the model has a chat template."""
+    routes = APIRouter(prefix="/dashboard", include_in_schema=False)
+    page = {
+        file.name: (file.read_bytes(), kind)
+        for file in (files(__package__) / "page").iterdir()
+        if (kind := _TYPES.get(PurePath(file.name).suffix))
+    }
+    html, _ = page.pop("index.html")
+    if settings.api_key:
+        # So the page asks for the key without first having to be refused.
+        html = html.replace(b"<body>", b"<body data-needs-key>")
+
+    @routes.get("")
+    async def index() -> Response:
+        return Response(html, headers=_HEADERS, media_type="text/html")
+
+    @routes.get("/")
+    async def without_slash() -> Response:
+        """The framework's own redirect is absolute, which would lose a path prefix."""
+        return RedirectResponse("../dashboard")
+
+    @routes.get("/data", dependencies=reader_guards(settings))
+    async def data(window: int = WINDOWS[0]) -> Response:
+        if window not in WINDOWS:
+            raise bad_request(f"window must be one of {', '.join(map(str, WINDOWS))}.", "window")
+        body = {
+            "health": health_of(backend),
+            "chat": chat,
+            **describe_cluster(settings, backend.dispatcher),
+            **backend.history.describe(window, monotonic()),
+        }
+        return Response(msgspec.json.encode(body), headers=_HEADERS, media_type="application/json")
+
+    @routes.get("/{name}")
+    async def file(name: str) -> Response:
+        if name not in page:
+            raise ApiError(Failure(404, f"The dashboard has no file {name[:200]!r}."))
+        content, kind = page[name]
+        return Response(content, headers=_HEADERS, media_type=kind)
+
+    return routes
