@@ -29,6 +29,7 @@ from api.model_files import ModelFiles
 from api.openapi import Operation, describe
 from api.preparer import Call, Preparer
 from api.settings import ServiceSettings
+from api.tracing import entry_stage, error_name
 
 _PLAIN_ID = re.compile(rb"[!-~]{1,256}")
 _HELLO = [{"role": "user", "content": "Hello!"}]
@@ -154,14 +155,21 @@ class _ClientRoutes:
 
     def post(self, prepare: _Prepare, operation: Operation) -> Callable[[Request], Any]:
         async def endpoint(request: Request) -> ASGIApp:
-            await self._guard(request)
-            call = Call(request.scope["request_id"], self._max_model_len)
-            result = await self._intake.prepare(
-                request, operation.request, lambda body: prepare(self._preparer, body, call)
-            )
+            request_id = request.scope["request_id"]
+            stage = entry_stage(f"POST {operation.path}", request_id, request.headers)
+            try:
+                await self._guard(request)
+                call = Call(request_id, self._max_model_len, stage.trace)
+                result = await self._intake.prepare(
+                    request, operation.request, lambda body: prepare(self._preparer, body, call)
+                )
+            except Exception as error:
+                stage.end(error_name(error))
+                raise
             if operation.event is None:
+                stage.end()
                 return _json(result)
-            return Exchange(result, self._backend, self._settings.sse_keep_alive)
+            return Exchange(result, self._backend, self._settings.sse_keep_alive, stage)
 
         return endpoint
 
@@ -223,6 +231,6 @@ class _Envelope:
         try:
             await self._app(scope, receive, send_with_id)
         except Exception as error:
-            if started:
-                raise
-            await error_response(failure_of(error, id.decode()))(scope, receive, send_with_id)
+            failure = failure_of(error, id.decode())
+            if not started:  # otherwise the server cuts the unfinished response off
+                await error_response(failure)(scope, receive, send_with_id)

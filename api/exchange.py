@@ -14,6 +14,7 @@ from api.generation import Generation
 from api.jobs import Backend
 from api.logprobs import check_held
 from api.output import Output
+from api.tracing import Stage, error_name
 
 # How long a stream's status line waits for the first token, so that an early error keeps its own.
 _STATUS_WAIT_SECONDS = 2.0
@@ -42,8 +43,9 @@ class Reply(Protocol):
 class Exchange:
     """An ASGI application for one response."""
 
-    def __init__(self, reply: Reply, backend: Backend, keep_alive: float) -> None:
+    def __init__(self, reply: Reply, backend: Backend, keep_alive: float, stage: Stage) -> None:
         self._reply = reply
+        self._stage = stage
         self._backend = backend
         self._keep_alive = keep_alive
         self._started = False
@@ -59,17 +61,29 @@ class Exchange:
                     watcher.cancel()
         except Exception as error:
             if hang_up.expired():
+                self._end_stage(None, hung_up=True)
                 return
             failure = failure_of(error, self._reply.generation.jobs[0].request_id)
+            self._end_stage(error_name(failure))
             if not self._started:
                 await error_response(failure)(scope, receive, send)
                 return
             last = self._reply.error_events(failure)
+        self._end_stage(None)
         # The back end has been released, so a slow reader of the last bytes holds nothing.
         if self._reply.streamed:
             await self._write(send, last, more=False)
         else:
             await Response(last, media_type="application/json")(scope, receive, send)
+
+    def _end_stage(self, error: str | None, hung_up: bool | None = None) -> None:
+        generation = self._reply.generation
+        self._stage.end(
+            error,
+            prompt_tokens=sum(len(job.prompt) for job in generation.jobs),
+            output_tokens=sum(output.count for output in generation.outputs),
+            hung_up=hung_up,
+        )
 
     async def _collect(self) -> bytes:
         reply = self._reply

@@ -12,7 +12,7 @@ from api.conversation import Prompter
 from api.errors import ApiError, Failure, bad_request, unsupported
 from api.generation import Generation
 from api.grammars import ReplyGrammars
-from api.jobs import Choice, Grammar, Job
+from api.jobs import Choice, Grammar, Job, Trace
 from api.logprobs import check_held
 from api.markers import Markers
 from api.messages import Message
@@ -32,6 +32,7 @@ class Call:
 
     request_id: str
     max_model_len: int
+    trace: Trace | None = None
 
     @property
     def max_tokenized(self) -> int:
@@ -175,6 +176,7 @@ class Preparer:
                     choices=[Choice(index) for index in range(options.n or 1)],
                     cache_salt=options.cache_salt,
                     request_id=call.request_id,
+                    trace=call.trace,
                     kv_transfer_params=handoff,
                 )
             )
