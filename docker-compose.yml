@@ -102,8 +102,11 @@ services:
   prometheus:
     profiles: [monitoring]
     image: prom/prometheus:v3.5.0
+    command:
+      - --config.file=/etc/kvrelay/monitoring/prometheus.yml
+      - --storage.tsdb.path=/prometheus
     volumes:
-      - ./deploy/monitoring:/etc/prometheus:ro
+      - ./deploy:/etc/kvrelay:ro
       - prometheus:/prometheus
     restart: unless-stopped
 
@@ -113,10 +116,12 @@ services:
     environment:
       GF_AUTH_ANONYMOUS_ENABLED: "true"
       GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/kvrelay/dashboard.json
       GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
       GF_USERS_VIEWERS_CAN_EDIT: "true"
     volumes:
       - ./deploy/monitoring/grafana:/etc/grafana/provisioning:ro
+      - ./deploy/helm/kvrelay/monitoring:/etc/kvrelay:ro
     ports:
       - 127.0.0.1:3000:3000
     depends_on: [prometheus]

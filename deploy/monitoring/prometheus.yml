@@ -1,5 +1,9 @@
+# For Compose.
 global:
   scrape_interval: 5s
+  evaluation_interval: 15s
+
+rule_files: [../helm/kvrelay/monitoring/alerts.yml]
 
 scrape_configs:
   # A Compose service's name resolves to all of its replicas.

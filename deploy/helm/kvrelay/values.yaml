@@ -9,6 +9,7 @@ image:
 
 # Options for every service, named as on the command line, such as `max-model-len: 4096`.
 # The proxy and each pool have `options` of their own, which take precedence.
+# For traces and JSON logs: { otlp-traces-endpoint: "http://collector:4318", log-format: json }
 options: {}
 
 secret:
@@ -89,6 +90,15 @@ rdma:
   annotations: {}
   # Refuse a fall-back to TCP.
   required: true
+
+monitoring:
+  # These two need the Prometheus Operator. The rules cover every release, so one release is enough.
+  podMonitor: false
+  rules: false
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard: false
+  # Labels by which your Prometheus selects them, such as `release: kube-prometheus-stack`.
+  labels: {}
 
 networkPolicy:
   enabled: true

@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - { name: kvrelay, type: file, options: { path: /etc/kvrelay } }
