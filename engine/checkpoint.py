@@ -49,10 +49,14 @@ class Checkpoint:
     def layout(self, block_size: int, quantization: str | None = None) -> KVLayout:
         return self._layout(block_size, quantization, self._weights_digest)
 
+    def shape(self, block_size: int, quantization: str | None = None) -> KVLayout:
+        """The layout without the weights' digest, which reads them all. It is only for sizes."""
+        return self._layout(block_size, quantization, weights="")
+
     def weight_bytes(self, ranks: int, quantization: str | None = None) -> int:
         """What all ranks hold together, before the little that the kernels pad."""
         self.check_parallel(ranks)
-        layout, total = self._layout(1, quantization, weights=""), 0
+        layout, total = self.shape(1, quantization), 0
         for rank in range(ranks):
             place = Parallel(rank, ranks, group=None)
             survey = Survey(

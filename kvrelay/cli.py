@@ -17,17 +17,11 @@ from kvrelay import cache, fleet, secret, service
 from kvrelay.listening import listen
 from kvrelay.options import with_settings
 from kvrelay.output import CommandError, printable
-from kvrelay.settings import ClusterSettings, ProcessSettings
+from kvrelay.settings import NOT_FOR_SERVE, ClusterSettings, ProcessSettings
 from node.settings import NodeSettings
 from proxy.settings import ProxySettings
 
 S = TypeVar("S", bound=ServiceSettings)
-
-# What the launcher decides itself, and vLLM workers, which cannot share a fleet with its nodes.
-_NOT_FOR_SERVE = (
-    *("expect_nodes", "node_id", "proxy", "advertise_url", "nixl_ports"),
-    *(name for name in ProxySettings.model_fields if name.startswith("vllm_")),
-)
 
 # Rich's help cuts long option names short, and its tracebacks show locals, secrets among them.
 app = typer.Typer(
@@ -74,7 +68,7 @@ def _root(
 
 
 @app.command()
-@with_settings(omit=_NOT_FOR_SERVE)
+@with_settings(omit=NOT_FOR_SERVE)
 def serve(
     cluster: ClusterSettings, front: ProxySettings, node: NodeSettings, process: ProcessSettings
 ) -> None:

@@ -26,7 +26,7 @@ app = typer.Typer()
 @with_settings()
 def status(settings: ControlSettings, as_json: AsJson = False) -> None:
     """Show the nodes of a running cluster."""
-    cluster = _Proxy(settings).cluster()
+    cluster = ProxyClient(settings).cluster()
     if as_json:
         print(json.dumps(cluster, indent=2))
     elif not cluster["nodes"]:
@@ -44,7 +44,7 @@ def drain(
     wait: Annotated[bool, typer.Option(help="Return only once the node has gone.")] = True,
 ) -> None:
     """Move a node's streams to other nodes, and end it."""
-    proxy = _Proxy(settings)
+    proxy = ProxyClient(settings)
     draining = proxy.call("POST", f"/cluster/nodes/{quote(node, safe='')}/drain")
     print(f"{node} is draining.", flush=True)
     if wait and draining["pid"]:  # a vLLM worker has none, and is not ours to end
@@ -62,46 +62,60 @@ def switch(
     node: Node, role: Annotated[Role, typer.Argument(metavar="ROLE")], settings: ControlSettings
 ) -> None:
     """Make a node a prefill or a decode node, without reloading its weights."""
-    _Proxy(settings).call("POST", f"/cluster/nodes/{quote(node, safe='')}/role", {"role": role})
+    ProxyClient(settings).call(
+        "POST", f"/cluster/nodes/{quote(node, safe='')}/role", {"role": role}
+    )
     print(f"{node} is now a {role} node.")
 
 
-class _Proxy:
+class NoProxy(CommandError):
+    """Nothing listens there."""
+
+
+class Refusal(CommandError):
+    def __init__(self, message: str, code: object) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class ProxyClient:
     def __init__(self, settings: ControlSettings) -> None:
         try:
             url = httpx.URL(settings.url)
         except httpx.InvalidURL as error:
             raise CommandError(f"--url is not valid: {error}") from error
-        self._url = str(url.copy_with(userinfo=b"")).rstrip("/").removesuffix("/v1")
+        self.url = str(url.copy_with(userinfo=b"")).rstrip("/").removesuffix("/v1")
         key = secret.resolve(settings.cluster_secret, settings.cluster_secret_file, create=False)
         key = key or _saved_secret(url) or settings.api_key
         headers = {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}
-        self._http = httpx.Client(headers=headers, timeout=30, trust_env=False)
+        self._http = httpx.Client(headers=headers, trust_env=False)
 
     def cluster(self) -> dict[str, Any]:
         answer = self.call("GET", "/cluster")
         if "nodes" not in answer:
-            raise CommandError(f"{self._url} is no kvrelay proxy")
+            raise CommandError(f"{self.url} is no kvrelay proxy")
         return answer
 
-    def call(self, method: str, path: str, body: object = None) -> dict[str, Any]:
+    def call(
+        self, method: str, path: str, body: object = None, seconds: float = 30
+    ) -> dict[str, Any]:
         try:
-            response = self._http.request(method, self._url + path, json=body)
+            response = self._http.request(method, self.url + path, json=body, timeout=seconds)
         except httpx.HTTPError as error:
-            raise CommandError(
-                f"no proxy answers at {self._url} ({error}): start one, or give its --url"
+            raise (NoProxy if isinstance(error, httpx.ConnectError) else CommandError)(
+                f"no proxy answers at {self.url} ({error}): start one, or give its --url"
             ) from error
         if response.status_code in (401, 403):
             raise CommandError(
-                f"{self._url} wants its cluster secret: "
+                f"{self.url} wants its cluster secret: "
                 "set KVRELAY_CLUSTER_SECRET, or give --cluster-secret-file"
             )
         with suppress(ValueError, KeyError, TypeError):
             answer = dict(response.json())
             if response.is_success:
                 return answer
-            raise CommandError(f"{self._url}: {answer['error']['message']}")
-        raise CommandError(f"{self._url} is no kvrelay proxy: it answered {response.status_code}")
+            raise Refusal(f"{self.url}: {answer['error']['message']}", answer["error"].get("code"))
+        raise CommandError(f"{self.url} is no kvrelay proxy: it answered {response.status_code}")
 
 
 def _saved_secret(url: httpx.URL) -> SecretStr | None:

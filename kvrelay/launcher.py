@@ -46,9 +46,25 @@ class Launch:
     node: NodeSettings
     process: ProcessSettings
 
+    @property
+    def roles(self) -> dict[str, Role]:
+        """By node id."""
+        counts: dict[Role, int] = {"prefill": self.cluster.prefill, "decode": self.cluster.decode}
+        return {f"{role}-{i}": role for role, count in counts.items() for i in range(count)}
+
+    @property
+    def ranks(self) -> list[int]:
+        """Of each node."""
+        usual = self.node.tensor_parallel_size
+        return [self.cluster.ranks(role) or usual for role in self.roles.values()]
+
+    @property
+    def nixl_devices(self) -> str:
+        return self.node.nixl_devices or ("" if self.node.require_rdma else "lo")
+
     def run(self) -> None:
         began = time.monotonic()
-        self._check()
+        self.check_options()
         key = secret.resolve(
             self.proxy.cluster_secret, self.process.cluster_secret_file, create=True
         )
@@ -73,9 +89,7 @@ class Launch:
 
     def children(self, listener: socket.socket, key: SecretStr) -> tuple[Child, list[Child]]:
         """The proxy and the nodes. Options go by the environment, which other users cannot read."""
-        counts: dict[Role, int] = {"prefill": self.cluster.prefill, "decode": self.cluster.decode}
-        roles = {f"{role}-{i}": role for role, count in counts.items() for i in range(count)}
-        ranks = [self.cluster.ranks(r) or self.node.tensor_parallel_size for r in roles.values()]
+        roles, ranks = self.roles, self.ranks
         shares = share_out(allowed_cores(), usable_cores(), ranks)
         memory = self.cluster.memory_budget or int(unclaimed_memory() * NODES_MEMORY_SHARE)
         common = os.environ | _variables(cluster_secret=key.get_secret_value())
@@ -90,7 +104,7 @@ class Launch:
                 tensor_parallel_size=size,
                 threads=self.cluster.threads or share.threads,
                 memory_budget=memory // len(roles),
-                nixl_devices=self.node.nixl_devices or ("" if self.node.require_rdma else "lo"),
+                nixl_devices=self.nixl_devices,
             )
             own |= on_gpus[name]
             cores = share.cores if self.cluster.pin_cores else None
@@ -118,7 +132,7 @@ class Launch:
             options[name] = _variables(device="cuda", gpus=own, gpu_memory_share=share)
         return options
 
-    def _check(self) -> None:
+    def check_options(self) -> None:
         if self.node.device == "cuda":  # a missing GPU must cost no download
             usable_gpus(self.node, 1)
         if self.proxy.transfer == "store" and not self.node.shared_tier_names:

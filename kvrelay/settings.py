@@ -8,6 +8,13 @@ from pydantic import ByteSize, Field, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from api.wire import Role
+from proxy.settings import ProxySettings
+
+# What the launcher decides itself, and vLLM workers, which cannot share a fleet with its nodes.
+NOT_FOR_SERVE = (
+    *("expect_nodes", "node_id", "proxy", "advertise_url", "nixl_ports"),
+    *(name for name in ProxySettings.model_fields if name.startswith("vllm_")),
+)
 
 
 class _Settings(BaseSettings):

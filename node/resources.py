@@ -87,8 +87,18 @@ def unclaimed_memory() -> int:
         return _unclaimed(folder)
 
 
+def running_nodes() -> int:
+    """How many nodes have a claim on this host's memory."""
+    with _claims_locked() as folder:
+        return len(list(_live_claims(folder)))
+
+
 def plan_memory(
-    settings: NodeSettings, layout: KVLayout, weight_bytes: int, max_model_len: int
+    settings: NodeSettings,
+    layout: KVLayout,
+    weight_bytes: int,
+    max_model_len: int,
+    claim: bool = True,
 ) -> MemoryPlan:
     """Size the KV buffers, and claim the node's memory for as long as this process lives."""
     ranks = settings.tensor_parallel_size
@@ -110,7 +120,8 @@ def plan_memory(
         )
         sizes = _Sizes(settings, layout, max_model_len, block_bytes)
         plan = sizes.fit((limit - fixed) // block_bytes, account)
-        _claim(folder, fixed + (plan.kv_blocks + plan.inbox_blocks) * block_bytes)
+        if claim:
+            _claim(folder, fixed + (plan.kv_blocks + plan.inbox_blocks) * block_bytes)
     return plan
 
 
@@ -129,7 +140,7 @@ def plan_gpu_memory(
     return sizes.fit(gpu.room(settings.gpu_memory_share) // block_bytes, account)
 
 
-def claim_beside_gpu(settings: NodeSettings, layout: KVLayout) -> None:
+def claim_beside_gpu(settings: NodeSettings, layout: KVLayout, claim: bool = True) -> None:
     """Claim the host memory of a node whose weights and KV are on GPUs."""
     runtime, tier_bytes = settings.tensor_parallel_size * RANK_BYTES, settings.tier_memory(layout)
     with _claims_locked() as folder:
@@ -140,7 +151,8 @@ def claim_beside_gpu(settings: NodeSettings, layout: KVLayout) -> None:
                 f"too little memory: this node may take {_size(limit)} of the host's; the cache "
                 f"tiers take {_size(tier_bytes)}, the runtime {_size(runtime)}"
             )
-        _claim(folder, tier_bytes + runtime)
+        if claim:
+            _claim(folder, tier_bytes + runtime)
 
 
 def runtime_folder() -> Path:

@@ -1,0 +1,1 @@
+"""`kvrelay doctor`: checks of a machine and of a running cluster."""

@@ -1,0 +1,79 @@
+"""Whether the model fits: the launcher shares the memory out, and each node plans its own."""
+
+import os
+from collections.abc import Iterator
+
+from api.model_files import ModelFiles
+from engine.errors import StartupError
+from engine.models.files import WeightFiles
+from kv_cache.layout import KVLayout
+from kvrelay import secret
+from kvrelay.doctor.findings import Finding, size
+from kvrelay.doctor.host import unlogged
+from kvrelay.launcher import Launch
+from kvrelay.listening import listen
+from node import resources
+from node.settings import NodeSettings
+
+
+def check(launch: Launch) -> Iterator[Finding]:
+    model = launch.node.model
+    if not model:
+        yield Finding("skip", "memory", "no model was named", "Give MODEL, as for `serve`.")
+        return
+    with listen("127.0.0.1", 0, has_secret=True) as listener, unlogged():
+        _, nodes = launch.children(listener, secret.fresh())
+    from engine.checkpoint import Checkpoint  # after the launcher's part, as torch takes memory
+    from engine.models.families import read_config
+    from kv_cache.tiers.tier_set import check_sizes
+
+    context = ModelFiles.load(launch.node).max_model_len
+    files = WeightFiles(model, launch.node.revision)
+    if not any(files.folder.glob("*.safetensors")) and not os.path.isdir(os.path.expanduser(model)):
+        read_config(files.config())[0].normalise()
+        advice = f"Run `hf download {model}`, and check again."
+        yield Finding("skip", "memory", f"{model} is supported, but not downloaded", advice)
+        return
+    checkpoint = Checkpoint.open(str(files.folder))
+    layout = checkpoint.shape(launch.node.block_size, launch.node.quantization)
+    check_sizes(launch.node, layout)
+    for node in nodes:
+        os.environ.update(node.environment)
+        settings = NodeSettings()
+        weights = checkpoint.weight_bytes(settings.tensor_parallel_size, settings.quantization)
+        yield _fit(node.name, settings, layout, weights, context)
+
+
+def _fit(
+    name: str, settings: NodeSettings, layout: KVLayout, weights: int, context: int
+) -> Finding:
+    on_gpu = settings.device == "cuda"
+    try:
+        if on_gpu:
+            resources.claim_beside_gpu(settings, layout, claim=False)
+            plan = resources.plan_gpu_memory(settings, layout, context, _gpu(settings, weights))
+        else:
+            plan = resources.plan_memory(settings, layout, weights, context, claim=False)
+    except StartupError as error:
+        if running := resources.running_nodes():
+            advice = f"{running} running node(s) hold memory here. Stop them, and check again."
+            return Finding("warn", "memory", f"{name}, if started as well: {error}", advice)
+        advice = "Use the option named, free some memory, or start fewer nodes."
+        return Finding("fail", "memory", f"{name}: {error}", advice)
+    tokens = plan.kv_blocks // len(layout.groups) * layout.block_size
+    detail = (
+        f"{name}: weights of {size(weights)}, a context of {context}, and KV for {tokens} tokens"
+        + (", less what its steps take of the GPU" if on_gpu else "")
+    )
+    data = {"node": name, "weight_bytes": weights, "kv_cache_tokens": tokens}
+    return Finding("ok", "memory", detail, data=data)
+
+
+def _gpu(settings: NodeSettings, weights: int) -> resources.GpuMemory:
+    """The node's fullest GPU, with its weights loaded. Only a real start can measure a step."""
+    import torch
+
+    assert settings.gpus is not None
+    gpus = [torch.cuda.mem_get_info(int(gpu)) for gpu in settings.gpus.split(",")]
+    (free, total), share = min(gpus), weights // len(gpus)
+    return resources.GpuMemory(total, free - share, held=share, steps=0)

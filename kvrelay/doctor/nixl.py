@@ -1,0 +1,72 @@
+"""Starts NIXL as a node does, in two processes, and moves blocks between them."""
+
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+
+from engine.errors import StartupError
+from kv_cache.memory import BlockMemory, Memory
+from kvrelay.doctor.findings import Finding
+from kvrelay.doctor.host import gpus_in_use
+from kvrelay.doctor.tiers import LAYOUT
+from kvrelay.launcher import Launch
+from transfer import ucx
+from transfer.agent import opened_transports
+from transfer.errors import LoadFailure
+from transfer.messages import Endpoint
+from transfer.mover import Mover
+from transfer.probe import probe_refs
+
+_BLOCKS = [0, 1]
+
+
+def check(launch: Launch) -> Iterator[Finding]:
+    import torch  # noqa: F401  NIXL imports it, and once is enough for both processes
+
+    os.environ["UCX_LOG_LEVEL"] = "debug"
+    refs = probe_refs(LAYOUT, "", _BLOCKS)
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    if os.fork() == 0:
+        logging.disable()  # both would say the same
+        with suppress(BaseException):
+            ours.close()
+            peer = _mover(launch, -1)
+            theirs.send(msgspec.msgpack.encode((peer.endpoint, peer.fill(refs).result())))
+            theirs.recv(1)
+        os._exit(0)
+    theirs.close()
+    mover, offered = _mover(launch, 0), opened_transports()
+    if not (greeting := ours.recv(2**20)):
+        raise StartupError("NIXL starts in one process, but not in a second.")
+    endpoint, sums = msgspec.msgpack.decode(greeting, type=tuple[Endpoint, list[list[int]]])
+    try:
+        mover.read(_BLOCKS[:1], [endpoint], _BLOCKS[:1]).result()
+        _, [route] = mover.probe("read", _BLOCKS, [endpoint], _BLOCKS, watch=True).result()
+    except LoadFailure as failure:
+        raise StartupError(f"No block moves between two processes: {failure}") from failure
+    if mover.unpack(refs, _BLOCKS, sums).result() < len(refs):
+        raise StartupError(f"Blocks that moved over {route} failed their checksums.")
+    memory = "host" if endpoint.gpu is None else "GPU"
+    detail = f"moved {memory} memory between processes over {route}; has {', '.join(offered)}"
+    yield Finding("ok", "nixl", detail, data={"transport": route, "available": offered})
+
+
+def _mover(launch: Launch, which_gpu: int) -> Mover:
+    settings, heads = launch.node, range(LAYOUT.kv_heads)
+    gpus = gpus_in_use(launch)
+
+    def memory() -> Memory:
+        if not gpus:
+            return BlockMemory(LAYOUT, heads, len(_BLOCKS))
+        from engine.device_memory import DeviceMemory
+        from engine.kernels.cuda import use_device
+
+        return DeviceMemory(LAYOUT, heads, len(_BLOCKS), use_device(f"cuda:{gpus[which_gpu]}"))
+
+    cache, inbox = memory(), memory()
+    ucx.configure(launch.nixl_devices, settings.nixl_ports, settings.require_rdma)
+    return Mover(cache, inbox, settings.peer_timeout)
