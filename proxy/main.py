@@ -13,6 +13,7 @@ import uvloop
 from api.app import create_app
 from api.model_files import ModelFiles
 from api.server import Server
+from api.tracing import flush_traces, start_tracing
 from proxy.backend import ClusterBackend
 from proxy.dashboard.routes import dashboard_routes
 from proxy.dispatcher import Dispatcher
@@ -66,6 +67,7 @@ class Proxy:
 
 def run(settings: ProxySettings, listener: socket.socket) -> int:
     files = ModelFiles.load(settings)
+    start_tracing(settings, "proxy", f"{socket.gethostname()}:{listener.getsockname()[1]}")
     # Each stream is a socket, and the usual soft limit is 1,024.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # macOS refuses its own "unlimited".
@@ -82,4 +84,5 @@ def run(settings: ProxySettings, listener: socket.socket) -> int:
         await proxy.serve()
 
     uvloop.run(main())
+    flush_traces()
     return 0

@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from time import monotonic
 from typing import Any, get_args
+from urllib.parse import urlsplit
 
 import msgspec
 from fastapi import APIRouter, Depends, Request, Response, params
@@ -59,6 +60,11 @@ def cluster_routes(settings: ProxySettings, backend: ClusterBackend) -> APIRoute
     async def cluster() -> JSONResponse:
         """Every node, with figures that are under a second old."""
         return JSONResponse(describe_cluster(settings, dispatcher))
+
+    @routes.get("/cluster/targets", dependencies=readers)
+    async def targets() -> JSONResponse:
+        """The nodes that have a link, for Prometheus's HTTP service discovery."""
+        return JSONResponse([_target(member) for member in fleet.members.values() if member.linked])
 
     @routes.post("/cluster/nodes/{node_id}/drain", dependencies=operators, status_code=202)
     async def drain(node_id: str) -> JSONResponse:
@@ -163,6 +169,13 @@ def _describe(fleet: Fleet, member: Member) -> dict[str, Any]:
         "tiers": info.tiers,
         "incarnation": info.incarnation,
     }
+
+
+def _target(member: Member) -> dict[str, Any]:
+    url = urlsplit(member.info.url)
+    place = {"__scheme__": url.scheme, "__metrics_path__": f"{url.path}/metrics"}
+    labels = {"instance": member.id, "pool": member.status.role}
+    return {"targets": [url.netloc], "labels": place | labels}
 
 
 def _figures(status: NodeStatus) -> dict[str, Any]:
