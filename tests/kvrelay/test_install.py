@@ -42,6 +42,9 @@ def test_a_wheel_built_from_the_images_files_serves_beside_a_users_own_modules(t
             model=cluster.model, prompt=[5] * 40, max_tokens=2
         )
         assert answer.kvrelay["prompt_tokens"]["pushed"] == 39
+        for file in (ROOT / "proxy/dashboard/page").iterdir():
+            path = f"/dashboard/{file.name}".removesuffix("/index.html")
+            assert cluster.http.get(path).content == file.read_bytes()
         node = cluster.node("decode-0")
         assert node["kernels"] != "torch"
         assert f"{packages}/engine/" in Path(f"/proc/{node['pid']}/maps").read_text()
