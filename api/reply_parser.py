@@ -138,8 +138,9 @@ class ReplyParser:
         closed = yield from scanner.accept(_BRACE)
         # Without an announcement, an object that only has a name may be an ordinary answer.
         is_call = closed and (arguments or self._shape.format.opener)
-        if not begun and is_call and (begun := self._begin(name)):
-            self._arguments(arguments if arguments not in ("", "null") else "{}")
+        arguments = arguments.strip() if arguments.strip() not in ("", "null") else "{}"
+        if not begun and is_call and arguments[0] == "{" and (begun := self._begin(name)):
+            self._arguments(arguments)
         return begun
 
     def _key(self) -> Step[str]:

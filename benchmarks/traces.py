@@ -8,9 +8,11 @@ import json
 import math
 import re
 import warnings
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +22,7 @@ from benchmarks.errors import BenchError
 
 MOONCAKE_BLOCK = 512
 """Prompt tokens to each of a Mooncake record's `hash_ids`."""
+MAX_TOKENS = 2**31 - 1
 
 AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\u2019\s]\d{3})+(?:(?!\1)[.,]0+)?")
@@ -63,7 +66,7 @@ def read_mooncake(path: Path) -> list[Record]:
     for ids in _column(path, rows, "hash_ids"):
         if not isinstance(ids.raw, list):
             raise ids.fault("not a list")
-        blocks.append(tuple(_counts([ids._replace(raw=item) for item in ids.raw])))
+        blocks.append(tuple(_counts([ids._replace(raw=item) for item in ids.raw], math.inf)))
     return _in_order(list(map(Record, times, prompts, outputs, blocks)))
 
 
@@ -82,6 +85,8 @@ def read_prompts(path: Path) -> list[tuple[str, int | None]]:
     for row, prompt in zip(rows, _column(path, rows, "prompt"), strict=True):
         if not isinstance(prompt.raw, str) or not prompt.text:
             raise prompt.fault("not a text")
+        if re.search("[\ud800-\udfff]", prompt.raw):
+            raise prompt.fault("which holds half of a surrogate pair")
         output = row.get("outputtokens")
         given = output and output.raw is not None and output.text
         prompts.append((prompt.raw, _counts([output])[0] if output and given else None))
@@ -104,7 +109,7 @@ def read_text(path: Path) -> str:
                 text = data.decode("utf-8")
             except UnicodeDecodeError:
                 text = data.decode("cp1252")
-    except (OSError, EOFError, UnicodeDecodeError) as error:
+    except (OSError, EOFError, UnicodeDecodeError, zlib.error) as error:
         raise BenchError(
             f"Cannot read {path}: {getattr(error, 'strerror', '') or error}."
         ) from None
@@ -182,7 +187,7 @@ def _number(value: Value) -> float:
     raise value.fault("not a number of 0 or more")
 
 
-def _counts(values: list[Value]) -> list[int]:
+def _counts(values: list[Value], most: float = MAX_TOKENS) -> list[int]:
     """Counts are whole, so 1,020 and 1.020 are 1020, unless the column is all like 374.000."""
     if values and all(re.fullmatch(r"\d{1,3}[.,]000", value.text) for value in values):
         raise values[0].fault("which may be thousands or decimals: write plain whole numbers")
@@ -192,7 +197,9 @@ def _counts(values: list[Value]) -> list[int]:
             value = value._replace(raw=re.sub(r"[.,]0{1,2}$|\D", "", value.text))
         if not (number := _number(value)).is_integer():
             raise value.fault("not a whole number")
-        counts.append(int(value.text) if value.text.isdecimal() else int(number))
+        if number > most:
+            raise value.fault(f"over {most:,}")
+        counts.append(int(Decimal(value.text)) if value.text.isdecimal() else int(number))
     return counts
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import os
 import sys
 import time
 from importlib.util import find_spec
@@ -35,7 +36,9 @@ def main() -> int:
     if options.only == "benchmark":
         skipped.append("the tests, as asked")
     else:
-        outcomes, skips = run_tests(gpu_test_files(), deadline - time.monotonic())
+        # A worker would lack the stand-ins.
+        workers = 1 if missing else min(8, len(os.sched_getaffinity(0)) // 2)
+        outcomes, skips = run_tests(gpu_test_files(), deadline - time.monotonic(), workers)
         print(f"Tests: {outcomes['passed']} passed, {outcomes['failed']} failed.")
         skipped += [reason + f" ({count} times)" * (count > 1) for reason, count in skips.items()]
         failed = outcomes["failed"] > 0
@@ -59,6 +62,8 @@ def _benchmark(device: str, dry: bool) -> list[str]:
         prefill = load.long_prompt / engine.prefill_seconds()
         rates.append((engine.decode_rate(1), prefill, engine.decode_rate(load.streams)))
         limits = [bandwidth / engine.decode_bytes, peak / engine.prefill_operations]
+        taken, room = (size >> 20 for size in engine.step_memory())
+        print(f"Steps and graphs took {taken:,} MiB of the {room:,} that profiling set aside.")
         del engine
         gc.collect()  # its weights must go before the next ones come
     limits[1] *= load.long_prompt

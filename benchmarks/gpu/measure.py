@@ -74,12 +74,14 @@ class Engine:
         self._runner = DeviceRunner(
             checkpoint, layout, kernels, Parallel.single(), length, length, load.streams
         )
-        self._runner.profile()
+        self._room = self._runner.profile()
         self._per_stream = -(-(load.prompt + load.steps) // _BLOCK)
         blocks = max(load.streams * self._per_stream, -(-length // _BLOCK))
         self._order = array("i", torch.randperm(blocks).tolist())
         shape = (blocks, layout.kv_heads, layout.unit_bytes)
-        self._runner.attach(torch.zeros(shape, dtype=torch.uint8, device=timer.device))
+        cache = torch.zeros(shape, dtype=torch.uint8, device=timer.device)
+        self._free = self._free_bytes()
+        self._runner.attach(cache)
         # Of the embedding, a step reads only its tokens' rows.
         self._table_bytes = 2 * self._config.vocab_size * self._config.hidden_size
         self._token_bytes = layout.kv_heads * layout.unit_bytes // _BLOCK
@@ -118,6 +120,14 @@ class Engine:
                 raise ArithmeticError("the logits are not finite")
 
         return streams * load.steps / self._timer.seconds(decode)
+
+    def step_memory(self) -> tuple[int, int]:
+        """What the graphs and the steps so far have taken of the GPU, and what they may take."""
+        return self._free - self._free_bytes(), self._room
+
+    def _free_bytes(self) -> int:
+        device = self._timer.device
+        return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
 
     def _tokens(self, count: int) -> list[int]:
         return torch.randint(self._config.vocab_size, (count,)).tolist()

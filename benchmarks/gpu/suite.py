@@ -19,7 +19,7 @@ def gpu_test_files() -> list[Path]:
     return sorted(f for f in (ROOT / "tests").rglob("test_*.py") if marked.search(f.read_text()))
 
 
-def run_tests(files: list[Path], seconds: float) -> tuple[Counter[str], Counter[str]]:
+def run_tests(files: list[Path], seconds: float, workers: int) -> tuple[Counter[str], Counter[str]]:
     """How many "passed" and "failed", and how many were skipped for each reason."""
     if find_spec("pytest") is None:
         return Counter(), Counter(["the tests, since pytest is not installed"])
@@ -33,6 +33,9 @@ def run_tests(files: list[Path], seconds: float) -> tuple[Counter[str], Counter[
         for plugin in ("pytest_timeout", "pytest_asyncio.plugin"):
             if find_spec(plugin.partition(".")[0]):
                 command += ["-p", plugin]
+        if workers > 1 and find_spec("xdist"):  # most of the time goes into compiling and starting
+            command += ["-p", "xdist.plugin", f"-n{workers}", "--dist=worksteal"]
+            environment["OMP_NUM_THREADS"] = "2"
         try:
             status = subprocess.run(command, cwd=ROOT, env=environment, timeout=seconds).returncode
         except subprocess.TimeoutExpired:

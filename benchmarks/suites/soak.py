@@ -122,6 +122,7 @@ async def _watch(
     }
     seen.readings = {name: [] for name in spared}
     sources = ["peer"] * over_nixl + ["host", "disk", "remote"]
+    seen.loaded = dict.fromkeys(sources, 0)
     start, spent, told = perf_counter(), _cpu_seconds(), 0
     while not ended.is_set():
         await asyncio.sleep(READING_SECONDS)

@@ -76,10 +76,9 @@ def judge(report: Report, seen: Seen) -> None:
         report.warn(f"The limits on growth are set for {FULL_MINUTES} minutes.")
     missed = [str(what) for what, _, _, result in report.targets if result != "met"]
     outcome = "Every target is met." if seen.caught_forgeries is not None else "It did not finish."
-    report.verdict = (
-        f"{tally.tokens:,} tokens were compared in {minutes:.1f} minutes, on {seen.cores:.2f} "
-        f"cores. {'Missed: ' + '; '.join(missed) + '.' if missed else outcome}"
-    )
+    cores = f", on {seen.cores:.2f} cores" if seen.cores else ""
+    report.verdict = f"{tally.tokens:,} tokens were compared in {minutes:.1f} minutes{cores}. "
+    report.verdict += f"Missed: {'; '.join(missed)}." if missed else outcome
 
 
 def _flatness(report: Report, readings: dict[str, list[Reading]]) -> None:

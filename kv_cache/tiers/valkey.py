@@ -20,6 +20,8 @@ from kv_cache.tiers.entry import FORMAT_VERSION, NAME_PATTERN
 from kv_cache.tiers.settings import TLS_SCHEMES, TierSettings
 from kv_cache.tiers.tier import SharedTier, Usage
 
+_LENGTH = re.compile(rb"(-1|[0-9]{1,18})\r\n")
+
 _CONTAINS = """
 local held = {}
 for i, key in ipairs(KEYS) do held[i] = redis.call('TYPE', key).ok == 'string' and 1 or 0 end
@@ -121,9 +123,7 @@ class ValkeyTier(SharedTier):
         with self._connection() as connection:
             connection.send_command("MGET", *self._keys(names))
             with connection._sock.makefile("rb", buffering=256) as reply:
-                if _length(reply, b"*") != len(names):
-                    raise ConnectionError("the server's reply has the wrong length")
-                stored = [_read_value(reply, row) for row in scratch[: len(names)]]
+                stored = read_values(reply, scratch[: len(names)])
         yield stored
 
     def touch(self, names: Sequence[str], stamp: int) -> list[bool]:
@@ -223,9 +223,16 @@ def _flags(digits: bytes) -> list[bool]:
     return [digit == ord("1") for digit in digits]
 
 
+def read_values(reply: io.BufferedReader, rows: Bytes) -> list[Bytes | None]:
+    """The reply to MGET, a value to a row. Raises ConnectionError."""
+    if _length(reply, b"*") != len(rows):
+        raise ConnectionError("the server's reply has the wrong length")
+    return [_read_value(reply, row) for row in rows]
+
+
 def _length(reply: io.BufferedReader, kind: bytes) -> int:
     line = reply.readline(256)
-    if not line.startswith(kind):
+    if not line.startswith(kind) or not _LENGTH.fullmatch(line, 1):
         raise ConnectionError(line[1:].decode(errors="replace") or "the server hung up")
     return int(line[1:])
 

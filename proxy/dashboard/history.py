@@ -15,7 +15,8 @@ POINTS = 60
 WINDOWS = (60, 300, 3600)
 """Seconds that a plot can span."""
 MAX_REQUESTS = 50
-"""Of each kind: running, ended, and troubled."""
+"""That have ended, and as many again that were troubled."""
+MAX_RUNNING_SHOWN = 20
 _FLOW_STEP, _FLOW_SLOTS = 3, 20
 
 _Flows = defaultdict[tuple[str, str, str], Counter[str]]
@@ -64,7 +65,7 @@ class History:
             # A slot that has only just begun would make its rates jump.
             if age or tally.seconds >= 2:
                 points.append({"age": age, **tally.describe()})
-        newest = islice(reversed(self._running), MAX_REQUESTS)
+        newest = islice(reversed(self._running), MAX_RUNNING_SHOWN)
         running = [entry.timeline(now, closed=False) for entry in newest]
         requests = {t.number: t for t in (*running, *self._ended, *self._troubled)}
         return {

@@ -3,6 +3,12 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+from api.errors import ApiError, Failure
+from api.logs import _Formatter
+from tests.support.scripted_api import MODEL
+
 PROGRAM = r"""
 import logging
 from api.logs import configure_logging
@@ -30,3 +36,23 @@ def test_json_records_follow_the_level():
     (record,) = map(json.loads, logged(KVRELAY_LOG_FORMAT="json", KVRELAY_LOG_LEVEL="warning"))
     expected = {"level": "warning", "service": "decode-0", "message": "a\nb\x1b[2J"}
     assert record.items() > (expected | {"request_id": "r1"}).items()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_servers_fault_is_logged_under_the_request_without_quoting_it(api, caplog, stream):
+    def fail_with(error):
+        caplog.clear()
+        api.backend.say("Hello there", then=error)
+        body = {"model": MODEL, "prompt": "Say it", "stream": stream}
+        api.http.post("/v1/completions", json=body, headers={"X-Request-Id": "r2"})
+        return [json.loads(_Formatter("proxy", True).format(each)) for each in caplog.records]
+
+    unforeseen = KeyError("Say it")
+    unforeseen.__cause__ = ValueError("Say it")
+    (record,) = fail_with(unforeseen)
+    assert record["request_id"] == "r2" and "Say it" not in str(record)
+    assert record["traceback"].startswith("ValueError") and record["traceback"].endswith("KeyError")
+    assert "scripted_api.py" in record["traceback"]
+    (record,) = fail_with(ApiError(Failure(503, "No node is left.")))
+    assert (record["request_id"], record["message"]) == ("r2", "Answered 503: No node is left.")
+    assert not fail_with(ApiError(Failure(400, "'Say it' is wrong.")))

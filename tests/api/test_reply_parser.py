@@ -12,9 +12,10 @@ FORMATS = [value for value in vars(formats).values() if isinstance(value, format
 quick = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 
 
-def parse(format, pieces, thinking="no", tools=("f", "function")):
+def parse(format, pieces, thinking="no", tools=("f", "function"), parallel=True):
     out = []
-    parser = ReplyParser(ReplyShape(thinking=thinking, format=format, tools=frozenset(tools)), out)
+    shape = ReplyShape(thinking=thinking, format=format, tools=frozenset(tools), parallel=parallel)
+    parser = ReplyParser(shape, out)
     for piece in pieces:
         parser.feed(piece)
     parser.feed("", last=True)
@@ -55,6 +56,8 @@ def test_each_familys_calls_are_read(format, text):
         (formats.HERMES, "  Write <tool_call> before a call, not <tool_"),
         (formats.HERMES, '<tool_call>{"name": "unknown", "arguments": {}}</tool_call>'),
         (formats.HERMES, '<tool_call>{"name": "\\ud800"'),
+        (formats.HERMES, '<tool_call>{"name": "f", "arguments": [1]}</tool_call>'),
+        (formats.HERMES, '<tool_call>{"name": "f", "arguments": "Paris"}</tool_call>'),
         (formats.LLAMA3, '{"name": "f", "age": 3}'),
         (formats.MISTRAL, "[TOOL_CALLS] is a marker"),
     ],

@@ -88,7 +88,8 @@ def test_a_client_that_stops_reading_is_dropped(files, caplog):
         api.backend.script = [70] * 100_000 + [HANG]
         with open_request(api, stream=True, max_tokens=None, n=16):
             wait_until(lambda: api.backend.streams[0].closed)
-    assert "read nothing" in caplog.text
+    (dropped,) = (record for record in caplog.records if "read nothing" in record.getMessage())
+    assert dropped.request_id == api.backend.job.request_id
 
 
 def test_stopping_gives_requests_their_grace_and_then_cuts_them(files):

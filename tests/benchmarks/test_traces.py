@@ -70,6 +70,8 @@ def test_an_azure_trace_reads_the_same_however_it_was_saved(saved, content):
         (timed("59:59.5", "00:02.0"), "line 2: .*hours, minutes and seconds"),
         (timed("45366.5833", "45366.5834"), "line 2: .*day number"),
         (b"PK\x03\x04", "workbook"),
+        (gzip.compress(b"")[:10] + b"\xff" * 20, "Cannot read .* while decompressing"),
+        (AZURE.replace("1020", "1e30"), "line 3: .*over 2,147,483,647"),
     ],
 )
 def test_a_trace_that_cannot_be_read_for_sure_names_the_line_and_the_cause(saved, content, message):

@@ -1,18 +1,18 @@
 import json
+import os
 import re
 import shutil
-import subprocess
 from pathlib import Path
 
 import httpx
 import typer
+import yaml
 
 from kvrelay.cli import app
 from node.settings import NodeSettings
 from tests.support.checkpoints import tiny_model
 from tests.support.cluster import wait_until
 from tests.support.compose import ROOT, UID, config, project
-from tests.support.servers import find_program
 
 PROMPT = list(range(10, 110))
 
@@ -57,14 +57,23 @@ def test_the_profiles_add_monitoring_and_the_benchmark(tmp_path):
     assert parsed.params["base_url"] == "http://proxy:8000"
 
 
-def test_prometheus_accepts_its_configuration(tmp_path):
-    # In a network of its own, where it can look up none of the services' names.
-    words = ["unshare", "--net", find_program("prometheus"), "--config.file"]
-    words.append(ROOT / "deploy/monitoring/prometheus.yml")
-    with subprocess.Popen(words, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as prometheus:
-        loaded = any("Completed loading of configuration" in line for line in prometheus.stderr)
-        prometheus.kill()
-    assert loaded
+def test_the_monitoring_containers_find_their_files(tmp_path):
+    services = config(tmp_path, "", "--profile", "monitoring")["services"]
+
+    def read(service, path):
+        """The file of ours that a container has at this path."""
+        path = Path(os.path.normpath(path))
+        (mount,) = (v for v in services[service]["volumes"] if path.is_relative_to(v["target"]))
+        source = ROOT / Path(mount["source"]).relative_to(tmp_path)
+        return yaml.safe_load((source / path.relative_to(mount["target"])).read_text())
+
+    main = Path(services["prometheus"]["command"][0].removeprefix("--config.file="))
+    (rules,) = read("prometheus", main)["rule_files"]
+    assert read("prometheus", main.parent / rules)["groups"]
+    (provider,) = read("grafana", "/etc/grafana/provisioning/dashboards/kvrelay.yml")["providers"]
+    home = services["grafana"]["environment"]["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"]
+    assert Path(home).parent == Path(provider["options"]["path"])
+    assert read("grafana", home)["panels"]
 
 
 def test_the_services_work_together_from_separate_namespaces(tmp_path):

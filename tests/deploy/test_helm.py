@@ -23,7 +23,8 @@ from tests.support.servers import certificate, find_program
 CHART = Path(__file__).parents[2] / "deploy/helm/kvrelay"
 IMAGE = {"image": {"repository": "example.test/kvrelay"}}
 EVERYTHING = IMAGE | {
-    "options": {"max-model-len": 2_000_000},
+    "options": {"max-model-len": 2_000_000, "otlp-traces-endpoint": "http://127.0.0.1:4318"},
+    "monitoring": {"dashboard": True},
     "secret": {"apiKey": 12345, "remoteCache": "valkey://:password@store"},
     "claims": {"models": "models", "kv": "kv"},
     "rdma": {"resource": "rdma/hca", "annotations": {"k8s.v1.cni.cncf.io/networks": "ib"}},
@@ -37,6 +38,7 @@ EVERYTHING = IMAGE | {
     "decode": {"gpus": 1, "options": {"require-rdma": False}, "autoscaling": {"enabled": True}},
 }
 COLLECTIONS = {
+    "ConfigMap": "api/v1/namespaces/default/configmaps",
     "Deployment": "apis/apps/v1/namespaces/default/deployments",
     "HorizontalPodAutoscaler": "apis/autoscaling/v2/namespaces/default/horizontalpodautoscalers",
     "NetworkPolicy": "apis/networking.k8s.io/v1/namespaces/default/networkpolicies",
@@ -110,7 +112,8 @@ def container(deployment):
 def test_the_api_server_accepts_every_field(kube, values):
     api, _ = kube
     objects = rendered(values)
-    assert {each["kind"] for each in objects} >= COLLECTIONS.keys() - {"HorizontalPodAutoscaler"}
+    optional = {"ConfigMap", "HorizontalPodAutoscaler"}
+    assert {each["kind"] for each in objects} >= COLLECTIONS.keys() - optional
     for each in objects:
         strictly = {"dryRun": "All", "fieldValidation": "Strict"}
         response = api.post(COLLECTIONS[each["kind"]], params=strictly, json=each)
@@ -148,6 +151,9 @@ def test_the_services_understand_the_environment_that_they_get(monkeypatch):
     proxy, prefill, decode = (settings[name] for name in ("proxy", "prefill", "decode"))
     assert (proxy.transfer, proxy.max_model_len) == ("pull", 2_000_000)
     assert (prefill.tensor_parallel_size, decode.tensor_parallel_size) == (2, 1)
+    assert {each.otlp_traces_endpoint for each in settings.values()} == {
+        "http://127.0.0.1:4318/v1/traces"
+    }
     assert (prefill.require_rdma, decode.require_rdma) == (True, False)
     # A proxy is not ready until a node joins it, so its address must be published before then.
     proxies = rendered(EVERYTHING, "Service")[httpx.URL(decode.proxy).host]["spec"]
@@ -164,6 +170,20 @@ def test_every_pod_is_probed_has_time_to_drain_and_has_a_disruption_budget():
         values = {each["name"]: each.get("value") for each in own["env"]}
         assert pod["terminationGracePeriodSeconds"] > int(values[variable("drain_timeout")])
         assert budgets[name]["spec"]["selector"] == deployment["spec"]["selector"]
+
+
+def test_the_chart_hands_the_rules_and_the_dashboard_on_unchanged():
+    wanted = {"podMonitor": True, "rules": True, "dashboard": True, "labels": {"release": "stack"}}
+    objects = {each["kind"]: each for each in rendered(IMAGE | {"monitoring": wanted})}
+    rules, dashboard = (CHART / "monitoring" / name for name in ("alerts.yml", "dashboard.json"))
+    assert objects["PrometheusRule"]["spec"] == yaml.safe_load(rules.read_text())
+    assert objects["ConfigMap"]["data"] == {"kvrelay.json": dashboard.read_text()}
+    for kind in ("PrometheusRule", "PodMonitor", "ConfigMap"):
+        assert objects[kind]["metadata"]["labels"]["release"] == "stack"
+    monitor, pod = objects["PodMonitor"]["spec"], objects["Deployment"]["spec"]["template"]
+    assert monitor["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+    (port,) = container(objects["Deployment"])["ports"]
+    assert monitor["podMetricsEndpoints"][0]["port"] == port["name"]
 
 
 def test_each_pool_has_its_own_devices_and_scales_on_its_own_signal():

@@ -1,18 +1,15 @@
 """docs/metrics.md lists what is exported. `python -m tests.node.test_metrics_page` rewrites it."""
 
+import re
 from pathlib import Path
 
 from api.wire import NodeStatus
-from node.metrics import NodeMetrics
+from node.metrics import LOAD_CAUSES, NodeMetrics
 from proxy.metrics import Metrics
 
 PAGE = Path(__file__).parents[2] / "docs" / "metrics.md"
-HEAD = """# Metrics
-
-The proxy and every node serve Prometheus metrics at `/metrics`, along with the usual process
-metrics as `kvrelay_process_*`. A few names occur on both, so select by job. No label holds a
-client's text or a node's id. A tier counts entries, each one KV head of one block.
-"""
+TABLES = "### The proxy"
+"""The page's last part begins with this."""
 
 
 def table(registry):
@@ -35,11 +32,19 @@ def page():
     node = NodeMetrics()
     node.status = NodeStatus(role="decode")
     proxy = table(Metrics().registry)
-    return f"{HEAD}\n## The proxy\n\n{proxy}\n\n## A node\n\n{table(node.registry)}\n"
+    head = PAGE.read_text().partition(TABLES)[0]
+    return f"{head}{TABLES}\n\n{proxy}\n\n### A node\n\n{table(node.registry)}\n"
 
 
 def test_the_page_lists_exactly_the_metrics_that_are_exported():
     assert PAGE.read_text() == page()
+
+
+def test_every_cause_of_a_failed_load_has_its_series_from_the_start():
+    packages = ("decode_node", "kv_cache", "node", "prefill_node", "transfer")
+    sources = [f.read_text() for name in packages for f in (PAGE.parents[1] / name).rglob("*.py")]
+    raised = re.findall(r'(?:LoadFailure|\.fail|give_up)\(\s*"(\w+)"', "".join(sources))
+    assert {"timeout", "corrupt", "peer_lost"} <= set(raised) <= set(LOAD_CAUSES)
 
 
 if __name__ == "__main__":

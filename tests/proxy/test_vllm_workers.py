@@ -4,6 +4,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 from pydantic import ValidationError
 
 from api.errors import ApiError
@@ -70,6 +71,13 @@ async def read(stream):
 
 def ids(tokens, choice=0):
     return [token.id for token in tokens if token.choice == choice]
+
+
+async def test_both_workers_are_told_the_trace():
+    parent = f"00-{'ab' * 16}-{'cd' * 8}-01"
+    async with fleet() as f:
+        await read(await f.start(replace(job(), trace={"traceparent": parent})))
+    assert f.prefill.traceparent == f.decode.traceparent == parent
 
 
 async def interrupted(f, request):

@@ -45,6 +45,7 @@ class MockVllm:
         self.port = 0
         self.requests = []
         """(X-Request-Id, body)."""
+        self.traceparent = None
         self.running = 0
         self.pulled = []
         self.has_connector = True
@@ -109,6 +110,7 @@ class MockVllm:
     async def _complete(self, request):
         body = await request.json()
         self.requests.append((request.headers["X-Request-Id"], body))
+        self.traceparent = request.headers.get("traceparent")
         params = body.get("kv_transfer_params") or {}
         held = self.leases.pop(params["remote_request_id"]) if "remote_host" in params else None
         if self.refusal:

@@ -29,7 +29,8 @@ function note(prefill, decode, flows) {
   if (!prefill && !decode) return "No node has joined yet.";
   if (!prefill || !decode) return "Colocated: each node computes its own prompts, so no KV is handed off.";
   if (!flows.length) return "No KV has been handed off in the last minute.";
-  const which = flows.length > MAX_LINES ? `: the ${MAX_LINES} foremost of ${flows.length} pairs` : "";
+  const cut = `, for the ${MAX_LINES} of ${flows.length} pairs with the most failures or tokens`;
+  const which = flows.length > MAX_LINES ? cut : "";
   const hint = flows.length > 1 ? " Point at a node, or focus it, to see only its own." : "";
   return `Lines show the KV handed off in the last minute${which}.${hint}`;
 }

@@ -50,6 +50,7 @@ function draw() {
     );
   });
   put(canvas, lines, texts);
+  canvas.setAttribute("aria-label", flows.map(describe).join(". ") || "No KV is flowing");
 }
 
 const apart = (flows, end) => new Set(flows.map((flow) => flow[end])).size === flows.length;

@@ -4,7 +4,6 @@ import { accountView } from "./account.js";
 import { byId, html, legendEntry, put, reconcile, setText } from "./dom.js";
 import { clock, count, duration, percent } from "./format.js";
 
-const MAX_ROWS = 50;
 const PHASES = {
   queue: "queue",
   prompt: "no token yet",
@@ -40,7 +39,7 @@ function draw() {
     shown = shown.map((request) => news.get(keyOf(request)) ?? request);
   } else {
     const wanted = (request) => !troubledOnly || request.failure || request.incidents.length;
-    shown = latest.filter(wanted).slice(0, MAX_ROWS);
+    shown = latest.filter(wanted);
   }
   const longest = Math.max(1e-3, ...shown.map((request) => request.seconds));
   list.style.setProperty("--longest", longest);

@@ -135,10 +135,10 @@ def test_no_step_waits_for_the_gpu(family):
 def test_the_largest_step_fits_into_what_profiling_sets_aside():
     rig = Rig(TINY["qwen3_moe"], torch.device("cuda", 0))
     room = rig.runner.profile()
-    free = torch.cuda.mem_get_info()[0]
+    held = torch.cuda.memory_reserved()  # not what is free, which other tests change meanwhile
     rig.runner.attach(rig.data)
     assert rig.run(rig.row(0, TOKENS), rig.row(1, TOKENS[:16])).isfinite().all()
-    assert free - torch.cuda.mem_get_info()[0] < room
+    assert 0 < torch.cuda.memory_reserved() - held < room
 
 
 @pytest.mark.gpu

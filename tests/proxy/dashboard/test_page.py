@@ -1,0 +1,256 @@
+"""The page in Chromium: against a real cluster, and against stand-ins for what is rare."""
+
+import asyncio
+import json
+import re
+import shutil
+import socket
+from contextlib import asynccontextmanager
+
+import pytest
+import pytest_asyncio
+from aiohttp import web
+from playwright.async_api import Error, async_playwright, expect
+
+from api.errors import Failure
+from tests.support.checkpoints import tiny_model
+from tests.support.cluster import serve
+from tests.support.front import proxy, until
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+expect.set_options(timeout=30_000)
+
+KEY = "only-for-this-page"
+MARKUP = "<img/src=x><b>&amp;"
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def browser():
+    chromium = shutil.which("chromium")
+    assert chromium, "these tests need chromium on PATH"
+    async with async_playwright() as playwright:
+        yield await playwright.chromium.launch(executable_path=chromium)
+
+
+@asynccontextmanager
+async def dashboard(browser, root, path="dashboard", expected_errors=None, **options):
+    """The page must ask for nothing outside `root`, and log only the errors that are expected."""
+    page = await browser.new_page(**options)
+    urls, logged = [], []
+    page.on("request", lambda request: urls.append(request.url))
+    page.on("console", lambda message: logged.append(message.text))
+    page.on("pageerror", lambda error: logged.append(str(error)))
+    try:
+        await page.goto(f"{root}/{path}")
+        yield page
+    finally:
+        await page.close()
+    assert [url for url in urls if not url.startswith(f"{root}/") or KEY in url] == []
+    assert [t for t in logged if not (expected_errors and re.search(expected_errors, t))] == []
+
+
+async def send(page, prompt, max_tokens):
+    await page.get_by_label("Max tokens").fill(str(max_tokens))
+    await page.locator("#prompt").fill(prompt)
+    await page.locator("#prompt").press("Control+Enter")
+
+
+def plot(page, title):
+    return page.locator("figure", has_text=title)
+
+
+def rows(page):
+    return page.locator("#requests details")
+
+
+async def fits(page):
+    return await page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+async def test_an_operator_unlocks_the_page_watches_a_real_cluster_and_tries_a_prompt(browser):
+    with serve(tiny_model(), api_key=KEY) as cluster:
+
+        def complete():
+            cluster.client.completions.create(model=cluster.model, prompt=[5] * 40, max_tokens=4)
+
+        complete()
+        async with dashboard(browser, cluster.url, expected_errors="status of 40[01]") as page:
+            await expect(page.locator("#key")).to_be_focused()
+            await page.keyboard.type("wrong\n")
+            await expect(page.get_by_text("The proxy refused that key.")).to_be_visible()
+            assert "decode-0" not in await page.content()
+            await page.keyboard.type(f"{KEY}\n")
+
+            # What happened before the page was opened.
+            await expect(page.locator(".node.ready .name")).to_have_text(["prefill-0", "decode-0"])
+            await expect(page.locator("#flows text")).to_contain_text(["39 tokens", "nixl"])
+            await expect(rows(page)).to_contain_text(["prefill-0 → decode-0"])
+            await expect(plot(page, "first token").locator(".dots.main[d^=M]")).to_have_count(1)
+            await expect(plot(page, "Output").locator(".bars[d^=M]")).to_have_count(1)
+
+            complete()
+            await expect(rows(page)).to_have_count(2)
+            await expect(plot(page, "Cache hit")).to_contain_text("any cache40%")  # 32 of 80
+            await rows(page).first.locator("summary").press("Enter")
+            await expect(
+                rows(page).first.get_by_text("40 prompt tokens, 32 cached")
+            ).to_be_visible()
+
+            await send(page, "Hello", 12)
+            account = page.locator("#try-account")
+            await expect(account).to_contain_text("prefill-0 → decode-0 by nixl")
+            same = cluster.client.chat.completions.create(
+                model=cluster.model,
+                messages=[{"role": "user", "content": "Hello"}],
+                max_tokens=12,
+                temperature=0,
+            )
+            assert await page.locator("#content").text_content() == same.choices[0].message.content
+            await expect(account).to_contain_text(f"pushed{same.usage.prompt_tokens - 1}")
+
+            await send(page, "x" * 5000, 1)
+            await expect(page.locator("#try-error")).to_contain_text("4096")
+
+            await page.reload()
+            await expect(rows(page)).to_have_count(4)
+            await page.get_by_role("button", name="Forget key").click()
+            await expect(page.locator("#key")).to_be_focused()
+            assert "decode-0" not in await page.content()
+            assert await page.evaluate("sessionStorage.length + localStorage.length") == 0
+
+
+async def test_markup_stays_text_and_a_model_without_a_template_continues_text(
+    browser, tmp_path, monkeypatch
+):
+    model = shutil.copytree(tiny_model(), tmp_path / MARKUP)
+    config = json.loads((model / "tokenizer_config.json").read_text())
+    del config["chat_template"]
+    (model / "tokenizer_config.json").write_text(json.dumps(config))
+    async with proxy(model=model, max_retries=0) as front:
+        tokens = front.files.tokenizer.encode(MARKUP).ids
+        monkeypatch.setattr("benchmarks.stand_in._token", lambda _, at: tokens[at % len(tokens)])
+        await front.join(f"prefill-{MARKUP}")
+        node = await front.join(f"decode-{MARKUP}")
+        (await front.join("decode-sick")).report(unhealthy=MARKUP)
+        await until(lambda: len(front.dispatcher.fleet.ready) == 2)
+        await front.complete()
+        node.fail = lambda job: Failure(500, MARKUP, MARKUP)
+        await front.http.post(
+            "/v1/completions", json=front.body(), headers={"X-Request-Id": MARKUP}
+        )
+
+        async with dashboard(browser, front.url, expected_errors="status of 500|Trusted") as page:
+            await expect(page.get_by_text("no chat template")).to_be_visible()
+            await send(page, MARKUP, 1)
+            await expect(page.locator("#try-error")).to_contain_text(MARKUP)
+            node.fail = lambda job: None
+            await send(page, MARKUP, len(tokens))
+            for place in ("#content", "#try-account", "#model", "#prefill-nodes", ".reason"):
+                await expect(page.locator(place)).to_contain_text(MARKUP)
+            await expect(page.locator("#flows title")).to_contain_text(MARKUP)
+            failed = rows(page).filter(has=page.locator("code", has_text=MARKUP))
+            await expect(failed).to_contain_text(f"500 {MARKUP}: {MARKUP}")
+            assert await page.locator("img").count() == 1  # the logo
+            with pytest.raises(Error, match="TrustedHTML"):
+                await page.evaluate("document.body.innerHTML = '<b>'")
+
+
+async def test_a_stream_is_followed_through_a_failover_a_stop_and_the_proxys_end(browser):
+    async with (
+        proxy(node_wait_timeout=0) as front,
+        dashboard(browser, front.url, expected_errors="net::ERR_") as page,
+    ):
+        await expect(page.locator("#banner")).to_contain_text("no node is ready")
+        await expect(page.get_by_text("No node has joined yet.")).to_be_visible()
+        await expect(page.get_by_text("No requests yet.")).to_be_visible()
+        await expect(page.get_by_text("Nothing in this time")).to_have_count(6)
+
+        first = await front.join("decode-0", 0.02)
+        await send(page, "Hello", 60000)
+        await expect(page.locator("#content")).not_to_be_empty()
+        second = await front.join("decode-1", 0.02)
+        usual = second._served
+
+        def after_a_failed_load(job, handoff):
+            served = usual(job, handoff)
+            served.account.load_failures = 1
+            return served
+
+        second._served = after_a_failed_load
+        front.links[first].cancel()
+        await expect(rows(page).locator(".mark")).to_have_count(2)
+        await expect(rows(page)).to_contain_text("moved off decode-0, as its link closed")
+        await expect(rows(page)).to_contain_text("A load of KV failed")
+        await expect(page.locator(".node.down")).to_contain_text("decode-0")
+        await expect(page.locator("#fleet-note")).to_contain_text("Colocated")
+        await expect(page.locator("#banner")).to_be_hidden()
+
+        await page.get_by_role("button", name="Stop").click()
+        await expect(page.locator("#try-status")).to_have_text("Stopped.")
+        await until(lambda: not second.running)
+
+        await send(page, "Hello", 60000)
+        await expect(page.locator("#content")).not_to_be_empty()
+        await front.control("decode-1/drain")
+        await expect(page.locator(".node.draining")).to_contain_text("decode-1")
+        await expect(rows(page).locator(".outcome")).to_have_text(["running", "cancelled"])
+        front.links[second].cancel()
+        await expect(page.locator("#try-error")).to_contain_text("No node could take the request")
+        await expect(page.locator("#content")).not_to_be_empty()
+
+        front.proxy.stop()
+        await expect(page.locator("#banner")).to_contain_text("Disconnected")
+        await expect(page.locator("#status")).to_have_text("disconnected")
+
+
+@asynccontextmanager
+async def under_prefix(front, gate):
+    """A reverse proxy, which answers 502 while `gate` is clear."""
+
+    async def relay(request):
+        if not gate.is_set():
+            return web.Response(status=502)
+        path = request.path_qs.removeprefix("/llm/a")
+        reply = await front.http.request(request.method, path, content=await request.read())
+        headers = {k: v for k, v in reply.headers.items() if k != "transfer-encoding"}
+        return web.Response(status=reply.status_code, headers=headers, body=reply.content)
+
+    runner = web.ServerRunner(web.Server(relay))
+    listener = socket.create_server(("127.0.0.1", 0))
+    await runner.setup()
+    await web.SockSite(runner, listener).start()
+    try:
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}/llm/a"
+    finally:
+        await runner.cleanup()
+
+
+async def test_dozens_of_nodes_fit_a_phone_behind_a_path_prefix_and_the_page_reconnects(browser):
+    gate = asyncio.Event()
+    gate.set()
+    phone = {"viewport": {"width": 360, "height": 740}, "color_scheme": "dark"}
+    async with proxy(routing_policy="round-robin") as front, under_prefix(front, gate) as root:
+        names = [f"prefill-{n}" for n in range(12)] + [f"decode-{n}" for n in range(24)]
+        await asyncio.gather(*map(front.join, names))
+        for _ in range(24):
+            await front.complete()
+        async with dashboard(browser, root, "dashboard/", "status of 502", **phone) as page:
+            await expect(page.locator(".node .name")).to_have_text(names)
+            await expect(page.locator(".flow")).to_have_count(24)
+            await page.locator(".node").last.focus()
+            await expect(page.locator(".flow")).to_have_count(1)
+            assert await fits(page)
+
+            await plot(page, "first token").press("ArrowLeft")
+            await expect(plot(page, "first token")).to_contain_text("1 s ago")
+            await page.get_by_label("1 hour").check()
+            await expect(plot(page, "Output")).to_contain_text("over 60 min")
+            await page.get_by_label("Troubled").check()
+            await expect(rows(page)).to_have_count(0)
+            await send(page, "Hello", 3)
+            await expect(page.locator("#try-status")).to_contain_text("3 tokens")
+
+            gate.clear()
+            await expect(page.locator("#banner")).to_contain_text("HTTP 502")
+            gate.set()
+            await expect(page.locator("#status")).to_have_text("live")

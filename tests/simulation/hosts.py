@@ -1,0 +1,129 @@
+"""A node's process and a proxy's, wired as their `main` wires them."""
+
+import asyncio
+from functools import cache
+from types import SimpleNamespace
+
+import msgspec
+from pydantic import SecretStr
+
+from api.wire import NodeInfo
+from decode_node.service import DecodeService
+from kv_cache.manager import CacheManager
+from node.backend import LocalBackend
+from node.core import Node
+from node.engine_loop import EngineLoop
+from node.main import _drain
+from node.membership import stay_joined
+from node.overlapped_loop import OverlappedLoop
+from node.settings import NodeSettings
+from prefill_node.service import PrefillService
+from proxy.backend import ClusterBackend
+from proxy.dispatcher import Dispatcher
+from proxy.link import NodeLinks
+from proxy.settings import ProxySettings
+from tests.simulation.loop import Process
+from tests.simulation.model import VOCAB, Sampler
+from tests.simulation.ranks import Ranks
+from tests.simulation.scenario import CONTEXT
+from transfer.link import Accepted
+
+# Short time-outs, since a seed's cost is mostly that of its heartbeats.
+PEER_TIMEOUT = 1.0
+NODE_WAIT_TIMEOUT = 2.0
+LEASE_SECONDS = 1.0
+
+
+@cache
+def _usual(kind):
+    return kind.model_construct(
+        model="model",
+        cluster_secret=SecretStr("secret"),
+        peer_timeout=PEER_TIMEOUT,
+        node_wait_timeout=NODE_WAIT_TIMEOUT,
+        lease_seconds=LEASE_SECONDS,
+        stall_timeout=1.5,
+    )
+
+
+class OrderedSet(dict):
+    """A set of objects is ordered by their addresses, which no seed decides."""
+
+    def add(self, item):
+        self[item] = None
+
+    def discard(self, item):
+        self.pop(item, None)
+
+
+class NodeHost:
+    def __init__(self, world, shape, address):
+        self.shape, self.process = shape, Process(world.loop, address)
+        self.sending_links = []
+        self._world = world
+        self.process.context.run(self._start)
+
+    def _start(self):
+        world, shape, layout = self._world, self.shape, self._world.scenario.layout
+        settings = _usual(NodeSettings).model_copy(update=shape.options)
+        sampler, metrics = Sampler(world), world.totals.node
+        self.ranks = Ranks(world, self, settings, sampler)
+        info = NodeInfo(
+            id=shape.name,
+            incarnation=world.new_name(),
+            url=f"http://{self.process.name}",
+            pid=0,
+            model="model",
+            tokenizer="tokenizer",
+            layout=msgspec.json.decode(msgspec.json.encode(layout)),
+            max_model_len=CONTEXT,
+            max_num_seqs=settings.max_num_seqs,
+            max_num_batched_tokens=settings.max_num_batched_tokens,
+            kv_blocks=shape.blocks,
+            kernels="simulated",
+            tensor_parallel_size=settings.tensor_parallel_size,
+            tiers=settings.tier_names,
+        )
+        engine = (OverlappedLoop if shape.overlapped else EngineLoop)(
+            settings,
+            layout,
+            CacheManager(layout, shape.blocks, CONTEXT),
+            self.ranks,
+            sampler,
+            metrics,
+        )
+        endpoints = [owner._mover.endpoint for owner in self.ranks.owners]
+        parts = (engine, metrics, PrefillService, DecodeService)
+        node = self.node = Node(settings, shape.role, info, layout, VOCAB, endpoints, *parts)
+        node.exports, node.generations = OrderedSet(), OrderedSet()
+        self.backend = LocalBackend(node)
+        world.network.routes[self.process.name] = self.process, self._serve_peer
+
+        self._stopped = asyncio.Event()
+        server = SimpleNamespace(serve=self._stopped.wait, stop=self._stop_serving)
+        joins = (stay_joined(node, f"http://proxy{i}") for i in range(world.scenario.proxies))
+        for duty in (engine.run(), node.watch_progress(), *joins):
+            self.process.spawn(duty).add_done_callback(world.duty_ended)
+        self.process.spawn(_drain(node, server)).add_done_callback(self._drained)
+
+    async def _serve_peer(self, websocket):
+        await self.node.prefill.serve_peer(Accepted(websocket))
+
+    def _stop_serving(self, seconds):
+        self._world.network.routes[self.process.name] = self.process, None
+        self._stopped.set()
+
+    def _drained(self, task):
+        task.result()
+        self._world.loop.after(0, self._world.faults.drained, self)
+
+
+class ProxyHost:
+    def __init__(self, world, index):
+        self.index, self.process = index, Process(world.loop, f"proxy{index}")
+        settings = _usual(ProxySettings).model_copy(update=world.scenario.proxy_options)
+        self.dispatcher = Dispatcher(settings, "tokenizer")
+        self.backend = ClusterBackend(self.dispatcher)
+        links = NodeLinks(settings, self.dispatcher)
+        world.network.routes[self.process.name] = self.process, links.serve
+        self.process.spawn(self.backend.keep_time()).add_done_callback(world.duty_ended)

@@ -1,0 +1,98 @@
+"""A model whose every value is a hash of the KV that it attends to, and its sampler.
+
+So one stale, misplaced or damaged slot changes every later token.
+"""
+
+import asyncio
+from concurrent.futures import Future
+from types import SimpleNamespace
+
+from api.jobs import Logprob, Token
+
+VOCAB = 50_000
+
+
+def forward(tokens, position, seen):
+    """The logits after each token, as one number. `seen` has (window, values) for each unit of
+    every rank, and gets the tokens' own values."""
+    logits, state = [], 0
+    for token in tokens:
+        state = hash((token, position))
+        for window, values in seen:
+            visible = values[max(0, len(values) - window + 1) :] if window else values
+            state = hash((state, *visible))
+        for index, (_, values) in enumerate(seen):
+            values.append(state + index)
+        logits.append(state)
+        position += 1
+    return logits
+
+
+class Choosing:
+    def __init__(self, sampling, index, position):
+        self.sampling, self.index, self.position = sampling, index, position
+
+    def next_token(self, logits):
+        sampling = self.sampling
+        token = hash((logits, sampling.seed, self.index, self.position)) % VOCAB
+        self.position += 1
+        finish = "length" if self.position >= sampling.max_tokens else None
+        return Token(self.index, token, "stop" if token in sampling.stop_token_ids else finish)
+
+
+def scores_of(logits, following, top):
+    return [Logprob(float(hash(pair) % VOCAB), []) for pair in zip(logits, following, strict=True)]
+
+
+def right_answer(layout, job):
+    """Each choice's tokens and the prompt's scores, with no cache, blocks or scheduler."""
+    prompt = [(group.window, []) for group in layout.groups for _ in range(layout.kv_heads)]
+    logits = forward(job.prompt, 0, prompt)
+    answers = {}
+    for choice in job.choices:
+        seen = [(window, list(values)) for window, values in prompt]
+        state = Choosing(job.sampling, choice.index, 0)
+        tokens = answers[choice.index] = [state.next_token(logits[-1])]
+        while not tokens[-1].finish:
+            [last] = forward([tokens[-1].id], len(job.prompt) + len(tokens) - 1, seen)
+            tokens.append(state.next_token(last))
+    scored = job.sampling.prompt_logprobs is not None
+    return answers, scores_of(logits[:-1], job.prompt[1:], 0) if scored else None
+
+
+class Logits(list):
+    def __getitem__(self, rows):
+        get = super().__getitem__
+        return [get(row) for row in rows] if isinstance(rows, list) else get(rows)
+
+
+class Sampler:
+    """For both engine loops. With a grammar, some tokens come after their step has ended."""
+
+    def __init__(self, world):
+        self._world = world
+        self.last = []
+        """The tokens of the last step, which a device feeds to the next one by itself."""
+
+    def open(self, sampling, choice, prompt):
+        return Choosing(sampling, choice.index, len(choice.output))
+
+    def sample(self, states, logits):
+        tokens = [state.next_token(row) for state, row in zip(states, logits, strict=True)]
+        self.last = [token.id for token in tokens]
+        return [
+            self._late(token) if state.sampling.grammar and self._world.chance(0.5) else token
+            for state, token in zip(states, tokens, strict=True)
+        ]
+
+    def start(self, states, logits):
+        outcomes = self.sample(states, logits)
+        on_host = any(state.sampling.grammar for state in states)
+        return SimpleNamespace(read=lambda: outcomes, uses_host=on_host)
+
+    def _late(self, token):
+        future = Future()
+        asyncio.get_running_loop().call_later(
+            self._world.delay(), lambda: future.cancelled() or future.set_result(token)
+        )
+        return future

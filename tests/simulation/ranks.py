@@ -1,0 +1,319 @@
+"""A node's ranks: the real commands and the real mover, over pretend memory, NIXL and tiers.
+
+Steps, copies and stores touch memory as they end, so a block that is released too early is spoilt.
+"""
+
+import asyncio
+from array import array
+from collections import Counter, deque
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+
+from kv_cache.tiers.source import Loaded
+from node.rank import Rank, owners
+from tests.simulation.loop import require
+from tests.simulation.model import Logits, forward
+from transfer.errors import LoadFailure
+from transfer.messages import Endpoint, Region
+from transfer.mover import Mover, _advance
+
+RUBBISH = -7
+INBOX_ADDRESS = 2**30
+
+
+class Memory:
+    """One number stands for a token's KV in one head."""
+
+    def __init__(self, layout, heads, blocks, address):
+        self.layout, self.heads, self.blocks, self.address = layout, heads, blocks, address
+        self.block_bytes = len(heads) * layout.unit_bytes
+        self.values = [RUBBISH] * (blocks * len(heads) * layout.block_size)
+
+    def unit(self, block, local_head):
+        size = self.layout.block_size
+        start = (block * len(self.heads) + local_head) * size
+        return slice(start, start + size)
+
+    def block(self, block):
+        size = len(self.heads) * self.layout.block_size
+        return slice(block * size, (block + 1) * size)
+
+    def span(self, address, length):
+        per_token = self.layout.unit_bytes // self.layout.block_size
+        start = (address - self.address) // per_token
+        require(0 <= start <= len(self.values) - length // per_token, "a copy outside the memory")
+        return slice(start, start + length // per_token)
+
+    def seal(self, refs):
+        return [
+            self.checksum(ref, head, self.values[self.unit(ref.block, local)][: ref.tokens])
+            for ref in refs
+            for local, head in enumerate(self.heads)
+        ]
+
+    def unpack(self, inbox, refs, slots):
+        for ref, slot in zip(refs, slots, strict=True):
+            self.values[self.block(ref.block)] = inbox.values[inbox.block(slot)]
+        return self.seal(refs)
+
+    @staticmethod
+    def checksum(ref, head, values):
+        return hash((int.from_bytes(ref.key), ref.group, head, *values)) % 2**64
+
+
+@dataclass(eq=False)
+class Copy:
+    write: bool
+    peer: "Agent"
+    spans: list
+    done: bool = False
+    wanted: bool = True
+
+
+class Agent:
+    """NIXL. A copy that its owner has given up may still land."""
+
+    def __init__(self, world, host, cache, inbox):
+        self._world, self.host, self.cache, self.inbox = world, host, cache, inbox
+        self.name = f"agent{len(world.agents)}"
+        world.agents[self.name] = self
+        self.handles = 0
+
+    def transport(self, peer):
+        return "simulated"
+
+    def disconnect(self, agent):
+        pass
+
+    def start(self, direction, peer, spans):
+        world, seconds = self._world, self._world.delay()
+        if world.happens("copy refused"):
+            raise LoadFailure("transport", "NIXL: the endpoint has failed")
+        if world.happens("copy stalled"):
+            seconds = world.rng.uniform(0.3, 1.6)
+        copy = Copy(direction == "write", world.agents[peer.agent], spans)
+        world.loop.after(seconds, self._move, copy)
+        self.handles += 1
+        return copy
+
+    def finished(self, copy):
+        there = copy.peer.host.process
+        if not (copy.done or there.alive) and self._world.network.passes(there, self.host.process):
+            raise LoadFailure("transport", "NIXL: the peer is gone")
+        return copy.done
+
+    def release(self, copy):
+        self.handles -= 1
+        copy.wanted = False
+
+    def _move(self, copy):
+        world, here, there = self._world, self.host.process, copy.peer.host.process
+        if not (here.alive and there.alive):
+            return
+        passes = world.network.passes
+        if not (here.running and there.running and passes(here, there) and passes(there, here)):
+            world.loop.after(0.2, self._move, copy)
+            return
+        copy.done = True
+        source, target = (self, copy.peer) if copy.write else (copy.peer, self)
+        places, parts = [], []
+        for local, remote, length in copy.spans:
+            origin, place = (local, remote) if copy.write else (remote, local)
+            parts.append(source.cache.values[source.cache.span(origin, length)])
+            places.append(target.inbox.span(place, length))
+        if world.happens("copy lost"):
+            return
+        if world.happens("copy damaged"):
+            part = world.rng.choice(parts)
+            part[world.rng.randrange(len(part))] += 1
+        if len(parts) > 1 and world.happens("copy misplaced"):
+            parts.reverse()
+        if world.happens("copy doubled"):
+            world.loop.after(world.rng.uniform(0, 0.1), target.land, places, parts)
+        target.land(places, parts)
+
+    def land(self, places, parts):
+        world, inbox = self._world, self.host.node.inbox
+        slots = {place.start // self.inbox.block(0).stop for place in places}
+        if not slots <= inbox._in_use:
+            world.counts["late writes"] += 1
+            require(world.disturbed or slots <= inbox._in_use | inbox._aside, "a free slot written")
+        for place, part in zip(places, parts, strict=True):
+            self.inbox.values[place] = part
+
+
+class TimedMover(Mover):
+    """The real mover, with timers in place of its thread."""
+
+    def __init__(self, world, agent, timeout):
+        cache, inbox = self._cache, self._inbox = agent.cache, agent.inbox
+        self._world, self._agent, self._timeout = world, agent, timeout
+        self._links, self._queue = Counter(), deque()
+        self.endpoint = Endpoint(
+            agent=agent.name,
+            metadata=b"",
+            first_head=cache.heads.start,
+            heads=len(cache.heads),
+            cache=Region(cache.address, cache.blocks),
+            inbox=Region(inbox.address, inbox.blocks),
+        )
+
+    def _submit(self, task):
+        future = Future()
+        self._queue.append((task, future))
+        self._world.loop.call_later(self._world.delay(), self._begin_next)
+        return future
+
+    def _begin_next(self):
+        self._poll(*self._queue.popleft(), 0.005)
+
+    def _poll(self, task, future, pause):
+        if _advance(task, future):
+            self._world.loop.call_later(pause, self._poll, task, future, min(0.2, pause * 3))
+
+
+class Tiers:
+    """A host tier of its own and the cluster's disk tier. Like the real ones, they verify what
+    they load against the checksum that it was stored with."""
+
+    def __init__(self, world, memory, names):
+        self._world, self._memory = world, memory
+        self._entries = {name: {} if name == "host" else world.disk for name in names}
+
+    def look_up(self, tier, refs):
+        def look():
+            entries, down = self._entries[tier], self._world.happens("tier down")
+            return [not down and all(name in entries for name in self._names(r)) for r in refs]
+
+        return self._later(look)
+
+    def load(self, tier, refs):
+        return self._later(partial(self._load, self._entries[tier], refs))
+
+    def store(self, refs, stamp):
+        return self._later(partial(self._store, refs))
+
+    def store_confirmed(self, refs, stamp):
+        return self._later(partial(self._store, refs))
+
+    def close(self):
+        pass
+
+    def _names(self, ref):
+        return [(ref.key, ref.group, head) for head in self._memory.heads]
+
+    def _load(self, entries, refs):
+        world, memory = self._world, self._memory
+        if world.happens("tier down"):
+            return Loaded(0, "unavailable")
+        if world.happens("tier entry evicted"):
+            entries.pop(world.rng.choice(self._names(world.rng.choice(refs))), None)
+        damaged = world.rng.choice(refs) if world.happens("tier entry damaged") else None
+        for count, ref in enumerate(refs):
+            for local, name in enumerate(self._names(ref)):
+                if name not in entries:
+                    return Loaded(count, "missing")
+                memory.values[memory.unit(ref.block, local)] = entries[name]
+                if ref is damaged:
+                    memory.values[memory.unit(ref.block, local).start] = RUBBISH
+                    del entries[name]
+                    return Loaded(count, "corrupt")
+        return Loaded(len(refs))
+
+    def _store(self, refs):
+        if self._world.happens("tier down"):
+            return "unavailable"
+        for ref in refs:
+            for local, name in enumerate(self._names(ref)):
+                values = self._memory.values[self._memory.unit(ref.block, local)]
+                for entries in self._entries.values():
+                    entries.setdefault(name, values)
+        return None
+
+    def _later(self, work):
+        future = Future()
+        self._world.loop.call_later(self._world.delay(), lambda: future.set_result(work()))
+        return future
+
+
+class Owner(Rank):
+    """A rank that moves and stores blocks."""
+
+    run = None
+
+    def __init__(self, world, host, cache, settings):
+        inbox = Memory(cache.layout, cache.heads, host.shape.inbox, INBOX_ADDRESS)
+        self.agent = Agent(world, host, cache, inbox)
+        self._mover = TimedMover(world, self.agent, settings.peer_timeout)
+        self._tiers = Tiers(world, cache, settings.tier_names)
+        self._block_bytes = cache.block_bytes
+        self._compute = SimpleNamespace(submit=self._tiers._later)
+
+
+class Ranks:
+    def __init__(self, world, host, settings, sampler):
+        layout, size = world.scenario.layout, settings.tensor_parallel_size
+        self._world, self._layout, self._sampler = world, layout, sampler
+        self._caches = [
+            Memory(layout, layout.heads_of(rank, size), host.shape.blocks, 0)
+            for rank in range(size)
+        ]
+        self._first_replicas = [layout.replicas_of(rank, size).start for rank in range(size)]
+        self.owners = [Owner(world, host, self._caches[r], settings) for r in owners(layout, size)]
+        self.busy_until = 0.0
+
+    async def run(self, plan, finish):
+        world = self._world
+        seconds = world.scenario.step_seconds * (1 + sum(len(row.tokens) for row in plan.rows) / 8)
+        self.busy_until = max(self.busy_until, world.loop.now) + seconds
+        await asyncio.sleep(self.busy_until - world.loop.now)
+        for cache, first in zip(self._caches, self._first_replicas, strict=True):
+            for block in plan.shares:
+                cache.values[cache.block(block)] = self._caches[first].values[cache.block(block)]
+            for source, copy in plan.copies:
+                cache.values[cache.block(copy)] = cache.values[cache.block(source)]
+        logits = Logits()
+        for row in plan.rows:
+            logits += self._compute(row)[len(row.tokens) - row.logits :]
+        return finish(logits)
+
+    def ask(self, command):
+        answer = self._world.loop.create_future()
+        replies = [owner.handle(command) for owner in self.owners]
+
+        def replied(_):
+            if not answer.done() and all(reply.done() for reply in replies):
+                answer.set_result([reply.result() for reply in replies])
+
+        for reply in replies:  # a callback's error would only be logged
+            reply.add_done_callback(partial(self._world.loop.call_soon, replied))
+        return answer
+
+    def _compute(self, row):
+        tokens = [self._sampler.last[-1 - token] if token < 0 else token for token in row.tokens]
+        if row.tokens[0] < 0:
+            self._world.counts["rows run ahead"] += 1
+        size, start, end = self._layout.block_size, row.start, row.start + len(tokens)
+        seen, homes = [], []
+        for group, raw in zip(self._layout.groups, row.tables, strict=True):
+            first = max(0, start - group.window + 1) if group.window else 0
+            blocks = array("i", raw)[first // size : -(-end // size)]
+            require(min(blocks) >= 0, "a step attends to a block that was dropped")
+            by_head = {}
+            for cache in self._caches:
+                stride = len(cache.heads) * size
+                for local, head in enumerate(cache.heads):
+                    slots = [b * stride + local * size + at for b in blocks for at in range(size)]
+                    slots = slots[first % size : first % size + end - first]
+                    values = [cache.values[slot] for slot in slots[: start - first]]
+                    if by_head.setdefault(head, values) != values:  # replicas that disagree
+                        by_head[head][:] = [RUBBISH] * len(values)
+                    homes.append((cache.values, slots[start - first :], by_head[head]))
+            seen += ((group.window, values) for values in by_head.values())
+        logits = forward(tokens, start, seen)
+        for memory, slots, values in homes:
+            for slot, value in zip(slots, values[-len(tokens) :], strict=True):
+                memory[slot] = value
+        return logits

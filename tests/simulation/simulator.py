@@ -1,0 +1,104 @@
+"""Puts the product's modules on the simulated clock and network, and runs seeds."""
+
+import logging
+import sys
+import time
+import uuid
+from collections import Counter
+from contextlib import ExitStack
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from node.metrics import NodeMetrics
+from node.work import Work
+from prefill_node.sending import SendingLink
+from proxy.metrics import Metrics
+from tests.simulation.loop import PROCESS
+from tests.simulation.model import scores_of
+from tests.simulation.world import World
+from transfer.link import Dialled
+
+PACKAGES = ("proxy", "node", "prefill_node", "decode_node", "transfer")
+REPORTED = (
+    *("failovers", "routes", "prompt_tokens", "store_fallbacks", "loaded_tokens"),
+    *("load_failures", "recomputed_tokens", "preemptions", "inbox_full"),
+)
+
+
+class Totals:
+    """Over all seeds. Nothing reads the metrics during a run, and making them anew is slow."""
+
+    def __init__(self):
+        self.counts, self.seconds = Counter(), 0.0
+        self.node, self.proxy = NodeMetrics(), Metrics()
+
+    def report(self):
+        counts = self.counts.copy()
+        for registry in (self.proxy.registry, self.node.registry):
+            for family in registry.collect():
+                for sample in family.samples if family.name[8:] in REPORTED else ():
+                    if sample.name.endswith("_total"):
+                        name = " ".join((family.name[8:], *sample.labels.values()))
+                        counts[name] += int(sample.value)
+        counts["simulated seconds"] = round(self.seconds)
+        return +counts
+
+
+class Simulator(ExitStack, logging.Handler):
+    def __init__(self):
+        ExitStack.__init__(self)
+        logging.Handler.__init__(self)
+        self.totals = Totals()
+        self.world = None
+
+    def run(self, seed, verbose=False, arrange=lambda scenario: None):
+        """Returns what went wrong, if anything did. `arrange` may change what the seed drew."""
+        self.world = World(seed, self.totals, verbose)
+        arrange(self.world.scenario)
+        return self.world.run()
+
+    def emit(self, record):
+        self.world.logged(record)
+
+    def __enter__(self):
+        def now():
+            return self.world.loop.now
+
+        def name(size=None):
+            return self.world.new_name()
+
+        # A module gets its own stand-in, since other threads of this process need the real thing.
+        fakes = (
+            ("time", time, SimpleNamespace(monotonic=now, time=now)),
+            ("time", time.time, now),
+            ("monotonic", time.monotonic, now),
+            ("uuid", uuid, SimpleNamespace(uuid4=lambda: SimpleNamespace(hex=name()))),
+        )
+        for module in [m for n, m in sys.modules.items() if n.partition(".")[0] in PACKAGES]:
+            for attribute, real, fake in fakes:
+                if vars(module).get(attribute) is real:
+                    self.enter_context(patch.object(module, attribute, fake))
+        init = Work.__init__
+        for target, fake in {
+            "prefill_node.leases.secrets": SimpleNamespace(token_hex=name),
+            "prefill_node.service.SendingLink": self._sending_link,
+            "proxy.dispatcher.Metrics": lambda: self.totals.proxy,
+            "transfer.link.GIVE_UP_SECONDS": 2.5,
+            "node.engine_loop.prompt_logprobs": scores_of,
+            "node.overlapped_loop.prompt_logprobs": scores_of,
+            "node.overlapped_loop.download": list,
+            "node.overlapped_loop.take_rows": lambda logits, rows: logits[rows],
+            "node.work.Work.__init__": lambda *a, **k: init(*a, stamp=0, arrived_at=now(), **k),
+        }.items():
+            self.enter_context(patch(target, fake))
+        self.enter_context(patch.object(Dialled, "open", lambda *a: self.world.network.dial(*a)))
+        for logger in map(logging.getLogger, PACKAGES):
+            self.enter_context(patch.multiple(logger, handlers=[self], propagate=False))
+        return self
+
+    def _sending_link(self, *arguments):
+        link = SendingLink(*arguments)
+        for host in self.world.nodes:
+            if host.process is PROCESS.get():
+                host.sending_links.append(link)
+        return link

@@ -1,0 +1,144 @@
+"""The first seeds of the simulation, and the evidence that it can be believed."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from decode_node.peers import Peers
+from engine.scheduler import Scheduler
+from kv_cache import keys
+from kv_cache.attention_types import SlidingWindow
+from node.block_io import BlockIO
+from prefill_node.leases import Leases
+from proxy.attempts import Attempts
+from proxy.dispatcher import Dispatcher
+from tests.simulation.scenario import EVENTS, HAZARDS
+from tests.simulation.simulator import Simulator
+from transfer.inbox import Inbox
+from transfer.mover import Mover
+
+SEEDS = 300
+COMMAND = Path(__file__).parents[2] / "scripts" / "simulate"
+
+CONSEQUENCES = (
+    *("messages lost", "late writes", "inbox_full", "preemptions", "rows run ahead"),
+    *("requests hung up", "requests failed with kv_load_failed", "drains completed", "lease used"),
+    *("failovers link_closed", "failovers silent", "failovers unhealthy", "failovers drain"),
+    *("load_failures peer corrupt", "load_failures peer timeout", "load_failures peer peer_lost"),
+    *("prompt_tokens local", "prompt_tokens pushed", "prompt_tokens pulled"),
+    *("prompt_tokens offloaded", "store_fallbacks"),
+)
+
+
+def simulate(*words, hash_seed=0):
+    variables = os.environ | {"PYTHONHASHSEED": str(hash_seed)}
+    return subprocess.run(
+        [COMMAND, *map(str, words)], env=variables, capture_output=True, text=True
+    )
+
+
+def test_the_first_seeds_pass_and_meet_every_kind_of_fault():
+    result = simulate("--count", SEEDS, "--processes", 2)
+    print(result.stdout)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert f"seeds 0 to {SEEDS - 1}: 0 failed" in result.stdout
+    counted = re.findall(r"^ *[\d,]+ (.*)$", result.stdout, re.MULTILINE)
+    assert {*EVENTS, *HAZARDS, *CONSEQUENCES} - {*counted} == set()
+
+
+def test_a_seed_runs_alike_in_any_process_and_after_any_other_seed():
+    """There it is alone, with another hash seed and no torch. Here it follows others."""
+    with Simulator() as simulator:
+        digests = []
+        for seed in (*range(30), *reversed(range(30))):
+            simulator.run(seed)
+            digests.append((simulator.world.digest, simulator.world.loop.now, seed))
+    assert digests[:30] == digests[:29:-1]
+    assert len({digest for digest, _, _ in digests}) == 30
+    digest, _, longest = max(digests, key=lambda run: run[1])
+    story = simulate("--replay", longest, hash_seed=12345).stdout
+    assert story.endswith(f"seed {longest}: passed, digest {digest:08x}\n")
+    assert "fault: " in story and "'type': 'Submit'" in story
+
+
+def nothing(*arguments):
+    pass
+
+
+def instead(owner, name, fault):
+    """`fault` gets the real function first."""
+    real = getattr(owner, name)
+    return owner, name, lambda *arguments, **options: fault(real, *arguments, **options)
+
+
+def unpack_unchecked(mover, refs, slots, sums):
+    return mover._call(lambda: (mover._cache.unpack(mover._inbox, refs, slots), len(refs))[1])
+
+
+def forget_the_output(real, attempts, ticket, *rest):
+    ticket.outputs = {choice: [] for choice in ticket.outputs}
+    return real(attempts, ticket, *rest)
+
+
+def give_up_at_once(real, dispatcher, attempt, *rest):
+    attempt.ticket.strikes = 100
+    real(dispatcher, attempt, *rest)
+
+
+def keep_dead_links(real, peers):
+    links = {url: t for url, t in peers._links.items() if t.done() and not t.exception()}
+    real(peers)
+    peers._links |= links
+
+
+PLANTED = {
+    "checksums are not compared": ((Mover, "unpack", unpack_unchecked), "wrong "),
+    "a key ignores the blocks before it": (
+        instead(keys, "child_key", lambda real, parent, tokens: real(b"", tokens)),
+        "wrong ",
+    ),
+    "a step does not hold its blocks": ((Scheduler, "_pin", nothing), "wrong "),
+    "a transfer does not hold its blocks": (
+        instead(BlockIO, "start", lambda real, io, command, refs=(): real(io, command)),
+        "wrong |fell back without a reason",
+    ),
+    "a window drops a block one token early": (
+        instead(SlidingWindow, "first_needed", lambda real, group, at: real(group, at + 1)),
+        "a block that was dropped",
+    ),
+    "a moved stream starts again": (instead(Attempts, "open", forget_the_output), "wrong token"),
+    "a slot is freed while a write is under way": (
+        (Inbox, "set_aside", Inbox.release),
+        "a free slot written|KeyError",
+    ),
+    "a lease never expires": (
+        instead(Leases, "__init__", lambda real, leases, seconds: real(leases, 1e9)),
+        "a leak: .* holds blocks|requests never end",
+    ),
+    "streams stay on a dead node": ((Dispatcher, "_evacuate", nothing), "requests never end"),
+    "a lost stream is not retried": (
+        instead(Dispatcher, "_move", give_up_at_once),
+        "failed without a reason",
+    ),
+    "a dead link is not dialled again": (
+        instead(Peers, "_forget_useless_links", keep_dead_links),
+        "hand-offs do not resume",
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", PLANTED)
+def test_a_planted_fault_is_caught_by_a_seed_that_passes_without_it(monkeypatch, fault):
+    patch, symptom = PLANTED[fault]
+    with Simulator() as simulator:
+        with monkeypatch.context() as planted:
+            planted.setattr(*patch)
+            failures = ((seed, simulator.run(seed)) for seed in range(1000))
+            seed, failure = next((found for found in failures if found[1]), (None, "not caught"))
+            print(f"{fault}: seed {seed}: {failure}")
+            assert re.search(symptom, failure)
+            assert simulator.run(seed) == failure
+        assert simulator.run(seed) is None
