@@ -14,6 +14,7 @@ from api.wire import Role
 from benchmarks.cli import app as bench
 from benchmarks.planner.cli import app as plan
 from kvrelay import cache, fleet, secret, service
+from kvrelay.doctor.command import app as doctor
 from kvrelay.listening import listen
 from kvrelay.options import with_settings
 from kvrelay.output import CommandError, printable
@@ -31,6 +32,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(fleet.app)
+app.add_typer(doctor)
 app.add_typer(cache.app, name="cache")
 app.add_typer(bench, name="bench")
 app.add_typer(plan, name="plan")

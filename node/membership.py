@@ -13,6 +13,8 @@ from api.jobs import Job, Served, Token
 from engine.errors import StartupError
 from node.core import Node
 from node.generation import Generation
+from node.link_probe import probe_link
+from node.store_probe import probe_store
 from transfer.link import Dialled, Link, LinkError
 
 logger = logging.getLogger(__name__)
@@ -22,6 +24,9 @@ _RETRY_SECONDS = (0.1, 1.0)
 _REFUSED_RETRY_SECONDS = 5.0
 _EXCUSED_SECONDS = 30.0
 """For how long a proxy that shut down in good order may stay away without a warning."""
+
+_probes: set[asyncio.Task[None]] = set()
+"""They outlive the link that ordered them, so that each gives back its slots in good order."""
 
 
 def proxy_urls(option: str | None) -> list[str]:
@@ -105,6 +110,9 @@ class Session:
                 logger.info("Switching from the %s role to the %s role.", self._node.role, role)
                 self._node.role = role
                 self._pending().status = self._node.status()
+            case wire.ProbeLink() | wire.ProbeStore():
+                _probes.add(probe := asyncio.create_task(self._probe(message)))
+                probe.add_done_callback(_probes.discard)
 
     def _abort(self, job: str, choice: int | None) -> None:
         if store := self._stores.pop(job, None):
@@ -125,6 +133,19 @@ class Session:
             logger.exception("Storing a prompt failed.", extra={"request_id": job.request_id})
             self.on_failure(job.id, Failure(500, "Storing the prompt failed.", "kv_store_failed"))
         self._stores.pop(job.id, None)
+
+    async def _probe(self, order: wire.ProbeLink | wire.ProbeStore) -> None:
+        def report(probed: wire.Probed) -> None:
+            self._pending().probed.append((order.id, probed))
+
+        try:
+            if isinstance(order, wire.ProbeLink):
+                await probe_link(self._node, order.url, report)
+            else:
+                report(await probe_store(self._node, order))
+        except Exception as error:
+            logger.exception("A probe failed.")
+            report(wire.Probed(cause="internal", detail=f"{type(error).__name__}: {error}"))
 
 
 async def stay_joined(node: Node, url: str) -> None:

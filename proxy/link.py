@@ -12,6 +12,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from api.auth import bearer_matches
 from api.wire import PROTOCOL_VERSION, Frame, Join, Refused, ToNode, Welcome
 from proxy.dispatcher import Dispatcher
+from proxy.probes import Probes
 from proxy.settings import ProxySettings
 
 logger = logging.getLogger(__name__)
@@ -59,9 +60,10 @@ class _Outbox:
 
 
 class NodeLinks:
-    def __init__(self, settings: ProxySettings, dispatcher: Dispatcher) -> None:
+    def __init__(self, settings: ProxySettings, dispatcher: Dispatcher, probes: Probes) -> None:
         self._settings = settings
         self._dispatcher = dispatcher
+        self._probes = probes
 
     async def serve(self, socket: WebSocket) -> None:
         if "origin" in socket.headers:
@@ -103,7 +105,9 @@ class NodeLinks:
         async def listen() -> None:
             try:
                 while True:
-                    dispatcher.receive(member, _decode_frame(await _receive(socket)), monotonic())
+                    frame = _decode_frame(await _receive(socket))
+                    dispatcher.receive(member, frame, monotonic())
+                    self._probes.receive(member, frame)
             except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
                 logger.error("%s sent a message that is not a frame: %s", member.id, error)
             except WebSocketDisconnect as end:

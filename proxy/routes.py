@@ -19,6 +19,7 @@ from proxy.dispatcher import Dispatcher
 from proxy.fleet import Fleet
 from proxy.link import NodeLinks
 from proxy.member import Member, State
+from proxy.probes import Probes
 from proxy.settings import ProxySettings
 
 MAX_CONTROL_BYTES = 4096
@@ -36,7 +37,8 @@ def cluster_routes(settings: ProxySettings, backend: ClusterBackend) -> APIRoute
     # Where there is no secret, the API key must not leave the control routes open.
     guard = require_cluster_secret if settings.cluster_secret else require_api_key_or_cluster_secret
     operators = [Depends(guard(settings))]
-    routes.add_api_websocket_route(LINK_PATH, NodeLinks(settings, dispatcher).serve)
+    probes = Probes(fleet, through_store=settings.transfer == "store")
+    routes.add_api_websocket_route(LINK_PATH, NodeLinks(settings, dispatcher, probes).serve)
 
     @routes.get("/health", responses={503: {"description": "No request can be served."}})
     async def health() -> JSONResponse:
@@ -86,6 +88,14 @@ def cluster_routes(settings: ProxySettings, backend: ClusterBackend) -> APIRoute
                 raise ApiError(Failure(504, message, "node_silent"))
             await asyncio.sleep(0.02)
         return JSONResponse(_describe(fleet, member))
+
+    @routes.post("/cluster/nodes/{node_id}/probe", dependencies=operators)
+    async def probe(node_id: str, sender: str = "") -> JSONResponse:
+        """Have the node `sender` move random blocks to this one, as a hand-off moves KV."""
+        if not sender:
+            raise bad_request("Name the node that sends, as ?sender=ID.", "sender")
+        probed = await probes.run(_linked(fleet, sender), _linked(fleet, node_id))
+        return JSONResponse(msgspec.to_builtins(probed))
 
     return routes
 

@@ -9,7 +9,7 @@ import pytest
 from tests.cluster.test_fleet import disturbed, moved
 from tests.support.answers import GREEDY, SEEDED, ask, ask_at_once, prompt_of
 from tests.support.checkpoints import tiny_model
-from tests.support.cluster import serve, wait_until
+from tests.support.cluster import flags, kvrelay, serve, wait_until
 
 pytestmark = pytest.mark.gpu
 
@@ -82,3 +82,20 @@ def test_by_default_scores_are_a_cpu_s_and_a_grammar_holds(family):
         )
         assert json.loads(reply.choices[0].message.content) in schema["schema"]["enum"]
         gpu.wait_idle()
+
+
+def test_the_doctor_finds_the_gpu_and_moves_its_memory_between_nodes():
+    with serve(tiny_model(), **ON_GPU) as cluster:
+        options = flags(url=cluster.url, kv_cache_tokens=4096, **ON_GPU)
+        done = kvrelay("doctor", tiny_model(), *options, "--json")
+        print(done.stdout, done.stderr)
+        findings = json.loads(done.stdout)["findings"]
+        assert done.returncode == 0
+        found = {finding["check"]: finding for finding in findings}
+        assert 0 < found["gpu"]["data"]["free"] <= found["gpu"]["data"]["total"]
+        assert found["kernels"]["data"]["kernels"] == "triton"
+        assert found["memory"]["data"]["kv_cache_tokens"] == 4096
+        assert found["nixl"]["detail"].startswith("moved GPU memory")
+        moves = [finding for finding in findings if finding["check"] == "transfer"]
+        assert [move["status"] for move in moves] == ["ok"] * 4  # each way, pushed and pulled
+        cluster.wait_idle()

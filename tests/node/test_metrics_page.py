@@ -42,7 +42,8 @@ def test_the_page_lists_exactly_the_metrics_that_are_exported():
 
 def test_every_cause_of_a_failed_load_has_its_series_from_the_start():
     packages = ("decode_node", "kv_cache", "node", "prefill_node", "transfer")
-    sources = [f.read_text() for name in packages for f in (PAGE.parents[1] / name).rglob("*.py")]
+    files = [file for name in packages for file in (PAGE.parents[1] / name).rglob("*.py")]
+    sources = [file.read_text() for file in files if not file.stem.endswith("_probe")]  # no loads
     raised = re.findall(r'(?:LoadFailure|\.fail|give_up)\(\s*"(\w+)"', "".join(sources))
     assert {"timeout", "corrupt", "peer_lost"} <= set(raised) <= set(LOAD_CAUSES)
 

@@ -25,18 +25,18 @@ function draw() {
     );
   const [left, right] = [heights("prefill-nodes"), heights("decode-nodes")];
   const chosen = (map.querySelector(".node:hover") ?? map.querySelector(".node:focus"))?.key;
-  const flows = latest.flows
+  const all = latest.flows
     .filter(({ from, to }) => left.has(from) && right.has(to))
-    .filter(({ from, to }) => !chosen || from === chosen || to === chosen)
-    .sort((a, b) => b.load_failures - a.load_failures)
-    .slice(0, MAX_LINES);
+    .filter(({ from, to }) => !chosen || from === chosen || to === chosen);
+  const flows = all.toSorted((a, b) => b.load_failures - a.load_failures).slice(0, MAX_LINES);
   const most = Math.max(1, ...flows.map((flow) => flow.tokens));
   const thickest = flows.length > 8 ? 3 : 10;
   const { width } = frame;
-  const texts = width > 170 ? labels(flows, left, right, width) : [];
+  const atRight = apart(all, "to") || !apart(all, "from");
+  const texts = width > 170 ? labels(atRight ? right : left, all, atRight, width) : [];
   // A line runs level under its label.
   const level = texts.length ? LABEL_WIDTH : 0;
-  const [start, end] = apart(flows, "to") ? [0, width - level] : [level, width];
+  const [start, end] = atRight ? [0, width - level] : [level, width];
   const middle = (start + end) / 2;
   const lines = flows.map((flow) => {
     const [from, to] = [left.get(flow.from), right.get(flow.to)];
@@ -55,19 +55,19 @@ function draw() {
 
 const apart = (flows, end) => new Set(flows.map((flow) => flow[end])).size === flows.length;
 
-/** Labels go at the end where each line has a node of its own, if there is such an end. */
-function labels(flows, left, right, width) {
-  const atRight = apart(flows, "to");
-  if (!atRight && !apart(flows, "from")) return [];
+/** One label for each node at one end, with the sum of the lines that meet there. */
+function labels(heights, flows, atRight, width) {
   const roomy = !map.classList.contains("crowded");
-  return flows.map((flow) => {
-    const [x, y] = atRight ? [width - 8, right.get(flow.to)] : [8, left.get(flow.from)];
-    const text = (dy, words, kind) =>
-      svg("text", { x, y: y + dy, class: kind, "text-anchor": atRight ? "end" : "start" }, words);
-    const failures = flow.load_failures && plural(flow.load_failures, "load failure");
+  return [...heights].flatMap(([node, y]) => {
+    const own = flows.filter((flow) => (atRight ? flow.to : flow.from) === node);
+    if (!own.length) return [];
+    const sum = (name) => own.reduce((total, flow) => total + flow[name], 0);
+    const [x, anchor] = atRight ? [width - 8, "end"] : [8, "start"];
+    const text = (dy, words, kind) => svg("text", { x, y: y + dy, class: kind, "text-anchor": anchor }, words);
+    const failures = sum("load_failures") && plural(sum("load_failures"), "load failure");
     return [
-      text(roomy ? -12 : -6, `${amount(flow.tokens)} tokens`, "strong"),
-      roomy && text(21, failures || way(flow), failures ? "alarming" : ""),
+      text(roomy ? -12 : -6, `${amount(sum("tokens"))} tokens`, "strong"),
+      roomy && text(21, failures || [...new Set(own.map(way))].join(", "), failures ? "alarming" : ""),
     ];
   });
 }

@@ -63,7 +63,6 @@ def test_a_request_is_followed_from_the_queue_to_its_last_token():
     ticket = rig.ask(range(10))
     rig.now = 1
     assert rig.request()["spans"] == [["queue", 0, 1]]
-    rig.join("p")
     node = rig.join("d")
     rig.now = 2
     assert rig.request()["spans"] == [["queue", 0, 1], ["prompt", 1, 2]]
