@@ -44,6 +44,7 @@ async def run(
     transfer: Annotated[Literal["push", "pull", "store"], Option(help="As for `serve`.")] = "push",
     valkey_server: Annotated[Path, Option(help="The program.")] = Path("valkey-server"),
     seed: Annotated[int, Option(help="Fixes the requests, but not their timing.")] = 0,
+    cluster_log: Annotated[Path | None, Option(help="A file to keep the cluster's log in.")] = None,
 ) -> None:
     """Mixed traffic, hang-ups, kills and failing tiers: right answers and flat resources."""
     if not shutil.which(valkey_server):
@@ -51,6 +52,7 @@ async def run(
     if not find_spec("valkey"):
         raise BenchError("The soak needs kvrelay's `valkey` extra.")
     async with AsyncExitStack() as stack:
+        kept_log = stack.enter_context(cluster_log.open("w")) if cluster_log else None
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         model, layout, vocab_size = _open(model, scratch / "model")
         draw, cores, disk = random.Random(seed), machine.cores(), scratch / "disk"
@@ -94,8 +96,11 @@ async def run(
             seen.blocks_held = sum(n["kv_blocks_in_use"] + n["inbox_set_aside"] for n in nodes)
             seen.caught_forgeries = await _control(traffic, disk, layout)
         finally:
-            seen.tracebacks = _read_log(report, cluster)
+            log = _read_log(cluster)
+            seen.tracebacks = _count_tracebacks(report, log)
             judge(report, seen)
+            if kept_log:
+                kept_log.write(log)
 
 
 def _open(model: str | None, folder: Path) -> tuple[str, KVLayout, int]:
@@ -176,10 +181,13 @@ async def _control(traffic: Traffic, disk: Path, layout: KVLayout) -> int:
     return traffic.tally.total("wrong")
 
 
-def _read_log(report: Report, cluster: Server) -> int:
-    """Returns the number of tracebacks, and passes the first on."""
+def _read_log(cluster: Server) -> str:
     file = cluster.process.log.fileno()
-    log = os.pread(file, os.fstat(file).st_size, 0).decode(errors="replace")
+    return os.pread(file, os.fstat(file).st_size, 0).decode(errors="replace")
+
+
+def _count_tracebacks(report: Report, log: str) -> int:
+    """The first is passed on."""
     _, *tracebacks = log.split("Traceback (most recent call last)")
     if tracebacks:
         report.warn(f"The first traceback: {tracebacks[0][:3000]}")

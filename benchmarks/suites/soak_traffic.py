@@ -34,6 +34,8 @@ SCHEMA = {
     "description": "$SALT",  # changes no token, but makes it a grammar that no node has seen
 }
 
+_numbers = count()
+
 
 class Choice(Struct):
     tokens: list[int] = []
@@ -67,6 +69,8 @@ class Answer:
     account: dict[str, Any] = field(default_factory=dict)
     """It comes last, so an answer without one is incomplete."""
     error: str | None = None
+    request_id: str = field(default_factory=lambda: f"soak-{next(_numbers)}")
+    """What to look for in the cluster's log."""
 
     def add(self, body: dict[str, Any]) -> None:
         if "error" in body:
@@ -98,8 +102,11 @@ async def ask(client: Client, case: Case, salt: str, stream: bool, answer: Answe
     route = CHAT if "messages" in case.body else TEXT
     body = case.body | {"cache_salt": salt, "stream": stream, "return_token_ids": True}
     data = msgspec.json.encode(body).replace(b"$SALT", salt.encode())
+    post = client.http.post(
+        client.url + route, data=data, headers={"X-Request-Id": answer.request_id}
+    )
     try:
-        async with asyncio.timeout(120), client.http.post(client.url + route, data=data) as reply:
+        async with asyncio.timeout(120), post as reply:
             if reply.status != 200:
                 raise BenchError(f"HTTP {reply.status}: {await reply.text()}")
             if not stream:
@@ -175,8 +182,8 @@ class Tally:
     def total(self, outcome: str) -> int:
         return sum(counts[outcome] for counts in self.outcomes.values())
 
-    def add(self, case: Case, answer: Answer, streamed: bool, label: str) -> None:
-        counts = self.outcomes[case.kind]
+    def add(self, case: Case, answer: Answer, streamed: bool) -> None:
+        counts, label = self.outcomes[case.kind], f"Request {answer.request_id}"
         self.tokens += sum(len(choice.tokens) for choice in answer.choices.values())
         if answer.error:
             counts["failed"] += 1
@@ -231,6 +238,6 @@ class Traffic:
         patience = 0.001 * 100 ** self._draw.random() if hang_up else None
         with suppress(TimeoutError):
             await asyncio.wait_for(ask(self._client, case, salt, stream, answer), patience)
-        self.tally.add(case, answer, stream, f"A request with the salt {salt}")
+        self.tally.add(case, answer, stream)
         if case.then and answer.account:
             await self._visit(case.then, salt)

@@ -1,5 +1,6 @@
 """The soak's judgement: each thing that it is meant to notice makes it miss a target."""
 
+import asyncio
 import copy
 import random
 import subprocess
@@ -41,7 +42,7 @@ def readings(megabytes=0.0, descriptors=0.0, threads=0.0):
 def judged(answers=(), **changes):
     tally, report = Tally(), Report(benchmark="soak")
     for answer in (CASE.right, HUNG_UP, *answers):
-        tally.add(CASE, answer, True, "A request")
+        tally.add(CASE, answer, True)
     sound = {
         "tally": tally,
         "readings": {"proxy": readings(), "decode-0": readings()},
@@ -120,23 +121,26 @@ print(flush=True); input()"""
         read_process(process, 0)
 
 
-async def test_an_answer_reads_the_same_streamed_or_whole_and_an_error_is_a_failure(tmp_path):
-    async def answer(body, stream):
-        await ask(client, Case("kind", body | {"n": 2}), "salt", stream, given := Answer())
-        return given
+def test_an_answer_reads_the_same_streamed_or_whole_and_an_error_is_a_failure(tmp_path):
+    async def answers(body):
+        whole, streamed, case = Answer(), Answer(), Case("kind", body | {"n": 2})
+        async with connect(api.url) as client:
+            await ask(client, case, "salt", False, whole)
+            await ask(client, case, "salt", True, streamed)
+        return whole, streamed
 
     text = {"prompt": "Hi", "logprobs": 0}
     chat = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True}
     with scripted_api(load(write_family(tmp_path))) as api:
-        async with connect(api.url) as client:
-            api.backend.say("Yes")
-            for body in (text, chat):
-                whole, streamed = await answer(body, False), await answer(body, True)
-                assert whole.choices[1] == Choice(api.backend.script, [-0.5] * 4, "Yes", "stop")
-                assert streamed.account and streamed.agrees_with(whole)
-            api.backend.say("Yes", then=ApiError(Failure(503, "No node is left")))
-            for stream in (False, True):
-                assert "No node is left" in (await answer(text, stream)).error
+        api.backend.say("Yes")
+        for body in (text, chat):
+            whole, streamed = asyncio.run(answers(body))
+            assert whole.choices[1] == Choice(api.backend.script, [-0.5] * 4, "Yes", "stop")
+            assert streamed.account and streamed.agrees_with(whole)
+            assert api.backend.job.request_id == streamed.request_id != whole.request_id
+        api.backend.say("Yes", then=ApiError(Failure(503, "No node is left")))
+        for answer in asyncio.run(answers(text)):
+            assert "No node is left" in answer.error
 
 
 def test_a_missing_valkey_is_named_before_anything_starts():
