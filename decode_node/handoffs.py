@@ -9,8 +9,9 @@ from collections.abc import Callable
 from api.wire import FromPeer, FromStore
 from decode_node.peers import Incoming, Peers, ReceivingLink
 from engine.request import Load
+from kv_cache.keys import BlockRef
 from node.block_io import require_all
-from node.commands import Read, Unpack
+from node.commands import Pull, Reply, Unpack
 from node.core import Node
 from node.work import PEER, Report, work_of
 from transfer.errors import LoadFailure
@@ -41,6 +42,9 @@ class StoreHandoff:
     async def fetch(self, load: Load) -> None:
         raise AssertionError("it never promises anything")
 
+    def give_back_lease(self) -> bool:
+        return False
+
     def close(self) -> None:
         self._due = False
 
@@ -66,6 +70,7 @@ class PeerHandoff:
         self._release = release
         self._due = True
         self._lease_spent = False
+        self._has_lease = source.lease is not None
 
     def order(self, tiers: list[str]) -> list[str]:
         if not self._due or self._lease_spent:
@@ -86,6 +91,12 @@ class PeerHandoff:
             self.close()
             raise
         self.close()
+
+    def give_back_lease(self) -> bool:
+        had, self._has_lease = self._has_lease and self._due and not self._lease_spent, False
+        if had:
+            self._release()
+        return had
 
     def close(self) -> None:
         if self._due:
@@ -121,7 +132,7 @@ class PeerHandoff:
                 if receiver.slots is None:
                     await self._pull(peer, load, batch)
                 else:
-                    await self._unpack(load, batch.places, batch.checksums)
+                    await self._unpack(load, batch)
                     receiver.unpacked(load.verified)
                 busy += time.monotonic() - started
         finally:
@@ -155,10 +166,11 @@ class PeerHandoff:
         while done < len(batch.places):
             slots = await self._slots(len(batch.places) - done)
             part = slice(done, done + len(slots))
-            read = self._node.engine.io.start(Read(slots, peer.peer.endpoints, batch.places[part]))
+            refs, sums = _next_refs(load, len(slots)), [head[part] for head in batch.checksums]
+            pull = Pull(refs, slots, peer.peer.endpoints, batch.places[part], sums)
+            read = self._node.engine.io.start(pull, refs)
             try:
-                require_all(await asyncio.shield(read))
-                await self._unpack(load, slots, [sums[part] for sums in batch.checksums])
+                self._accept(load, refs, require_all(await asyncio.shield(read)))
             finally:
                 if read.done():
                     inbox.release(slots)
@@ -173,12 +185,20 @@ class PeerHandoff:
             await asyncio.sleep(0.001)
         return slots
 
-    async def _unpack(self, load: Load, slots: list[int], checksums: list[list[int]]) -> None:
-        node, refs = self._node, load.refs[load.verified : load.verified + len(slots)]
-        replies = await node.engine.io.ask(Unpack(refs, slots, checksums), refs)
+    async def _unpack(self, load: Load, batch: Batch) -> None:
+        refs = _next_refs(load, len(batch.places))
+        unpack = Unpack(refs, batch.places, batch.checksums)
+        self._accept(load, refs, await self._node.engine.io.ask(unpack, refs))
+
+    def _accept(self, load: Load, refs: list[BlockRef], replies: list[Reply]) -> None:
         good = min(reply.count for reply in replies)
         load.verified += good
-        node.metrics.transfer_bytes.labels("received").inc(sum(reply.moved for reply in replies))
+        moved = sum(reply.moved for reply in replies)
+        self._node.metrics.transfer_bytes.labels("received").inc(moved)
         if good < len(refs):
             detail = f"block {refs[good].depth} from {self._source.id} failed its checksum"
             raise LoadFailure("corrupt", detail)
+
+
+def _next_refs(load: Load, count: int) -> list[BlockRef]:
+    return load.refs[load.verified : load.verified + count]

@@ -16,7 +16,7 @@ from node.metrics import NodeMetrics
 from node.settings import NodeSettings
 from node.speed import Rate
 from node.watchdog import Watchdog
-from node.work import PEER, Handoff, Work
+from node.work import PEER, Handoff, Work, work_of
 from transfer.inbox import Inbox
 from transfer.link import Socket
 from transfer.messages import Endpoint
@@ -129,12 +129,32 @@ class Node:
             elif self._watchdog.gridlocked_seconds > self.settings.peer_timeout:
                 # Two nodes that have swapped roles may each be full of requests for the other.
                 self._give_up_exports("it is full of requests that wait for peers", State.WAITING)
+            elif self._watchdog.blocked_seconds > self.settings.peer_timeout:
+                self._untangle_from_leases()
+
+    def _untangle_from_leases(self) -> None:
+        """Claimed leases end when other queues move, so those must not be waiting for this one.
+
+        Requests that hold nothing elsewhere go on waiting: that is the back-pressure of a lease.
+        """
+        if not any(work.claimed for work in self.exports):
+            return
+        for work in map(work_of, list(self.engine.scheduler.waiting)):
+            if work.export and not work.followers:
+                work.fail(self._stalled("its paged cache is full of leases"))
+            elif work.handoff and work.handoff.give_back_lease():
+                logger.warning(
+                    "Gave back a request's lease, since this node is itself full of leases.",
+                    extra={"request_id": work.label},
+                )
 
     def _give_up_exports(self, reason: str, *states: State) -> None:
         """Their decode nodes hear our heartbeat, and would wait for as long as it lasts."""
-        failure = Failure(503, f"Node {self.info.id} cannot get on: {reason}", "node_stalled")
         for work in [work for work in self.exports if work.state in states]:
-            work.fail(failure)
+            work.fail(self._stalled(reason))
+
+    def _stalled(self, reason: str) -> Failure:
+        return Failure(503, f"Node {self.info.id} cannot get on: {reason}", "node_stalled")
 
 
 def _awaits_peer(work: Work) -> bool:

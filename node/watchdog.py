@@ -15,6 +15,8 @@ class Watchdog:
         self._fruitless_seconds = 0.0
         self.gridlocked_seconds = 0.0
         """How long a queue has stood behind requests that all wait for peers."""
+        self.blocked_seconds = 0.0
+        """How long a queue has stood with no request admitted, as when exports hold the blocks."""
 
     def tick(self, seconds: float, leases: int) -> None:
         scheduler = self._scheduler
@@ -33,6 +35,8 @@ class Watchdog:
 
         gridlocked = scheduler.waiting and on_peers and all(on_peers)
         self.gridlocked_seconds = self.gridlocked_seconds + seconds if gridlocked else 0.0
+        blocked = scheduler.waiting and not scheduler.active
+        self.blocked_seconds = self.blocked_seconds + seconds if blocked else 0.0
 
     @property
     def stalled_seconds(self) -> float:

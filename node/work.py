@@ -48,6 +48,9 @@ class Handoff(Source, Protocol):
     def order(self, tiers: list[str]) -> list[str]:
         """This node's tiers, with PEER in its place among them while it is worth asking."""
 
+    def give_back_lease(self) -> bool:
+        """If it still has one. The load then fails, as with any lease that has ended."""
+
     def close(self) -> None:
         """Let the prefill node release what it holds. It may be called again."""
 
@@ -64,6 +67,8 @@ class Work(Request):
     sampling: ChoiceState | None = None
     pending_token: asyncio.Future[Token] | None = None
     handoff: Handoff | None = None
+    claimed: bool = False
+    """A lease that has no deadline, since the request that is to pull it is in a node's queue."""
     top_scores: int = 0
     scores: list[Logprob] = field(default_factory=list)
 

@@ -56,6 +56,7 @@ class SendingLink:
     def _claim(self, lease: str) -> None:
         if export := self._leases.claim(lease):
             self._exports[lease] = export
+            export.work.claimed = True
 
     def _export_for(self, begin: Begin) -> Export:
         node, tokens = self._node, begin.tokens
@@ -83,6 +84,7 @@ class SendingLink:
             raise LoadFailure("peer", "the lease has ended")
         if (leased.work.sequence.tokens, leased.cache_salt) != (tokens, begin.cache_salt):
             raise LoadFailure("peer", "the lease is for another prompt")
+        leased.work.claimed = False
         return leased
 
     async def _send(self, begin: Begin, export: Export) -> None:

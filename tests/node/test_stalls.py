@@ -3,8 +3,11 @@
 import asyncio
 
 import pytest
+from msgspec.structs import replace
 
 from decode_node.peers import ReceivingLink
+from engine.request import State
+from node.backend import LocalBackend
 from prefill_node.sending import SendingLink
 from tests.support.answers import prompt_of
 from tests.support.local_nodes import PATIENCE, job_for, local_node, until
@@ -66,6 +69,35 @@ async def test_a_lease_is_pulled_though_its_claim_was_lost(monkeypatch):
         prefill.node.engine.add(export)
         monkeypatch.setattr(decode.node.decode, "_claim", lambda source: asyncio.Event())
         assert (await decode.ask(PROMPT, lease, salt="s")).prompt_tokens.pulled == 99
+
+
+SMALL = {"max_model_len": 128, "kv_cache_tokens": 160, "max_num_seqs": 1, "peer_timeout": 1}
+"""Room for one lease of PROMPT."""
+
+
+async def leased(local, salt):
+    export, lease = local.node.prefill.lease(job_for(PROMPT, salt=salt), lambda failure: None)
+    local.node.engine.add(export)
+    await until(lambda: export.state is State.HELD)
+    return lease
+
+
+async def test_nodes_that_are_full_of_leases_for_each_others_queues_get_on():
+    async with local_node("a", **SMALL) as a, local_node("b", **SMALL) as b:
+        from_a, from_b = await leased(a, "a"), await leased(b, "b")
+        both = a.ask(PROMPT, from_b, salt="b"), b.ask(PROMPT, from_a, salt="a")
+        assert sum([(await asked).load_failures for asked in both]) in (1, 2)
+
+        # A hand-off waits for the blocks of a lease, whose request waits for the hand-off's seat.
+        from_a = await leased(a, "c")
+        first, second = b.ask(PROMPT, a.source), b.ask(PROMPT, from_a, salt="c")
+        # The next lease holds up nobody, and so waits for as long as it takes.
+        leg = replace(job_for(PROMPT), kv_transfer_params={"do_remote_decode": True})
+        third = await LocalBackend(a.node).start(leg)
+        assert (await first).load_failures == 1
+        assert (await second).prompt_tokens.pulled == 99
+        assert [token async for batch in third for token in batch]
+        LocalBackend(b.node).refused(third.served.kv_transfer_params)
 
 
 async def test_a_preemption_in_the_middle_of_a_leased_pull_is_no_failed_load():
