@@ -188,7 +188,7 @@ def _read_log(cluster: Server) -> str:
 
 def _count_tracebacks(report: Report, log: str) -> int:
     """The first is passed on."""
-    _, *tracebacks = log.split("Traceback (most recent call last)")
+    tracebacks = re.findall(r"Traceback \(most recent call last\):((?:\n .*)*\n?.*)", log)
     if tracebacks:
-        report.warn(f"The first traceback: {tracebacks[0][:3000]}")
+        report.warn(f"The first traceback: {tracebacks[0][-3000:]}")
     return len(tracebacks)

@@ -31,7 +31,6 @@ SCHEMA = {
     "properties": {"city": {"type": "string", "maxLength": 24}, "rain": {"type": "boolean"}},
     "required": ["city", "rain"],
     "additionalProperties": False,
-    "description": "$SALT",  # changes no token, but makes it a grammar that no node has seen
 }
 
 _numbers = count()
@@ -133,7 +132,9 @@ def make_cases(draw: random.Random, vocab_size: int) -> list[Case]:
         return {"messages": messages, "max_tokens": 48, "logprobs": True} | more
 
     prefixes = [ids(300, 500) for _ in range(2)]
-    form = {"type": "json_schema", "json_schema": {"name": "weather", "schema": SCHEMA}}
+    # A grammar that no node has seen, for the same tokens. Not so for a tool: it is in the prompt.
+    ever_new = SCHEMA | {"description": "$SALT"}
+    form = {"type": "json_schema", "json_schema": {"name": "weather", "schema": ever_new}}
     tools = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]
     kinds = {
         "short prompt": lambda: text(ids(1, 49)),
@@ -169,6 +170,11 @@ async def learn_answers(client: Client, cases: list[Case]) -> None:
             prompt = case.body["prompt"] + case.right.choices[0].tokens + case.body["prompt"][:20]
             case.then = Case(case.kind, case.body | {"prompt": prompt})
             await learn(case.then)
+    for case in {case.kind: case for case in cases}.values():
+        await ask(client, case, next(salts), True, again := Answer())
+        if again.error or not again.agrees_with(case.right):
+            cause = again.error or "another salt, streamed, gave another answer"
+            raise BenchError(f"The reference does not repeat itself ({case.kind}): {cause}")
 
 
 @dataclass

@@ -13,11 +13,21 @@ from typer.testing import CliRunner
 from api.errors import ApiError, Failure
 from benchmarks.cli import app
 from benchmarks.client import connect
+from benchmarks.errors import BenchError
 from benchmarks.report import Report
 from benchmarks.suites.soak import read_process
-from benchmarks.suites.soak_traffic import Answer, Case, Choice, Tally, ask
+from benchmarks.suites.soak_traffic import (
+    Answer,
+    Case,
+    Choice,
+    Tally,
+    ask,
+    learn_answers,
+    make_cases,
+)
 from benchmarks.suites.soak_verdict import Reading, Seen, judge
 from tests.support.chat_families import load, write_family
+from tests.support.checkpoints import tiny_model
 from tests.support.scripted_api import scripted_api
 
 ACCOUNT = {"decode_node": "decode-0"}
@@ -141,6 +151,31 @@ def test_an_answer_reads_the_same_streamed_or_whole_and_an_error_is_a_failure(tm
         api.backend.say("Yes", then=ApiError(Failure(503, "No node is left")))
         for answer in asyncio.run(answers(text)):
             assert "No node is left" in answer.error
+
+
+def test_no_case_has_the_salt_in_its_prompt(tmp_path):
+    async def prompts(case):
+        async with connect(api.url) as client:
+            for salt in ("one", "another"):
+                await ask(client, case, salt, False, Answer())
+        return [stream.job.prompt for stream in api.backend.streams[-2:]]
+
+    cases = {case.kind: case for case in make_cases(random.Random(0), 256)}
+    with scripted_api(load(tiny_model())) as api:
+        api.backend.say("Yes")
+        for case in cases.values():
+            one, another = asyncio.run(prompts(case))
+            assert one == another, case.kind
+        assert len(api.backend.streams) == 2 * len(cases)
+
+
+async def test_a_reference_that_does_not_repeat_itself_ends_the_run_at_once(monkeypatch):
+    async def salted(client, case, salt, stream, answer):
+        answer.choices[0], answer.account = Choice([int(salt)], [-1.0]), ACCOUNT
+
+    monkeypatch.setattr("benchmarks.suites.soak_traffic.ask", salted)
+    with pytest.raises(BenchError, match=r"does not repeat itself \(kind\)"):
+        await learn_answers(None, [Case("kind", {})])
 
 
 def test_a_missing_valkey_is_named_before_anything_starts():
