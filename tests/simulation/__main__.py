@@ -4,61 +4,120 @@ import argparse
 import gc
 import logging
 import multiprocessing
+import signal
 import sys
 import time
 import zlib
 from collections import Counter
+from contextlib import suppress
 from unittest.mock import MagicMock
 
 # The nodes' modules import torch, which takes seconds, and a simulated node never calls it.
 for name in ("torch", "torch.distributed", "torch.nn", "torch.nn.functional"):
     sys.modules[name] = MagicMock()
 
+from tests.simulation.loop import Violation  # noqa: E402
 from tests.simulation.simulator import Simulator  # noqa: E402
 
-PIECE = 150
+PIECE = 100
+PROGRESS_SECONDS = 10
+SPIN_SECONDS = 20
+"""Of CPU, for a seed that needs a thousandth of that."""
+
+
+def spins(*_):
+    raise Violation(f"it has computed for {SPIN_SECONDS} s")
+
+
+def run_seed(simulator, seed, verbose=False):
+    signal.signal(signal.SIGVTALRM, spins)
+    signal.setitimer(signal.ITIMER_VIRTUAL, SPIN_SECONDS, SPIN_SECONDS)
+    try:
+        return simulator.run(seed, verbose)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
 def run_piece(seeds):
-    failures, digests = [], []
+    failures, digests, started = [], [], time.process_time()
     with Simulator() as simulator:
         for seed in seeds:
-            if failure := simulator.run(seed):
+            if failure := run_seed(simulator, seed):
                 failures.append((seed, failure))
             digests.append(simulator.world.digest)
-            if seed % 10 == 0:
-                gc.collect()
-        return seeds, failures, digests, simulator.totals.report()
+            gc.collect(1)
+        counts = simulator.totals.report()
+    gc.collect()
+    return failures, digests, counts, time.process_time() - started
 
 
 def replay(seed):
     logging.getLogger().setLevel(logging.INFO)
     with Simulator() as simulator:
-        failure = simulator.run(seed, verbose=True)
+        failure = run_seed(simulator, seed, verbose=True)
     print(f"seed {seed}: {failure or 'passed'}, digest {simulator.world.digest:08x}")
     return bool(failure)
 
 
+class Summary:
+    """Of the seeds that have ended, which are always a range from the first."""
+
+    def __init__(self, first, count):
+        self.first, self.count = first, count
+        self.done = self.failed = self.digest = self.cpu_seconds = 0
+        self.counts = Counter()
+        self.started = self.shown = time.monotonic()
+
+    def add(self, failures, digests, counts, cpu_seconds):
+        for seed, failure in failures:
+            print(f"FAILED, replay with `scripts/simulate --replay {seed}`: {failure}", flush=True)
+        for each in digests:
+            self.digest = zlib.crc32(each.to_bytes(4), self.digest)
+        self.done += len(digests)
+        self.failed += len(failures)
+        self.counts += counts
+        self.cpu_seconds += cpu_seconds
+        if (now := time.monotonic()) - self.shown >= PROGRESS_SECONDS:
+            left = (now - self.started) * (self.count / self.done - 1)
+            progress = f"{self.done:,} of {self.count:,} seeds, {self.failed} failed"
+            print(f"{progress}, {left:.0f} s left", file=sys.stderr, flush=True)
+            self.shown = now
+
+    def __str__(self):
+        lines = [f"{total:12,} {name}" for name, total in sorted(self.counts.items())]
+        if self.done < self.count:
+            lines.append(f"interrupted after {self.done:,} of {self.count:,} seeds")
+        if self.done:
+            seconds, each = time.monotonic() - self.started, 1000 * self.cpu_seconds / self.done
+            lines.append(f"{seconds:.0f} s, and {each:.1f} ms of CPU a seed")
+            seeds = f"seeds {self.first} to {self.first + self.done - 1}"
+            lines.append(f"{seeds}: {self.failed} failed, digest {self.digest:08x}")
+        return "\n".join(lines)
+
+
+def leave_signals_to_the_parent():
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 def run(first, count, processes):
-    last, started = first + count, time.monotonic()
+    last, summary, signals = first + count, Summary(first, count), []
     pieces = [range(start, min(start + PIECE, last)) for start in range(first, last, PIECE)]
-    counts, failed, digest = Counter(), 0, 0
     gc.disable()
     gc.freeze()
-    with multiprocessing.get_context("fork").Pool(processes) as pool:
-        for seeds, failures, digests, more in pool.imap(run_piece, pieces):
-            for seed, failure in failures:
-                print(f"FAILED, replay with `scripts/simulate --replay {seed}`: {failure}")
-            for each in digests:
-                digest = zlib.crc32(each.to_bytes(4), digest)
-            counts, failed = counts + more, failed + len(failures)
-            seconds = time.monotonic() - started
-            progress = f"{seeds.stop - first} of {count} seeds, {failed} failed, {seconds:.0f} s"
-            print(progress, file=sys.stderr, flush=True)
-    for name, total in sorted(counts.items()):
-        print(f"{total:12,} {name}")
-    print(f"seeds {first} to {last - 1}: {failed} failed, digest {digest:08x}")
-    return bool(failed)
+    with multiprocessing.get_context("fork").Pool(processes, leave_signals_to_the_parent) as pool:
+        for number in (signal.SIGINT, signal.SIGTERM):  # noted only, so no piece is half counted
+            signal.signal(number, lambda number, frame: signals.append(number))
+        results = pool.imap(run_piece, pieces)
+        try:
+            while summary.done < count and not signals:
+                with suppress(multiprocessing.TimeoutError):
+                    summary.add(*results.next(timeout=0.2))
+        finally:
+            print(summary, flush=True)
+    if summary.failed:
+        return 1
+    return 0 if summary.done == count else 128 + signals[0]
 
 
 def at_least(least):

@@ -21,6 +21,7 @@ from prefill_node.service import PrefillService
 from proxy.backend import ClusterBackend
 from proxy.dispatcher import Dispatcher
 from proxy.link import NodeLinks
+from proxy.probes import Probes
 from proxy.settings import ProxySettings
 from tests.simulation.loop import Process
 from tests.simulation.model import VOCAB, Sampler
@@ -124,6 +125,7 @@ class ProxyHost:
         settings = _usual(ProxySettings).model_copy(update=world.scenario.proxy_options)
         self.dispatcher = Dispatcher(settings, "tokenizer")
         self.backend = ClusterBackend(self.dispatcher)
-        links = NodeLinks(settings, self.dispatcher)
+        probes = Probes(self.dispatcher.fleet, settings.transfer == "store")
+        links = NodeLinks(settings, self.dispatcher, probes)
         world.network.routes[self.process.name] = self.process, links.serve
         self.process.spawn(self.backend.keep_time()).add_done_callback(world.duty_ended)

@@ -50,14 +50,46 @@ class Process:
         self.death.set_result(None)
 
 
-class Call:
-    __slots__ = ("arguments", "context", "function")
+class Call(list):
+    """A context, a function and its arguments. As a list, it is made without any Python code."""
 
-    def __init__(self, function, arguments, context):
-        self.function, self.arguments, self.context = function, arguments, context
+    __slots__ = ()
+    cancel = list.clear
 
-    def cancel(self):
-        self.function = None
+
+class Promise:
+    """A `concurrent.futures.Future` without its locks, which hides no error of a callback."""
+
+    __class_getitem__ = classmethod(lambda cls, item: cls)
+    _done, _value, _error = False, None, None
+
+    def __init__(self):
+        self._callbacks = []
+
+    def done(self):
+        return self._done
+
+    def result(self):
+        assert self._done
+        if self._error:
+            raise self._error
+        return self._value
+
+    def add_done_callback(self, callback):
+        if self._done:
+            callback(self)
+        else:
+            self._callbacks.append(callback)
+
+    def set_result(self, value):
+        assert not self._done
+        self._done, self._value = True, value
+        while self._callbacks:
+            self._callbacks.pop(0)(self)
+
+    def set_exception(self, error):
+        self._error = error
+        self.set_result(None)
 
 
 class Loop(asyncio.AbstractEventLoop):
@@ -84,10 +116,11 @@ class Loop(asyncio.AbstractEventLoop):
                     call = ready.popleft()
                 else:
                     self.now, _, call = heappop(timers)
-                if call.function is not None:
-                    context = self._context = call.context
+                if call:
+                    context, function, arguments = call
+                    self._context = context
                     if (process := context[PROCESS]).running:
-                        context.run(call.function, *call.arguments)
+                        context.run(function, *arguments)
                     else:
                         process.backlog.append(call)
             raise Violation(f"{process.name or 'the simulation'} goes round in circles")
@@ -103,8 +136,9 @@ class Loop(asyncio.AbstractEventLoop):
         asyncio._set_running_loop(self)
         for task in self._tasks:
             task._log_destroy_pending = task._log_traceback = False
-            with suppress(Exception):
-                task.get_coro().close()
+            if not task.done():
+                with suppress(Exception):
+                    task.get_coro().close()
         asyncio._set_running_loop(None)
         self.call_exception_handler = lambda context: None
 
@@ -118,14 +152,14 @@ class Loop(asyncio.AbstractEventLoop):
         return self.now
 
     def call_soon(self, function, *arguments, context=None):
-        call = Call(function, arguments, context or self._context)
+        call = Call((context or self._context, function, arguments))
         self.ready.append(call)
         return call
 
     call_soon_threadsafe = call_soon
 
     def call_later(self, seconds, function, *arguments, context=None):
-        call = Call(function, arguments, context or self._context)
+        call = Call((context or self._context, function, arguments))
         heappush(self._timers, (self.now + max(0.0, seconds), next(self._numbers), call))
         return call
 
@@ -154,8 +188,4 @@ class Loop(asyncio.AbstractEventLoop):
         detail = "".join(traceback.format_exception(error)) if error else ""
         self.after(0, require, False, f"{context['message']}\n{detail}")
 
-    def get_debug(self):
-        return False
-
-    def is_closed(self):
-        return False
+    get_debug = is_closed = bool  # False

@@ -6,14 +6,13 @@ Steps, copies and stores touch memory as they end, so a block that is released t
 import asyncio
 from array import array
 from collections import Counter, deque
-from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 
 from kv_cache.tiers.source import Loaded
 from node.rank import Rank, owners
-from tests.simulation.loop import require
+from tests.simulation.loop import Promise, require
 from tests.simulation.model import Logits, forward
 from transfer.errors import LoadFailure
 from transfer.messages import Endpoint, Region
@@ -161,7 +160,7 @@ class TimedMover(Mover):
         )
 
     def _submit(self, task):
-        future = Future()
+        future = Promise()
         self._queue.append((task, future))
         self._world.loop.call_later(self._world.delay(), self._begin_next)
         return future
@@ -233,7 +232,7 @@ class Tiers:
         return None
 
     def _later(self, work):
-        future = Future()
+        future = Promise()
         self._world.loop.call_later(self._world.delay(), lambda: future.set_result(work()))
         return future
 
@@ -287,7 +286,7 @@ class Ranks:
             if not answer.done() and all(reply.done() for reply in replies):
                 answer.set_result([reply.result() for reply in replies])
 
-        for reply in replies:  # a callback's error would only be logged
+        for reply in replies:
             reply.add_done_callback(partial(self._world.loop.call_soon, replied))
         return answer
 
@@ -301,19 +300,22 @@ class Ranks:
             first = max(0, start - group.window + 1) if group.window else 0
             blocks = array("i", raw)[first // size : -(-end // size)]
             require(min(blocks) >= 0, "a step attends to a block that was dropped")
-            by_head = {}
+            by_head, skipped = {}, first % size
             for cache in self._caches:
-                stride = len(cache.heads) * size
+                memory, stride = cache.values, len(cache.heads) * size
                 for local, head in enumerate(cache.heads):
-                    slots = [b * stride + local * size + at for b in blocks for at in range(size)]
-                    slots = slots[first % size : first % size + end - first]
-                    values = [cache.values[slot] for slot in slots[: start - first]]
+                    slots, values = [], []
+                    for block in blocks:
+                        at = block * stride + local * size
+                        slots += range(at, at + size)
+                        values += memory[at : at + size]
+                    values = values[skipped : skipped + start - first]
                     if by_head.setdefault(head, values) != values:  # replicas that disagree
                         by_head[head][:] = [RUBBISH] * len(values)
-                    homes.append((cache.values, slots[start - first :], by_head[head]))
+                    homes.append((memory, slots[skipped + start - first :], by_head[head]))
             seen += ((group.window, values) for values in by_head.values())
         logits = forward(tokens, start, seen)
         for memory, slots, values in homes:
-            for slot, value in zip(slots, values[-len(tokens) :], strict=True):
+            for slot, value in zip(slots, values[-len(tokens) :], strict=False):
                 memory[slot] = value
         return logits

@@ -13,7 +13,7 @@ from node.metrics import NodeMetrics
 from node.work import Work
 from prefill_node.sending import SendingLink
 from proxy.metrics import Metrics
-from tests.simulation.loop import PROCESS
+from tests.simulation.loop import PROCESS, Promise
 from tests.simulation.model import scores_of
 from tests.simulation.world import World
 from transfer.link import Dialled
@@ -84,6 +84,7 @@ class Simulator(ExitStack, logging.Handler):
             "prefill_node.service.SendingLink": self._sending_link,
             "proxy.dispatcher.Metrics": lambda: self.totals.proxy,
             "transfer.link.GIVE_UP_SECONDS": 2.5,
+            "node.rank.Future": Promise,
             "node.engine_loop.prompt_logprobs": scores_of,
             "node.overlapped_loop.prompt_logprobs": scores_of,
             "node.overlapped_loop.download": list,
