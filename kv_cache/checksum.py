@@ -51,41 +51,47 @@ def checksums(layout: KVLayout, units: Sequence[Unit]) -> list[int]:
         for data in (unit.data, unit.copy_from):
             if data is not None and (data.nbytes != layout.unit_bytes or not data.flags.contiguous):
                 raise ValueError(f"a unit is {layout.unit_bytes} contiguous bytes")
-    return checksums_at(
-        layout,
-        [
-            (
-                unit.ref,
-                unit.head,
-                unit.data.ctypes.data,
-                0 if unit.copy_from is None else unit.copy_from.ctypes.data,
-            )
-            for unit in units
-        ],
-    )
+    places = [
+        (ref, head, data.ctypes.data, 0 if source is None else source.ctypes.data)
+        for ref, head, data, source in units
+    ]
+    return Summing(layout, places).all()
 
 
-def checksums_at(layout: KVLayout, units: Sequence[tuple[BlockRef, int, int, int]]) -> list[int]:
-    """The same for (ref, head, address, address to copy from or 0), which the caller vouches for.
+class Summing:
+    """Units that are ready to be summed, all at once or a run of them at a time.
 
-    Making an array for each unit would cost as much as reading its bytes.
+    Each is (ref, head, address, address to copy from or 0), which the caller vouches for: making
+    an array for each unit would cost as much as reading its bytes.
     """
-    if not all(0 < unit[0].tokens <= layout.block_size for unit in units):
-        raise ValueError(f"a block holds 1 to {layout.block_size} tokens")
-    size, row, native = layout.unit_bytes, layout.row_bytes, _native()
-    if native is None:
-        return [
-            reference_checksum(
-                layout, Unit(ref, head, _view(at, size), _view(source, size) if source else None)
-            )
-            for ref, head, at, source in units
-        ]
-    jobs, sums = array("Q"), array("Q", bytes(8 * len(units)))
-    for ref, head, at, source in units:
-        jobs.extend((source, at, seed_of(ref, head), ref.tokens * row))
-    plane = layout.block_size * row
-    native(jobs.buffer_info()[0], len(units), size // plane, plane, sums.buffer_info()[0])
-    return sums.tolist()
+
+    def __init__(self, layout: KVLayout, units: Sequence[tuple[BlockRef, int, int, int]]) -> None:
+        if not all(0 < unit[0].tokens <= layout.block_size for unit in units):
+            raise ValueError(f"a block holds 1 to {layout.block_size} tokens")
+        self._layout, self._units, self._native = layout, units, _native()
+        row, self._size = layout.row_bytes, layout.unit_bytes
+        self._plane = layout.block_size * row
+        self._jobs = array("Q")
+        for ref, head, at, source in units:
+            self._jobs.extend((source, at, seed_of(ref, head), ref.tokens * row))
+
+    def all(self) -> list[int]:
+        return self.run(0, len(self._units))
+
+    def run(self, start: int, stop: int) -> list[int]:
+        size, plane = self._size, self._plane
+        if self._native is None:
+            return [
+                reference_checksum(
+                    self._layout,
+                    Unit(ref, head, _view(at, size), _view(source, size) if source else None),
+                )
+                for ref, head, at, source in self._units[start:stop]
+            ]
+        jobs = self._jobs[4 * start : 4 * stop]
+        sums = array("Q", bytes(2 * len(jobs)))
+        self._native(jobs.buffer_info()[0], len(sums), size // plane, plane, sums.buffer_info()[0])
+        return sums.tolist()
 
 
 def reference_checksum(layout: KVLayout, unit: Unit) -> int:

@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from kv_cache.checksum import Bytes, Unit, checksums, checksums_at
+from kv_cache.checksum import Bytes, Summing, Unit, checksums
 from kv_cache.keys import BlockRef
 from kv_cache.layout import KVLayout
 
@@ -78,11 +78,15 @@ class BlockMemory(Memory):
 
     def seal(self, refs: Sequence[BlockRef]) -> list[int]:
         self.clear_unheld(refs)
-        return self._checksums(refs, [0] * len(refs))
+        return self._summing(refs, [0] * len(refs)).all()
 
     def unpack(self, inbox: Self, refs: Sequence[BlockRef], slots: Sequence[int]) -> list[int]:
+        return self.unpacking(inbox, refs, slots).all()
+
+    def unpacking(self, inbox: Self, refs: Sequence[BlockRef], slots: Sequence[int]) -> Summing:
+        """An `unpack` that is yet to be run. A slot is read only when its units are."""
         assert inbox.block_bytes == self.block_bytes
-        return self._checksums(refs, inbox._addresses(slots))
+        return self._summing(refs, inbox._addresses(slots))
 
     def copy_out(self, units: Sequence[Unit]) -> list[int]:
         first = self.heads.start
@@ -106,10 +110,10 @@ class BlockMemory(Memory):
         first = self.address
         return [first + block * self.block_bytes for block in blocks]
 
-    def _checksums(self, refs: Sequence[BlockRef], sources: list[int]) -> list[int]:
+    def _summing(self, refs: Sequence[BlockRef], sources: list[int]) -> Summing:
         places = zip(refs, self._addresses([ref.block for ref in refs]), sources, strict=True)
         offsets = [(head, local * self.layout.unit_bytes) for local, head in enumerate(self.heads)]
-        return checksums_at(
+        return Summing(
             self.layout,
             [
                 (ref, head, at + offset, source and source + offset)

@@ -43,10 +43,14 @@ class Write(Command):
     slots: list[int]
 
 
-class Read(Command):
+class Pull(Command):
+    """Read the peer's `blocks` into slots, and unpack them."""
+
+    refs: list[BlockRef]
     slots: list[int]
     peers: list[Endpoint]
     blocks: list[int]
+    checksums: list[list[int]]
 
 
 class Unpack(Command):
@@ -62,7 +66,7 @@ class Fill(Command):
 
 
 class Measure(Command):
-    """A Write from our blocks to their slots, or a Read to our slots from their blocks."""
+    """A Write from our blocks to their slots, or a read to our slots from their blocks."""
 
     direction: Literal["read", "write"]
     ours: list[int]
@@ -92,7 +96,7 @@ class Flush(Command):
 
 
 BlockCommand = (
-    Describe | Connect | Disconnect | Seal | Write | Read | Unpack | LookUp | Fetch | Store | Flush
+    Describe | Connect | Disconnect | Seal | Write | Pull | Unpack | LookUp | Fetch | Store | Flush
 ) | (Fill | Measure)
 
 

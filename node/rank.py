@@ -88,8 +88,9 @@ class Rank(ABC):
             case commands.Write(refs, peers, slots):
                 written = mover.write(refs, peers, slots)
                 return _then(written, lambda sums: Reply(checksums=sums, moved=len(refs) * size))
-            case commands.Read(slots, peers, blocks):
-                return _then(mover.read(slots, peers, blocks), lambda _: Reply())
+            case commands.Pull(refs, slots, peers, blocks, sums):
+                pulled = mover.pull(refs, slots, peers, blocks, sums)
+                return _then(pulled, lambda count: Reply(count=count, moved=len(refs) * size))
             case commands.Unpack(refs, slots, sums):
                 unpacked = mover.unpack(refs, slots, sums)
                 return _then(unpacked, lambda count: Reply(count=count, moved=len(refs) * size))

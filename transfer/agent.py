@@ -2,7 +2,7 @@
 
 import sys
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, Literal
@@ -43,10 +43,9 @@ def opened_transports() -> list[str]:
     return list(dict.fromkeys(log.interfaces))
 
 
-@contextmanager
-def _as_load_failure() -> Iterator[None]:
+def _checked(call: Callable[..., Any], *arguments: object) -> Any:
     try:
-        yield
+        return call(*arguments)
     except Exception as error:  # the bindings' errors share no narrower base
         raise LoadFailure("transport", f"NIXL: {error}") from error
 
@@ -89,8 +88,7 @@ class Agent:
         """Connect if need be, and name the transport that UCX chose."""
         if peer.agent not in self._connected:
             before = self._log.transports()
-            with _as_load_failure():
-                name = self._agent.loadRemoteMD(peer.metadata).decode()
+            name = _checked(lambda: self._agent.loadRemoteMD(peer.metadata).decode())
             if name != peer.agent:
                 raise LoadFailure("protocol", "the peer's NIXL metadata is another agent's")
             # UCX is silent about a link of a kind that it has described before.
@@ -117,6 +115,23 @@ class Agent:
 
     def start(self, direction: Literal["read", "write"], peer: Endpoint, spans: list[Span]) -> int:
         """Post a transfer. Every handle must be released."""
+        handle = self.prepare(direction, peer, spans)
+        try:
+            if self._routes is None:
+                self.post(handle)
+            else:
+                config = self._log.watch(lambda: self.post(handle))
+                kind = Operation(config, direction, self._gpu is None, peer.gpu is None)
+                self._routes.append(self._log.routes.route(kind, spans[0][2]))
+        except Exception:
+            self.release(handle)
+            raise
+        return handle
+
+    def prepare(
+        self, direction: Literal["read", "write"], peer: Endpoint, spans: list[Span]
+    ) -> int:
+        """A transfer that moves nothing until it is posted."""
         self.transport(peer)
         nixl = self._nixl
         local, remote = (
@@ -127,27 +142,19 @@ class Agent:
             for side, gpu in enumerate((self._gpu, peer.gpu))
         )
         operation = nixl.NIXL_READ if direction == "read" else nixl.NIXL_WRITE
-        with _as_load_failure():
-            handle: int = self._agent.createXferReq(operation, local, remote, peer.agent, "", [])
-            try:
-                if self._routes is None:
-                    self._agent.postXferReq(handle, "")
-                else:
-                    config = self._log.watch(lambda: self._agent.postXferReq(handle, ""))
-                    kind = Operation(config, direction, self._gpu is None, peer.gpu is None)
-                    self._routes.append(self._log.routes.route(kind, spans[0][2]))
-            except Exception:
-                self.release(handle)
-                raise
+        create = self._agent.createXferReq
+        handle: int = _checked(create, operation, local, remote, peer.agent, "", [])
         return handle
 
+    def post(self, handle: int) -> None:
+        _checked(self._agent.postXferReq, handle, "")
+
     def finished(self, handle: int) -> bool:
-        with _as_load_failure():
-            return bool(self._agent.getXferStatus(handle) == self._nixl.NIXL_SUCCESS)
+        return bool(_checked(self._agent.getXferStatus, handle) == self._nixl.NIXL_SUCCESS)
 
     def release(self, handle: int) -> None:
-        with suppress(LoadFailure), _as_load_failure():  # a failed transfer is reported once
-            self._agent.releaseXferReq(handle)
+        with suppress(LoadFailure):  # a failed transfer is reported once
+            _checked(self._agent.releaseXferReq, handle)
 
     def _segment(self, gpu: int | None) -> Any:
         return self._nixl.DRAM_SEG if gpu is None else self._nixl.VRAM_SEG

@@ -4,13 +4,13 @@ import queue
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, Literal, TypeVar
 
 from kv_cache.keys import BlockRef
-from kv_cache.memory import Memory
+from kv_cache.memory import BlockMemory, Memory
 from transfer.agent import Agent, Span
 from transfer.errors import LoadFailure
 from transfer.messages import Endpoint, Region
@@ -23,6 +23,10 @@ Task = Generator[None, None, T]
 # A transfer with a frozen peer never ends by itself. It gets the peer time-out, plus this rate.
 _SLOWEST_BYTES_PER_SECOND = 5e6
 _POLL_SECONDS = (0.0001, 0.02)
+# Within a host, UCX has the kernel copy the bytes, on the thread that posts the transfer.
+_OWN_COPY = "cma/memory"
+_PIECE_BYTES = 2**20
+"""As much as stays in a core's own cache from one pass over it to the next."""
 
 
 class Mover:
@@ -85,16 +89,28 @@ class Mover:
 
     def unpack(self, refs: list[BlockRef], slots: list[int], sums: list[list[int]]) -> Future[int]:
         """Copy slots into blocks. Gives how many leading blocks match `sums[head][block]`."""
+        return self._call(lambda: self._good(self._cache.unpack(self._inbox, refs, slots), sums))
 
-        def unpack() -> int:
-            heads = self._cache.heads
-            for index, total in enumerate(self._cache.unpack(self._inbox, refs, slots)):
-                block, local = divmod(index, len(heads))
-                if total != sums[heads[local]][block]:
-                    return block
-            return len(refs)
+    def pull(
+        self,
+        refs: list[BlockRef],
+        slots: list[int],
+        peers: list[Endpoint],
+        blocks: list[int],
+        sums: list[list[int]],
+    ) -> Future[int]:
+        """`read`, then `unpack`."""
 
-        return self._call(unpack)
+        def pull() -> Task[int]:
+            sharing = [peer for peer in peers if self._shared_heads(peer)]
+            if all(self._copies_itself(peer) for peer in sharing):
+                totals = yield from self._pull_in_pieces(refs, slots, sharing, blocks)
+            else:
+                yield from self._transfer("read", slots, sharing, blocks)
+                totals = self._cache.unpack(self._inbox, refs, slots)
+            return self._good(totals, sums)
+
+        return self._submit(pull())
 
     def fill(self, refs: list[BlockRef]) -> Future[list[list[int]]]:
         """Put a probe's random bytes in blocks, and seal them."""
@@ -128,6 +144,46 @@ class Mover:
         sums, heads = self._cache.seal(refs), len(self._cache.heads)
         return [sums[head::heads] for head in range(heads)]
 
+    def _good(self, totals: list[int], sums: list[list[int]]) -> int:
+        heads = self._cache.heads
+        for index, total in enumerate(totals):
+            block, local = divmod(index, len(heads))
+            if total != sums[heads[local]][block]:
+                return block
+        return len(totals) // len(heads)
+
+    def _copies_itself(self, peer: Endpoint) -> bool:
+        in_host = isinstance(self._cache, BlockMemory) and peer.gpu is None
+        return in_host and self._agent.transport(peer) == _OWN_COPY
+
+    def _pull_in_pieces(
+        self, refs: list[BlockRef], slots: list[int], peers: list[Endpoint], blocks: list[int]
+    ) -> Task[list[int]]:
+        """Every piece passes through the same few slots, so its bytes reach memory only once.
+
+        Over a network each piece would cost a round trip. All is prepared beforehand, because a
+        piece drives the interpreter out of the cache, which makes Python several times slower.
+        """
+        cache, inbox, agent = self._cache, self._inbox, self._agent
+        assert isinstance(cache, BlockMemory) and isinstance(inbox, BlockMemory)
+        size, heads = max(1, _PIECE_BYTES // cache.block_bytes), len(cache.heads)
+        slots = [slots[index % size] for index in range(len(refs))]
+        unpacking, allowed = cache.unpacking(inbox, refs, slots), self._seconds_for(size)
+        pieces: dict[int, list[int]] = {start: [] for start in range(0, len(refs), size)}
+        totals: list[int] = []
+        with self._transferring(peers) as handles:
+            for peer in peers:
+                spans = self._spans(inbox, slots, peer, peer.cache, blocks)
+                for start, reads in pieces.items():
+                    handles.append(agent.prepare("read", peer, spans[start : start + size]))
+                    reads.append(handles[-1])
+            for start, reads in pieces.items():
+                for read in reads:
+                    agent.post(read)
+                yield from self._wait("read", reads, allowed)
+                totals += unpacking.run(start * heads, (start + size) * heads)
+        return totals
+
     def _shared_heads(self, peer: Endpoint) -> range:
         ours = self._cache.heads
         return range(max(ours.start, peer.first_head), min(ours.stop, peer.first_head + peer.heads))
@@ -153,23 +209,22 @@ class Mover:
         theirs: list[int],
     ) -> Task[None]:
         peers = [peer for peer in peers if self._shared_heads(peer)]
-        allowed = self._timeout + len(ours) * self._cache.block_bytes / _SLOWEST_BYTES_PER_SECOND
+        with self._transferring(peers) as handles:
+            for peer in peers:
+                if direction == "write":
+                    spans = self._spans(self._cache, ours, peer, peer.inbox, theirs)
+                else:
+                    spans = self._spans(self._inbox, ours, peer, peer.cache, theirs)
+                handles.append(self._agent.start(direction, peer, spans))
+            yield from self._wait(direction, handles, self._seconds_for(len(ours)))
+
+    @contextmanager
+    def _transferring(self, peers: Sequence[Endpoint]) -> Iterator[list[int]]:
+        """Gives a list for handles, and releases them."""
         handles: list[int] = []
         try:
             try:
-                for peer in peers:
-                    if direction == "write":
-                        spans = self._spans(self._cache, ours, peer, peer.inbox, theirs)
-                    else:
-                        spans = self._spans(self._inbox, ours, peer, peer.cache, theirs)
-                    handles.append(self._agent.start(direction, peer, spans))
-                deadline = time.monotonic() + allowed
-                while not all(self._agent.finished(handle) for handle in handles):
-                    if time.monotonic() > deadline:
-                        raise LoadFailure(
-                            "timeout", f"a NIXL {direction} took over {allowed:.1f} s"
-                        )
-                    yield
+                yield handles
             finally:
                 for handle in handles:
                     self._agent.release(handle)
@@ -177,6 +232,16 @@ class Mover:
             for peer in peers:  # a connection that has failed never recovers
                 self._agent.disconnect(peer.agent)
             raise
+
+    def _seconds_for(self, blocks: int) -> float:
+        return self._timeout + blocks * self._cache.block_bytes / _SLOWEST_BYTES_PER_SECOND
+
+    def _wait(self, direction: str, handles: list[int], allowed: float) -> Task[None]:
+        deadline = time.monotonic() + allowed
+        while not all(map(self._agent.finished, handles)):
+            if time.monotonic() > deadline:
+                raise LoadFailure("timeout", f"a NIXL {direction} took over {allowed:.1f} s")
+            yield
 
     def _call(self, function: Callable[[], T]) -> Future[T]:
         def task() -> Task[T]:
