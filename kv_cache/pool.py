@@ -1,7 +1,7 @@
 """The blocks of the paged cache: who holds them, what they hold, and which is evicted next."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class BlockPool:
@@ -13,6 +13,7 @@ class BlockPool:
         self._holders = [0] * size
         self._names: list[tuple[bytes, int] | None] = [None] * size
         self._cached: dict[tuple[bytes, int], int] = {}
+        self._checksums: dict[int, Sequence[int]] = {}
         # A stack, so that pages that were already touched are used before fresh ones.
         self._empty = list(reversed(range(size)))
         self._evictable: OrderedDict[int, None] = OrderedDict()
@@ -34,6 +35,7 @@ class BlockPool:
             name, self._names[block] = self._names[block], None
             assert name is not None
             del self._cached[name]
+            self._checksums.pop(block, None)
             self.evictions += 1
         self._holders[block] = 1
         return block
@@ -65,3 +67,11 @@ class BlockPool:
 
     def find(self, key: bytes, group: int) -> int | None:
         return self._cached.get((key, group))
+
+    def keep_checksums(self, block: int, key: bytes, group: int, sums: Sequence[int]) -> None:
+        """One for each head. Only a published block keeps them: its bytes never change."""
+        if self._names[block] == (key, group):
+            self._checksums[block] = sums
+
+    def checksums(self, block: int) -> Sequence[int] | None:
+        return self._checksums.get(block)

@@ -38,7 +38,10 @@ class Seal(Command):
 
 
 class Write(Command):
-    refs: list[BlockRef]
+    """Seal `unsealed`, and write `blocks`, which include those, to the peer's slots."""
+
+    unsealed: list[BlockRef]
+    blocks: list[int]
     peers: list[Endpoint]
     slots: list[int]
 
@@ -108,7 +111,7 @@ class Reply(Struct, omit_defaults=True):
     detail: str = ""
     count: int = 0
     moved: int = 0
-    """Bytes that this rank sealed to send, or took out of its inbox."""
+    """Bytes that this rank took out of its inbox."""
     checksums: list[list[int]] = []
     present: list[bool] = []
     transports: list[str] = []

@@ -83,11 +83,10 @@ class Rank(ABC):
             case commands.Disconnect(peers):
                 return _then(mover.disconnect(peers), lambda _: Reply())
             case commands.Seal(refs):
-                sealed = mover.seal(refs)
-                return _then(sealed, lambda sums: Reply(checksums=sums, moved=len(refs) * size))
-            case commands.Write(refs, peers, slots):
-                written = mover.write(refs, peers, slots)
-                return _then(written, lambda sums: Reply(checksums=sums, moved=len(refs) * size))
+                return _then(mover.seal(refs), lambda sums: Reply(checksums=sums))
+            case commands.Write(unsealed, blocks, peers, slots):
+                written = mover.write(unsealed, blocks, peers, slots)
+                return _then(written, lambda sums: Reply(checksums=sums))
             case commands.Pull(refs, slots, peers, blocks, sums):
                 pulled = mover.pull(refs, slots, peers, blocks, sums)
                 return _then(pulled, lambda count: Reply(count=count, moved=len(refs) * size))
@@ -148,9 +147,9 @@ def _then(future: Future[T], reply: Callable[[T], Reply]) -> Future[Reply]:
     """A failed load becomes a reply. Any other error is a fault of the node, and stays one."""
     replied: Future[Reply] = Future()
 
-    def done(_: Future[T]) -> None:
+    def done(ended: Future[T]) -> None:  # to close over `future` would be a cycle
         try:
-            replied.set_result(reply(future.result()))
+            replied.set_result(reply(ended.result()))
         except LoadFailure as failure:
             replied.set_result(Reply(failure.cause, str(failure)))
         except Exception as error:

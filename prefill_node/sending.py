@@ -111,18 +111,25 @@ class SendingLink:
         self, handoff: str, export: Export, refs: list[BlockRef], slots: list[int] | None
     ) -> None:
         node, started = self._node, time.monotonic()
-        command = Seal(refs) if slots is None else Write(refs, self._peer.endpoints, slots)
+        pool, blocks = node.engine.cache.pool, [ref.block for ref in refs]
+        by_block = {block: sums for block in blocks if (sums := pool.checksums(block))}
+        unsealed, peers = [ref for ref in refs if ref.block not in by_block], self._peer.endpoints
+        command = Seal(unsealed) if slots is None else Write(unsealed, blocks, peers, slots)
         write = self._writes[handoff] = node.engine.io.start(command, refs)
         replies = require_all(await asyncio.shield(write))
-        moved = sum(reply.moved for reply in replies)
+        by_head = (sums for reply in replies for sums in reply.checksums)
+        for ref, *fresh in zip(unsealed, *by_head, strict=True):
+            by_block[ref.block] = fresh
+            pool.keep_checksums(ref.block, ref.key, ref.group, fresh)
+        moved = len(refs) * node.layout.kv_heads * node.layout.unit_bytes
         node.metrics.transfer_bytes.labels("sent").inc(moved)
         export.work.stage("send", started).end(blocks=len(refs), bytes=moved)
         self._link.send(
             Chunk(
                 id=handoff,
                 count=len(refs),
-                checksums=[sums for reply in replies for sums in reply.checksums],
-                blocks=[ref.block for ref in refs] if slots is None else None,
+                checksums=[list(sums) for sums in zip(*(by_block[b] for b in blocks), strict=True)],
+                blocks=blocks if slots is None else None,
                 cached_tokens=export.work.cached_tokens,
                 queue_seconds=export.work.queue_seconds,
                 prefill_seconds=export.prefill_seconds,

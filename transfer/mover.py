@@ -72,13 +72,13 @@ class Mover:
         return self._call(lambda: self._seal(refs))
 
     def write(
-        self, refs: list[BlockRef], peers: list[Endpoint], slots: list[int]
+        self, unsealed: list[BlockRef], blocks: list[int], peers: list[Endpoint], slots: list[int]
     ) -> Future[list[list[int]]]:
-        """Seal blocks, and write them to slots of the peer's inbox."""
+        """Seal those of the blocks that need it, and write all to slots of the peer's inbox."""
 
         def write() -> Task[list[list[int]]]:
-            sums = self._seal(refs)
-            yield from self._transfer("write", [ref.block for ref in refs], peers, slots)
+            sums = self._seal(unsealed)
+            yield from self._transfer("write", blocks, peers, slots)
             return sums
 
         return self._submit(write())
@@ -141,7 +141,7 @@ class Mover:
         return self._submit(probe())
 
     def _seal(self, refs: list[BlockRef]) -> list[list[int]]:
-        sums, heads = self._cache.seal(refs), len(self._cache.heads)
+        sums, heads = self._cache.seal(refs) if refs else [], len(self._cache.heads)
         return [sums[head::heads] for head in range(heads)]
 
     def _good(self, totals: list[int], sums: list[list[int]]) -> int:

@@ -112,3 +112,17 @@ def test_only_the_window_of_a_sliding_group_is_sent():
     refs = cache.lacking(cache.open(TOKENS, None), 8, 38)
     assert [ref.depth for ref in refs if ref.group == 0] == list(range(2, 10))
     assert [(ref.depth, ref.tokens) for ref in refs if ref.group == 1] == [(7, 4), (8, 4), (9, 2)]
+
+
+def test_checksums_are_kept_only_for_as_long_as_the_published_bytes():
+    pool = BlockPool(1)
+    block = pool.take()
+    pool.keep_checksums(block, b"key", 0, [1])
+    assert pool.checksums(block) is None
+    pool.publish(block, b"key", 0)
+    pool.keep_checksums(block, b"key", 0, [2])
+    pool.keep_checksums(block, b"an earlier key", 0, [3])
+    pool.release([block])
+    assert pool.checksums(block) == [2]
+    pool.publish(pool.take(), b"key", 0)  # loaded from other kernels, it has other bytes
+    assert pool.checksums(block) is None
