@@ -1,0 +1,80 @@
+"""A pull from a peer of two ranks, whole and in pieces, over real NIXL."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+
+ROOT = Path(__file__).parents[2]
+BLOCKS = 7
+
+
+def test_a_pull_gives_the_same_blocks_and_finds_the_same_faults_whole_or_in_pieces():
+    # Over TCP a read ends some time after it is posted, so a piece that is unpacked early shows.
+    settings = {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp,self", "PYTHONPATH": str(ROOT)}
+    done = subprocess.run(
+        [sys.executable, __file__], env=os.environ | settings, capture_output=True, timeout=120
+    )
+    assert done.returncode == 0, done.stderr.decode()
+    alike = {"good": BLOCKS, "same": True, "good_before_fault": [*range(BLOCKS)]}
+    alike |= {"outside": "protocol"}
+    assert msgspec.json.decode(done.stdout.splitlines()[-1]) == {
+        "whole": alike | {"slots_written": BLOCKS},
+        "pieces": alike | {"slots_written": 3},
+    }
+
+
+def pull_both_ways():
+    import numpy as np
+
+    from kv_cache.keys import BlockRef
+    from kv_cache.memory import BlockMemory
+    from tests.support.scheduling import layout_of
+    from transfer import mover
+
+    layout = layout_of([None] * 4, block_size=16, width=64)
+    tokens = [16] * (BLOCKS - 1) + [5]
+    ours, theirs = [*range(BLOCKS)], [3, 6, 0, 5, 1, 4, 2]
+
+    def refs(blocks):
+        return [BlockRef(bytes([at]) * 16, 0, at, tokens[at], b) for at, b in enumerate(blocks)]
+
+    def rank(heads):
+        cache, inbox = (BlockMemory(layout, heads, BLOCKS) for _ in range(2))
+        return mover.Mover(cache, inbox, timeout=30), cache.data, inbox.data
+
+    senders = [rank(range(head, head + 1)) for head in range(2)]
+    sums = [sender.fill(refs(theirs)).result()[0] for sender, _, _ in senders]
+    sent = np.concatenate([cache[theirs] for _, cache, _ in senders], axis=1)
+    peers = [sender.endpoint for sender, _, _ in senders]
+    receiver, cache, inbox = rank(range(2))
+    mover._PIECE_BYTES = 3 * cache[0].nbytes
+
+    def pull(blocks=theirs):
+        return receiver.pull(refs(ours), ours, peers, blocks, sums)
+
+    def with_fault_in(index):
+        unit = senders[index % 2][1][theirs[index], 0]
+        unit[0] ^= 1
+        good = pull().result()
+        unit[0] ^= 1
+        return good
+
+    outcomes, transport = {}, receiver.connect(peers).result()[0]
+    for way, mover._OWN_COPY in (("whole", "another"), ("pieces", transport)):
+        cache[:] = inbox[:] = 0
+        outcomes[way] = {
+            "good": pull().result(),
+            "same": bool((cache == sent).all()),
+            "slots_written": int(inbox.any(axis=(1, 2)).sum()),
+            "good_before_fault": [with_fault_in(index) for index in range(BLOCKS)],
+            "outside": pull([*theirs[:-1], BLOCKS]).exception().cause,
+        }
+    print(msgspec.json.encode(outcomes).decode(), flush=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    pull_both_ways()
