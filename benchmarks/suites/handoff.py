@@ -1,4 +1,6 @@
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from itertools import cycle
 
 from benchmarks import machine, servers
 from benchmarks.command import SMALL_MODEL, Length, Model, Rounds
@@ -7,64 +9,86 @@ from benchmarks.load import new_prompt
 from benchmarks.report import Repeats, Report
 
 BLOCK = 16
+DIRECTIONS = {"push": "write", "pull": "read"}
+
+
+class HandOffs:
+    """The prefill node keeps two prompts and the decode node one, so in turn they move whole, and
+    nothing is computed. Asked again, the same prompt moves next to nothing: that is the baseline.
+    """
+
+    def __init__(self, proxies: dict[str, servers.Server], tokens: int) -> None:
+        self._proxies = proxies
+        self._tokens = tokens
+        self._prompts = cycle([new_prompt(proxies["push"].client, tokens + 1) for _ in range(2)])
+
+    async def warm_up(self) -> int:
+        """Compute both prompts and touch every page. Returns the bytes of a hand-off."""
+        for proxy in 2 * [*self._proxies.values()]:
+            await proxy.client.must(next(self._prompts), 1)
+        before = await self._received()
+        await self.seconds("push")
+        return await self._received() - before
+
+    async def seconds(self, transfer: str) -> float:
+        """What one hand-off adds to the first token's time."""
+        client, prompt, tokens = self._proxies[transfer].client, next(self._prompts), self._tokens
+        moved, again = [await client.must(prompt, 1) for _ in range(2)]
+        arrived = moved.account["prompt_tokens"][f"{transfer}ed"]
+        if arrived < tokens - 4 * BLOCK or (moved.cached_tokens or 0) < tokens - BLOCK:
+            raise BenchError(f"That was no pure {transfer} of the prompt: {moved.account}")
+        return moved.ttft - again.ttft
+
+    async def _received(self) -> int:
+        return int((await self._proxies["push"].metrics("decode"))("kvrelay_transfer_bytes_total"))
 
 
 async def run(
-    report: Report, model: Model = SMALL_MODEL, prompt_len: Length = 4096, rounds: Rounds = 9
+    report: Report, model: Model = SMALL_MODEL, prompt_len: Length = 4096, rounds: Rounds = 25
 ) -> None:
     """The bandwidth of a whole hand-off, verification included, beside raw NIXL's."""
-    cores = machine.cores(2)
+    cores, blocks = machine.cores(2), -(-prompt_len // BLOCK)
     rows = report.table(f"Moving the KV of {prompt_len:,} tokens", "how", "MB", "GB/s")
-    ours = {}
-    for transfer in ("push", "pull"):
-        size, seconds = await _hand_offs(model, cores, transfer, prompt_len, rounds)
-        ours[transfer] = Repeats([size / each / 1e9 for each in seconds])
-        rows.append([f"kvrelay, {transfer}", size / 1e6, ours[transfer]])
-    blocks = -(-prompt_len // BLOCK)
-    with (
-        servers.worker("benchmarks.raw_nixl", cores[:1], blocks, size // blocks) as mover,
-        servers.worker("benchmarks.raw_nixl", cores[1:], blocks, size // blocks) as other,
-    ):
-        endpoint = await other.ask(None)
-        for transfer, direction in (("push", "write"), ("pull", "read")):
-            seconds = [await mover.ask([direction, endpoint]) for _ in range(rounds + 2)][2:]
-            raw = Repeats([size / each / 1e9 for each in seconds])
-            rows.append([f"raw NIXL, {direction}", size / 1e6, raw])
-            share = 100 * ours[transfer].median / raw.median
-            report.at_least(f"{transfer}, against a raw {direction}", share, 70, "%")
+    ours, raw = ({transfer: Repeats() for transfer in DIRECTIONS} for _ in range(2))
+    async with _cluster(model, cores, prompt_len) as hand_offs:
+        size = await hand_offs.warm_up()
+        with (
+            servers.worker("benchmarks.raw_nixl", cores[:1], blocks, size // blocks) as mover,
+            servers.worker("benchmarks.raw_nixl", cores[1:], blocks, size // blocks) as other,
+        ):
+            endpoint = await other.ask(None)
+            await mover.ask(None)  # it has started, and takes no time from a hand-off
+            for _ in range(rounds):
+                for transfer, direction in DIRECTIONS.items():
+                    ours[transfer].values.append(size / await hand_offs.seconds(transfer) / 1e9)
+                    # The first two warm the processor's caches again.
+                    seconds = [await mover.ask([direction, endpoint]) for _ in range(3)][-1]
+                    raw[transfer].values.append(size / seconds / 1e9)
+    rows += [[f"kvrelay, {transfer}", size / 1e6, ours[transfer]] for transfer in DIRECTIONS]
+    for transfer, direction in DIRECTIONS.items():
+        rows.append([f"raw NIXL, {direction}", size / 1e6, raw[transfer]])
+        share = 100 * ours[transfer].over(raw[transfer])
+        report.at_least(f"{transfer}, against a raw {direction}", share, 70, "%")
 
 
-async def _hand_offs(
-    model: str, cores: list[int], transfer: str, tokens: int, rounds: int
-) -> tuple[int, list[float]]:
-    """The bytes of a hand-off, and what each added to the first token's time.
-
-    The prefill node keeps two prompts and the decode node one, so in turn they move whole, and
-    nothing is computed. Asked again, the same prompt moves next to nothing: that is the baseline.
-    """
+@asynccontextmanager
+async def _cluster(model: str, cores: list[int], tokens: int) -> AsyncIterator[HandOffs]:
+    """A prefill node and a decode node, behind one proxy that pushes and one that pulls."""
     async with AsyncExitStack() as stack:
-        argv = servers.python("kvrelay", "proxy", model, "--transfer", transfer)
-        proxy = await stack.enter_async_context(servers.server("proxy", argv, cores, wait=False))
+        start, proxies = stack.enter_async_context, {}
+        for transfer in DIRECTIONS:
+            argv = servers.python("kvrelay", "proxy", model, "--transfer", transfer)
+            proxies[transfer] = await start(servers.server("proxy", argv, cores, wait=False))
+        urls = ",".join(proxy.client.url for proxy in proxies.values())
         for role, core, prompts in (("prefill", cores[0], 3), ("decode", cores[1], 1)):
-            options = {"proxy": proxy.client.url, "block_size": BLOCK, "max_model_len": tokens + 2}
+            options = {"proxy": urls, "block_size": BLOCK, "max_model_len": tokens + 2}
             options |= {
                 "kv_cache_tokens": prompts * (tokens + 2 * BLOCK),
                 "inbox_tokens": 2 * tokens,
             }
             argv = servers.python("kvrelay", role, model, *servers.flags(options))
-            await stack.enter_async_context(servers.server(role, argv, [core]))
-        await servers.healthy(proxy)
-        await proxy.settled(2)
-        client, seconds = proxy.client, []
-        pair = [new_prompt(client, tokens + 1) for _ in range(2)]
-        for turn in range(4):  # compute both, and touch every page
-            await client.must(pair[turn % 2], 1)
-        before = (await proxy.metrics("decode"))("kvrelay_transfer_bytes_total")
-        for turn in range(rounds):
-            moved, again = [await client.must(pair[turn % 2], 1) for _ in range(2)]
-            arrived = moved.account["prompt_tokens"][f"{transfer}ed"]
-            if arrived < tokens - 4 * BLOCK or (moved.cached_tokens or 0) < tokens - BLOCK:
-                raise BenchError(f"That was no pure {transfer} of the prompt: {moved.account}")
-            seconds.append(moved.ttft - again.ttft)
-        after = (await proxy.metrics("decode"))("kvrelay_transfer_bytes_total")
-    return int(after - before) // rounds, seconds
+            await start(servers.server(role, argv, [core]))
+        for proxy in proxies.values():
+            await servers.healthy(proxy)
+            await proxy.settled(2)
+        yield HandOffs(proxies, tokens)
