@@ -53,8 +53,12 @@ def _end_of(pid: int) -> str | None:
 
 
 def _run(check: Check, parent: socket.socket, seconds: float) -> NoReturn:
+    said: set[bytes] = set()
+
     def report(finding: Finding) -> None:
-        parent.sendall(msgspec.json.encode(finding) + b"\n")
+        if (line := msgspec.json.encode(finding)) not in said:  # UCX repeats its warnings
+            said.add(line)
+            parent.sendall(line + b"\n")
 
     class Warnings(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:

@@ -26,7 +26,7 @@ def machine_checks(launch: Launch) -> list[Check]:
         Check(
             "kernels",
             partial(_kernels, launch),
-            "Leave --kernels at auto, and reinstall kvrelay with a C++17 compiler at hand.",
+            "Leave --kernels at auto. If a set was not built, reinstall with a C++17 compiler.",
         ),
         Check(
             "memory",
@@ -37,9 +37,14 @@ def machine_checks(launch: Launch) -> list[Check]:
         Check(
             "nixl",
             partial(nixl.check, launch),
-            "Check --nixl-devices against `ip link`, --nixl-ports, and every UCX_* variable.",
+            "Check --nixl-devices against `ip link`, then --nixl-ports, --require-rdma and every "
+            "UCX_* variable.",
         ),
-        Check("rdma", partial(host.rdma, launch), "Check the RDMA driver with `ibv_devinfo`."),
+        Check(
+            "rdma",
+            partial(host.rdma, launch),
+            "Check the RDMA driver with `ibv_devinfo`, or leave out --require-rdma to use TCP.",
+        ),
         Check("locked-memory", host.locked_memory, "Look at `ulimit -l`."),
         Check("shared-memory", partial(host.shared_memory, launch), "Mount a tmpfs on /dev/shm."),
         Check("open-files", partial(host.open_files, launch), "Look at `ulimit -n`."),

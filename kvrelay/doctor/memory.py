@@ -13,6 +13,7 @@ from kvrelay.doctor.host import unlogged
 from kvrelay.launcher import Launch
 from kvrelay.listening import listen
 from node import resources
+from node.devices import usable_gpus
 from node.settings import NodeSettings
 
 
@@ -20,6 +21,12 @@ def check(launch: Launch) -> Iterator[Finding]:
     model = launch.node.model
     if not model:
         yield Finding("skip", "memory", "no model was named", "Give MODEL, as for `serve`.")
+        return
+    try:
+        with unlogged():
+            usable_gpus(launch.node, max(launch.ranks))
+    except StartupError:
+        yield Finding("skip", "memory", "the GPUs cannot be used", "Mend the `gpu` finding first.")
         return
     with listen("127.0.0.1", 0, has_secret=True) as listener, unlogged():
         _, nodes = launch.children(listener, secret.fresh())

@@ -121,6 +121,11 @@ def test_the_services_work_together_from_separate_namespaces(tmp_path):
         assert account["prompt_tokens"]["pushed"] == len(PROMPT) - 1
         assert post(f"/cluster/nodes/{account['decode_node']}/drain").status_code == 401
 
+        checked = proxy.exec("kvrelay", "doctor", "--only", "cluster", "--strict", "--json")
+        assert checked.returncode == 0, checked.stdout
+        moves = [f["data"] for f in json.loads(checked.stdout)["findings"] if "way" in f["data"]]
+        assert [move["transports"][0].split()[0] for move in moves] == ["tcp/eth0"] * 4
+
         def stored():
             tiers = json.loads(decode.exec("kvrelay", "cache", "stats", "--json").stdout)
             return [tier["tier"] for tier in tiers if tier["entries"]]

@@ -54,7 +54,8 @@ def test_a_whole_machine_is_checked_although_one_tier_is_broken(tmp_path):
     assert PASSWORD not in done.stdout + done.stderr
     assert found["kernels"]["data"]["kernels"] == available_kernels()[0]
     assert found["memory"]["data"]["kv_cache_tokens"] == 4096
-    assert found["nixl"]["data"] == {"transport": "tcp/lo (zero-copy)", "available": ["tcp/lo"]}
+    read_over_tcp = "tcp/lo (software emulation)"  # in UCX's own table; a write is "zero-copy"
+    assert found["nixl"]["data"] == {"transport": read_over_tcp, "available": ["tcp/lo"]}
     assert found["host-tier"]["status"] == found["disk-tier"]["status"] == "ok"
 
 
@@ -81,6 +82,21 @@ def test_whatever_befalls_a_check_is_a_finding(trouble, seconds, status, detail)
 
     found = list(isolated(Check("name", run, "Do this."), seconds))
     assert found == [Finding(status, "name", detail, "Do this.")]
+
+
+def test_a_warning_that_repeats_is_one_finding():
+    def run():
+        for text in ("Slow.", "Odd.", "Slow."):
+            logging.getLogger("transfer").warning(text)
+        yield from ()
+
+    assert [each.detail for each in isolated(Check("name", run, "Do."), 60)] == ["Slow.", "Odd."]
+
+
+def test_a_missing_gpu_is_not_blamed_on_memory(monkeypatch):
+    monkeypatch.setattr("node.devices.gpu_count", lambda: 0)
+    [finding] = memory.check(launch_of(device="cuda"))
+    assert finding.status == "skip" and "`gpu`" in finding.advice
 
 
 def test_memory_is_refused_as_a_start_refuses_it_and_none_is_claimed(monkeypatch):
