@@ -15,8 +15,8 @@ from node.settings import EngineSettings
 logger = logging.getLogger(__name__)
 
 UNPROVEN = (
-    "The GPU path has not yet run on a GPU. It is tested only in Triton's interpreter and by "
-    "compiling its kernels: run scripts/gpu-check before relying on it."
+    "A node on several GPUs has never been run: its ranks are tested only on CPUs, without NCCL. "
+    "Run scripts/gpu-check before relying on it."
 )
 
 

@@ -51,7 +51,7 @@ async def start_node(
     host = re.sub(r"[^\w.-]", "-", socket.gethostname())
     node_id = settings.node_id or f"{role}-{host}-{listener.getsockname()[1]}"
     gpus = usable_gpus(settings, size)[:size]
-    if gpus:
+    if len(gpus) > 1:
         logger.warning(UNPROVEN)
     checkpoint = Checkpoint.open(settings.model, settings.revision)
     checkpoint.check_parallel(size)

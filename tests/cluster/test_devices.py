@@ -4,6 +4,7 @@ import pytest
 
 from kv_cache.tiers.admin import cache_stats
 from kv_cache.tiers.settings import TierSettings
+from node.devices import UNPROVEN
 from tests.support.checkpoints import tiny_model
 from tests.support.cluster import wait_until
 from tests.support.each_device import on_each_device
@@ -28,7 +29,7 @@ def test_blocks_cross_between_a_device_and_the_host_and_through_their_disk(devic
     triton["tensor_parallel_size"] = 2 if device == "cpu" else 1  # two would take two GPUs
     with nodes(tiny_model(), native=both | {"device": "cpu"}, triton=triton) as board:
         assert board.infos["triton"].kernels == "triton"
-        assert ("has not yet run on a GPU" in board.nodes["triton"].log) == (device == "cuda")
+        assert UNPROVEN not in board.nodes["triton"].log  # it is about several GPUs
         wanted, _ = board.ask("native", PROMPT, **SHORT)
         for decode, prefill in (("triton", "native"), ("native", "triton")):
             for transfer, origin in (("push", "pushed"), ("pull", "pulled")):
