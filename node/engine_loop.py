@@ -71,6 +71,8 @@ class EngineLoop:
             work.pending_token.cancel()
         if work.handoff is not None:
             work.handoff.close()
+        # Its owner refers to it. The cycle would keep its tokens until a rare full collection.
+        work.emit, work.fail = None, lambda failure: None
         work.advanced.set()
         self._wake.set()
 

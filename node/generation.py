@@ -105,6 +105,7 @@ class Generation:
             if not self._choices:
                 self._end_stage(work, None)
                 self._ended(self)
+                del self._listener  # which may refer to us: no cycle is left to keep the prompt
 
     def close(self) -> None:
         for choice in reversed(list(self._choices)):  # followers first, so that none is requeued

@@ -53,6 +53,7 @@ class Stream:
         now = monotonic()
         self._history.close(self._entry, now)  # First, while the ticket still names its nodes.
         self._dispatcher.release(self.ticket, now)
+        self.ticket.wake = lambda: None  # The cycle would keep the prompt until a rare collection.
 
     def news(self) -> asyncio.Future[None]:
         self._waiter = asyncio.get_running_loop().create_future()
