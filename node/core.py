@@ -124,37 +124,35 @@ class Node:
                 logger.error("Unhealthy: %s.", self._watchdog.trouble)
             elif before and not self._watchdog.trouble:
                 logger.info("Healthy again.")
-            if trouble := self._watchdog.trouble:
-                self._give_up_exports(trouble, State.WAITING, State.LOADING, State.RUNNING)
-            elif self._watchdog.gridlocked_seconds > self.settings.peer_timeout:
-                # Two nodes that have swapped roles may each be full of requests for the other.
-                self._give_up_exports("it is full of requests that wait for peers", State.WAITING)
-            elif self._watchdog.blocked_seconds > self.settings.peer_timeout:
-                self._untangle_from_leases()
+            self._end_hopeless_waits()
 
-    def _untangle_from_leases(self) -> None:
-        """Claimed leases end when other queues move, so those must not be waiting for this one.
+    def _end_hopeless_waits(self) -> None:
+        """Other nodes hear our heartbeat, and would wait for this one for as long as it lasts."""
+        watchdog, timeout = self._watchdog, self.settings.peer_timeout
+        if watchdog.trouble:
+            owed = (State.WAITING, State.LOADING, State.RUNNING)
+            self._give_up([work for work in self.exports if work.state in owed], watchdog.trouble)
+        elif watchdog.gridlocked_seconds > timeout:
+            # Two nodes that have swapped roles may each be full of requests for the other.
+            self._give_up(self._queued_handoffs(), "it is full of requests that wait for peers")
+        elif watchdog.blocked_seconds > timeout and any(work.claimed for work in self.exports):
+            # These leases end when other queues move, so those must not be waiting for ours.
+            self._give_up(self._queued_handoffs(), "its paged cache is full of leases")
+            for work in map(work_of, self.engine.scheduler.waiting):
+                if work.handoff and work.handoff.give_back_lease():
+                    logger.warning(
+                        "Gave back a request's lease, since this node is itself full of leases.",
+                        extra={"request_id": work.label},
+                    )
 
-        Requests that hold nothing elsewhere go on waiting: that is the back-pressure of a lease.
-        """
-        if not any(work.claimed for work in self.exports):
-            return
-        for work in map(work_of, list(self.engine.scheduler.waiting)):
-            if work.export and not work.followers:
-                work.fail(self._stalled("its paged cache is full of leases"))
-            elif work.handoff and work.handoff.give_back_lease():
-                logger.warning(
-                    "Gave back a request's lease, since this node is itself full of leases.",
-                    extra={"request_id": work.label},
-                )
+    def _queued_handoffs(self) -> list[Work]:
+        """Not a lease yet to be computed, whose client follows it: that holds up no other node."""
+        return [w for w in self.exports if w.state is State.WAITING and not w.followers]
 
-    def _give_up_exports(self, reason: str, *states: State) -> None:
-        """Their decode nodes hear our heartbeat, and would wait for as long as it lasts."""
-        for work in [work for work in self.exports if work.state in states]:
-            work.fail(self._stalled(reason))
-
-    def _stalled(self, reason: str) -> Failure:
-        return Failure(503, f"Node {self.info.id} cannot get on: {reason}", "node_stalled")
+    def _give_up(self, exports: list[Work], reason: str) -> None:
+        failure = Failure(503, f"Node {self.info.id} cannot get on: {reason}", "node_stalled")
+        for work in exports:
+            work.fail(failure)
 
 
 def _awaits_peer(work: Work) -> bool:

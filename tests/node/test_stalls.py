@@ -23,6 +23,17 @@ async def health_becomes(local, status):
     return response.json()["status"]
 
 
+async def first_leg(local):
+    """Another router's request for a lease. It holds up no node, so it must not be given up."""
+    job = replace(job_for(PROMPT), kv_transfer_params={"do_remote_decode": True})
+    return await LocalBackend(local.node).start(job)
+
+
+async def is_answered(leg, decode):
+    assert [token async for batch in leg for token in batch]
+    LocalBackend(decode.node).refused(leg.served.kv_transfer_params)
+
+
 async def test_a_stuck_engine_is_red_until_it_moves_and_its_peers_do_not_wait_for_it():
     async with local_node("p", stall_timeout=2) as prefill, local_node("d") as decode:
         prefill.stepping.clear()
@@ -38,8 +49,10 @@ async def test_a_stuck_engine_is_red_until_it_moves_and_its_peers_do_not_wait_fo
 async def test_two_nodes_that_are_full_of_requests_for_each_other_get_on():
     async with local_node("a", max_num_seqs=1) as a, local_node("b", max_num_seqs=1) as b:
         both = a.ask(PROMPT, b.source), b.ask(PROMPT, a.source)
+        leg = await first_leg(a)
         assert sum([(await asked).load_failures for asked in both]) in (1, 2)
         assert both[0].tokens == both[1].tokens
+        await is_answered(leg, b)
 
 
 @pytest.mark.parametrize("place", [(SendingLink, "_send_chunk"), (ReceivingLink, "_received")])
@@ -91,13 +104,10 @@ async def test_nodes_that_are_full_of_leases_for_each_others_queues_get_on():
         # A hand-off waits for the blocks of a lease, whose request waits for the hand-off's seat.
         from_a = await leased(a, "c")
         first, second = b.ask(PROMPT, a.source), b.ask(PROMPT, from_a, salt="c")
-        # The next lease holds up nobody, and so waits for as long as it takes.
-        leg = replace(job_for(PROMPT), kv_transfer_params={"do_remote_decode": True})
-        third = await LocalBackend(a.node).start(leg)
+        leg = await first_leg(a)
         assert (await first).load_failures == 1
         assert (await second).prompt_tokens.pulled == 99
-        assert [token async for batch in third for token in batch]
-        LocalBackend(b.node).refused(third.served.kv_transfer_params)
+        await is_answered(leg, b)
 
 
 async def test_a_preemption_in_the_middle_of_a_leased_pull_is_no_failed_load():

@@ -125,7 +125,7 @@ def _has_reason(world, failure):
         case "draining":
             return any(event.kind == "drain" for event in scenario.events)
         case "node_stalled":
-            return world.contended or bool(outages)
+            return bool(outages)
         case "node_lost":
             return losses > scenario.proxy_options["max_retries"]
         case "no_node" if "went down" in failure.message:
