@@ -104,6 +104,8 @@ class Prefixes:
             holders, covered = deeper, tokens
             if not holders:
                 break
+        if not levels and not holders:
+            return {}  # in which each of a fleet's nodes is much quicker to look up
         levels.append((holders, covered))
         return _Held(levels[::-1], self._caches, self._nodes)
 

@@ -4,9 +4,11 @@ import math
 import re
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Annotated, Any
 
 import msgspec
+from msgspec import structs
 from typer import Option
 
 from benchmarks import machine, servers, workloads
@@ -15,9 +17,10 @@ from benchmarks.options import Goodput, Steps, Workload, parse_targets
 from benchmarks.planner.profile import Profile, load
 from benchmarks.planner.simulation import Topology
 from benchmarks.planner.trials import Trials, sessions_of
-from benchmarks.report import FORMAT_VERSION, Report, show
+from benchmarks.report import FORMAT_VERSION, Cell, Report, show
 from benchmarks.search import Ladder, describe
 from benchmarks.stats import Targets
+from node.settings import EngineSettings
 
 TOLERANCE = 15
 FINE_STEPS = 32
@@ -40,6 +43,17 @@ class Case:
         trials = Trials(report, self.profile, self.sessions, self.targets, FINE_STEPS)
         return trials.rate(await trials.goodput(self.topology))
 
+    @property
+    def bracketed(self) -> bool:
+        return self.passed > 0 and self.failed < math.inf
+
+    def error(self, simulated: float) -> float:
+        """In percent, from the middle of the range. With only one bound, the least it can be."""
+        if self.bracketed:
+            return 100 * (simulated / math.sqrt(self.passed * self.failed) - 1)
+        nearest = min(max(simulated, self.passed), self.failed)
+        return 100 * (simulated / nearest - 1) if nearest else 0.0
+
 
 async def run(
     report: Report,
@@ -58,6 +72,8 @@ async def run(
     profiles = {each.cores: each for each in map(load, profile)}
     if None in profiles:
         raise BenchError("Only a measured profile can be compared with this machine.")
+    if len(profiles) < len(profile):
+        raise BenchError("Two profiles have the same number of cores: give one for each size.")
     cases = [
         case
         for path in result or ()
@@ -109,8 +125,9 @@ def saved_cases(
         saved = msgspec.json.decode(path.read_bytes(), type=dict)
         if (saved["format_version"], saved["benchmark"]) != (FORMAT_VERSION, "compare"):
             raise ValueError(f"it is version {saved['format_version']} of {saved['benchmark']}")
-        settings, trials = saved["settings"], saved["data"]["trials"]
+        settings, trials = saved["settings"], saved["data"].get("trials", [])
         options: dict[str, Any] = {f.name: settings[f.name] for f in fields(Workload)}
+        options["request_rate"] = None  # each trial had its own
         cores = settings["cores"] or saved["machine"]["cores"]
     except (ValueError, LookupError, TypeError) as error:
         raise BenchError(f"{path} is not a result of `kvrelay bench compare`: {error}.") from None
@@ -120,6 +137,10 @@ def saved_cases(
         options["dataset_path"] = dataset
     if settings.get("serve_args"):
         report.warn(f"{path.name} used --serve-args, which the profile must have used too.")
+    else:
+        limits = ("max_num_seqs", "max_num_batched_tokens")
+        usual = {name: EngineSettings.model_fields[name].default for name in limits}
+        profiles = {size: structs.replace(each, **usual) for size, each in profiles.items()}
     sessions = sessions_of(Workload(**options), settings["model"])
 
     cases: dict[tuple[str, str], Case] = {}
@@ -157,24 +178,32 @@ def _profile_for(
 
 
 async def _tabulate(report: Report, cases: list[Case]) -> None:
-    columns = ("workload", "targets", "measured: passed", "failed", "simulated", "error, %")
-    rows = report.table("Goodput, arrivals a second", "set-up", *columns)
-    errors = []
+    columns = ("set-up", "workload", "targets", "measured: passed", "failed", "simulated")
+    both = report.table("Goodput, arrivals a second", *columns, "error, %")
+    # A comparison drops a set-up as soon as it cannot win, so for most it gives only a bound.
+    one = report.table("Set-ups with only one measured bound", *columns, "least error, %")
+    errors: dict[bool, list[float]] = {True: [], False: []}
     for case in cases:
-        # A comparison drops a set-up as soon as it cannot win, so it gives no figure for most.
-        if case.passed and case.failed < math.inf:
-            simulated = await case.simulated(report)
-            errors.append(100 * (simulated / math.sqrt(case.passed * case.failed) - 1))
-            name = f"{case.topology}, {case.profile.cores}-core"
-            figures = (case.passed, case.failed, simulated, errors[-1])
-            rows.append([name, case.name, describe(case.targets), *figures])
-    if not errors:
+        simulated = await case.simulated(report)
+        errors[case.bracketed].append(abs(error := case.error(simulated)))
+        name = f"{case.topology}, {case.profile.cores}-core"
+        bounds = (case.passed or None, case.failed if case.failed < math.inf else None)
+        row: list[Cell] = [name, case.name, describe(case.targets), *bounds, simulated, error]
+        (both if case.bracketed else one).append(row)
+    if not (known := errors[True]):
         raise BenchError("No set-up has both a rate that passed and one that failed.")
-    if left_out := len(cases) - len(errors):
-        report.warn(f"{left_out} cases are left out, for lack of a rate that passed or failed.")
-    report.at_most("the worst error of simulated goodput", max(map(abs, errors)), TOLERANCE, "%")
-    within = sum(abs(error) <= TOLERANCE for error in errors)
-    report.verdict = (
-        f"{within} of {len(errors)} simulated figures are within {TOLERANCE}% of the middle of the "
-        f"measured range; the mean error is {show(sum(map(abs, errors)) / len(errors))}%."
+    report.at_most(
+        "the worst error of simulated goodput", max(known + errors[False]), TOLERANCE, "%"
     )
+    widest = max(math.sqrt(case.failed / case.passed) - 1 for case in cases if case.bracketed)
+    within = sum(error <= TOLERANCE for error in known)
+    report.verdict = (
+        f"{within} of {len(known)} simulated figures are within {TOLERANCE}% of the middle of the "
+        f"measured range; the mean error is {show(fmean(known))}%. "
+        f"The real figure may itself be {widest:.0%} from that middle."
+    )
+    if bounded := errors[False]:
+        beyond = sum(error > TOLERANCE for error in bounded)
+        report.verdict += (
+            f" {beyond} of {len(bounded)} more are over {TOLERANCE}% past their bound."
+        )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from benchmarks.client import Sample
+from benchmarks.planner.jitter import Jitter
 from benchmarks.planner.profile import Shape, StepCost
 from engine.request import Request, State
 from engine.scheduler import Scheduler
@@ -26,6 +27,16 @@ class Stream(Request):
     """The prefill node that has yet to supply it."""
 
 
+class StepRate(Rate):
+    def add_each(self, steps: list[float]) -> None:
+        """As `add(1, seconds)` for each, without the cost of a call."""
+        amount, total, keep = self._amount, self._seconds, self._KEEP
+        for seconds in steps:
+            amount = amount * keep + 1.0
+            total = total * keep + seconds
+        self._amount, self._seconds = amount, total
+
+
 class Coast:
     """Steps in which the scheduler would have no choice to make.
 
@@ -35,20 +46,30 @@ class Coast:
     """
 
     def __init__(
-        self, scheduler: Scheduler, streams: list[Stream], steps: int, cost: StepCost, now: float
+        self,
+        scheduler: Scheduler,
+        streams: list[Stream],
+        steps: int,
+        cost: StepCost,
+        jitter: Jitter,
+        now: float,
     ) -> None:
         self._scheduler = scheduler
         self._streams = streams
+        self._jitter = jitter
         rows, context = len(streams), sum(stream.target for stream in streams)
         fixed, slope = cost.before_context(Shape(rows, rows, 0, 0)), cost.per_context
         contexts = range(context, context + steps * rows, rows)
-        self._seconds = [fixed + slope * positions for positions in contexts]
+        pairs, deviation = zip(contexts, jitter.coming(steps), strict=True), jitter.deviation(fixed)
+        self._seconds = [fixed + slope * positions + deviation * draw for positions, draw in pairs]
         self.times = list(accumulate(self._seconds, initial=now))
         """When each step starts, and when the last one ends."""
         self._done = 0
 
     @classmethod
-    def begin(cls, scheduler: Scheduler, cost: StepCost, now: float) -> "Coast | None":
+    def begin(
+        cls, scheduler: Scheduler, cost: StepCost, jitter: Jitter, now: float
+    ) -> "Coast | None":
         """Between two steps, on a node whose layers all have full attention."""
         if scheduler.waiting and len(scheduler.active) < scheduler.limits.max_num_seqs:
             return None
@@ -66,18 +87,20 @@ class Coast:
             return None
         cache = scheduler.cache
         steps = min(steps, cache.pool.free // len(streams) * cache.block_size)
-        return cls(scheduler, streams, steps, cost, now) if steps > 1 else None
+        return cls(scheduler, streams, steps, cost, jitter, now) if steps > 1 else None
 
-    def pass_time(self, now: float, step_rate: Rate) -> None:
+    def pass_time(self, now: float, step_rate: StepRate) -> None:
         done = bisect_right(self.times, now) - 1
-        for seconds in self._seconds[self._done : done]:
-            step_rate.add(1, seconds)
+        step_rate.add_each(self._seconds[self._done : done])
         self._done = done
 
     def blocks_taken(self) -> int:
         """By the steps that have ended, and the one under way."""
         size, steps = self._scheduler.cache.block_size, self._done + 1
-        return sum(-s.planned // size - -(s.planned + steps) // size for s in self._streams)
+        blocks = 0
+        for stream in self._streams:
+            blocks += -stream.planned // size - -(stream.planned + steps) // size
+        return blocks
 
     @property
     def rows(self) -> Sequence[Stream]:
@@ -86,6 +109,7 @@ class Coast:
     def end(self) -> float:
         """Enter the steps that have ended in the scheduler's books. Returns when the next began."""
         cache, steps = self._scheduler.cache, self._done
+        self._jitter.skip(steps)
         times = self.times[1 : steps + 1]
         for stream in self._streams if steps else ():
             stream.planned += steps

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from api import wire
-from api.jobs import Account, Served, Token
+from api.jobs import Account, Served
 from benchmarks.client import Sample
 from benchmarks.planner.clock import Clock
-from benchmarks.planner.coasting import Coast, Stream
-from benchmarks.planner.profile import Attention, Profile
+from benchmarks.planner.coasting import Coast, StepRate, Stream
+from benchmarks.planner.jitter import Jitter
+from benchmarks.planner.profile import Attention, Profile, Shape
+from benchmarks.planner.unshared import CountingCache, NamesNeeded
 from engine.request import Load, Request, State
 from engine.scheduler import Limits, Scheduler, Step
 from kv_cache.keys import BlockRef
@@ -25,13 +27,17 @@ class Surroundings(Protocol):
     profile: Profile
     nodes: dict[str, "Node"]
     may_coast: bool
+    one_machine: bool
+    unshared: bool
 
     def answer_to(self, job: str) -> tuple[Sample, int]:
         """Where a job's token times go, and the id that its answer repeats."""
 
     def hear(self, node: "Node", frame: wire.Frame) -> None: ...
 
-    def slowed(self, node: "Node", seconds: float, sampled: int) -> float:
+    def answered(self, node: "Node", stream: Stream) -> None: ...
+
+    def slowed(self, node: "Node", seconds: float, shape: Shape) -> float:
         """What a step takes that starts now, and would take `seconds` on its own machine."""
 
 
@@ -59,21 +65,31 @@ class Node:
         self.role = role
         self.busy = False
         self.preemptions = 0
-        self.chores = 0.0
-        """CPU seconds of other work that came up during its step, should it share the cores."""
-        self.cache = CacheManager(layout_of(profile), profile.kv_blocks, profile.max_model_len)
+        self._held_up = 0.0
+        kind = CountingCache if fleet.unshared else CacheManager
+        self.cache = kind(layout_of(profile), profile.kv_blocks, profile.max_model_len)
         limits = Limits(profile.max_num_seqs, chunk)
         self._scheduler = Scheduler(self.cache, limits, self, self._push, self._preempted)
         self._fleet = fleet
         self._clock = fleet.clock
         self._rank = len(fleet.nodes)
         self._attention = Attention(profile.windows)
+        self._jitter = Jitter(profile.jitter, self._rank)
         self._coast: Coast | None = None
         self._exports: dict[Load, tuple[Node, Export]] = {}
         """Those that other nodes compute for this one."""
         self._link_free_at = 0.0
         self._fair_chunk = max(1, min(24, chunk // 2))
-        self._prefill_rate, self._step_rate, self._transfer_rate = Rate(), Rate(), Rate()
+        self._prefill_rate, self._step_rate, self._transfer_rate = Rate(), StepRate(), Rate()
+        # A fleet in service knows its speeds, as does one that a benchmark has warmed up.
+        self._prefill_rate.add(chunk, profile.step.seconds(self._attention.shape([(0, chunk)], 0)))
+        self._step_rate.add(1, profile.step.seconds(self._attention.shape([(0, 1)], 1)))
+        self._transfer_rate.add(chunk, chunk * profile.transfer_seconds_per_token)
+
+    def hold_up(self, seconds: float) -> None:
+        """Other work takes its cores, so the step under way ends later. Not while it coasts."""
+        if self.busy:
+            self._held_up += seconds
 
     # Towards the proxy.
 
@@ -89,18 +105,17 @@ class Node:
             length=len(job.prompt) + job.sampling.max_tokens,
             peer=message.handoff.id if message.handoff else None,
         )
-        self._soon(self._scheduler.add, stream)
+        self._soon(self._take_in, stream)
 
     def close(self) -> None:
         raise AssertionError("no simulated node fails")
 
     def status(self) -> wire.NodeStatus:
         scheduler, free = self._scheduler, self.cache.pool.free
-        queued = sum(
-            request.target - request.planned
-            for request in (*scheduler.active, *scheduler.waiting)
-            if not (isinstance(request, Stream) and request.peer)
-        )
+        queued = 0
+        for request in (*scheduler.active, *scheduler.waiting):
+            if not (isinstance(request, Stream) and request.peer):
+                queued += request.target - request.planned
         if coast := self._coast:
             coast.pass_time(self._clock.now, self._step_rate)
             free -= coast.blocks_taken()
@@ -130,6 +145,10 @@ class Node:
         if not self.busy:
             self._plan(self._clock.now)
 
+    def _take_in(self, request: Request) -> None:
+        self.hold_up(self._fleet.profile.intake_seconds)
+        self._scheduler.add(request)
+
     def _stop_coasting(self, coast: Coast) -> None:
         if coast is self._coast:
             self._coast = None
@@ -139,18 +158,23 @@ class Node:
     def _plan(self, start: float) -> None:
         step = self._scheduler.plan()
         self.busy = step is not None
-        if step is None:
-            self.chores = 0.0
-        else:
+        if step is not None:
             rows = [(row.start, len(row.tokens)) for row in step.plan.rows]
             shape = self._attention.shape(rows, sum(step.sampled))
-            alone = self._fleet.profile.step.seconds(shape)
-            seconds = self._fleet.slowed(self, alone, shape.sampled)
+            cost = self._fleet.profile.step
+            fixed = cost.before_context(shape)
+            alone = fixed + cost.per_context * shape.context + self._jitter.take(fixed)
+            seconds = self._fleet.slowed(self, alone, shape)
             given = (step, shape.tokens, seconds)
             self._clock.at(start + seconds, self._step_ended, *given, rank=self._rank)
 
     def _step_ended(self, step: Step, tokens: int, seconds: float) -> None:
         scheduler, now = self._scheduler, self._clock.now
+        if late := self._held_up:
+            self._held_up = 0.0
+            given = (step, tokens, seconds + late)
+            self._clock.at(now + late, self._step_ended, *given, rank=self._rank)
+            return
         if tokens - len(step.requests) >= self._fair_chunk:
             self._prefill_rate.add(tokens, seconds)
         elif tokens == len(step.requests):
@@ -161,7 +185,7 @@ class Node:
                 assert isinstance(stream, Stream)
                 self._emit(stream, now)
         if self._fleet.may_coast:
-            self._coast = Coast.begin(scheduler, self._fleet.profile.step, now)
+            self._coast = Coast.begin(scheduler, self._fleet.profile.step, self._jitter, now)
         if coast := self._coast:
             self._clock.at(coast.times[-1], self._stop_coasting, coast, rank=self._rank)
         else:
@@ -177,11 +201,11 @@ class Node:
             self._fleet.hear(self, wire.Frame(served=[(stream.id, served)]))
         if len(stream.sequence.tokens) == stream.length:
             self._scheduler.end(stream)
-            tokens = [(stream.id, Token(0, stream.token))] * (len(times) - 1)
-            tokens.append((stream.id, Token(0, stream.token, "length")))
-            self._fleet.hear(self, wire.Frame(tokens=tokens))
+            self._fleet.answered(self, stream)
 
     def _preempted(self, request: Request) -> None:
+        if self._fleet.unshared:
+            raise NamesNeeded
         self.preemptions += 1
 
     # Hand-offs: the decode side.
@@ -206,7 +230,7 @@ class Node:
             stream.id, sequence, export=True, receiver=self, fills=load, sent=load.start
         )
         self._exports[load] = (peer, export)
-        peer._soon(peer._scheduler.add, export)
+        peer._soon(peer._take_in, export)
 
     def cancel(self, load: Load) -> None:
         if entry := self._exports.pop(load, None):
@@ -235,8 +259,9 @@ class Node:
         seconds = (ready - export.sent) * profile.transfer_seconds_per_token
         self._link_free_at = sent_at = max(self._link_free_at, self._clock.now) + seconds
         export.sent = ready
-        for node in (self, export.receiver):
-            node.chores += seconds / 2 if node.busy else 0.0
+        if self._fleet.one_machine:
+            self.hold_up(seconds / 2)
+            export.receiver.hold_up(seconds / 2)
         if ready == export.target:
             receiver, received_at = export.receiver, sent_at + profile.handoff_seconds
             self._clock.at(sent_at, self._apply, self._scheduler.end, export)

@@ -103,11 +103,21 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """What the client, the proxy and the node's intake add to a first token."""
     handoff_seconds: Seconds
     transfer_seconds_per_token: Seconds
+    intake_seconds: Seconds = 0.0
+    """By how much a request's coming and going holds up the steps of a busy node."""
+    jitter: Seconds = 0.0
+    """The standard deviation of a step of one second. It grows with the root of a step's time."""
     crowding: Seconds = 0.0
-    """The share by which a step grows while another node of the same machine computes."""
+    prompt_crowding: Seconds = 0.0
+    """The share by which decodes, or a step with a chunk, grow while a neighbour computes."""
     front_cpu_per_request: Seconds = 0.0
+    front_cpu_per_step: Seconds = 0.0
     front_cpu_per_token: Seconds = 0.0
     """The CPU seconds of proxy and client. On a full machine they are taken from the nodes."""
+
+    def front_cpu(self, tokens: int) -> float:
+        """For one step's tokens."""
+        return self.front_cpu_per_step + tokens * self.front_cpu_per_token if tokens else 0.0
 
     @property
     def origin(self) -> str:
@@ -129,6 +139,7 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         handoff = self.handoff_seconds + 1024 * self.transfer_seconds_per_token
         rows.append(["hand-off of 1,024 tokens", 1000 * handoff])
         rows.append(["overhead of a request", 1000 * self.request_seconds])
+        rows.append(["a request's hold-up of a busy node", 1000 * self.intake_seconds])
 
 
 def save(profile: Profile, path: Path) -> None:

@@ -2,18 +2,21 @@
 
 import gc
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 import msgspec
 
 from api import wire
-from api.jobs import Choice, Job, Sampling
+from api.jobs import Choice, Job, Sampling, Token
 from benchmarks.client import Sample
 from benchmarks.errors import BenchError
 from benchmarks.planner.clock import Clock
+from benchmarks.planner.coasting import Stream
 from benchmarks.planner.node import Node, layout_of
-from benchmarks.planner.profile import Profile
+from benchmarks.planner.profile import Profile, Shape
+from benchmarks.planner.unshared import NamesNeeded, share_nothing
 from benchmarks.workloads import Session
 from kv_cache.manager import blocks_to_serve
 from proxy.dispatcher import Dispatcher
@@ -46,6 +49,24 @@ class Topology:
         return f"{self.decode} colocated, chunks of {self.chunk}"
 
 
+@dataclass(frozen=True)
+class Patience:
+    """A run ends once more than `misses` requests were not `good`."""
+
+    good: Callable[[Sample], bool]
+    misses: int
+
+
+def simulate(
+    profile: Profile, topology: Topology, sessions: list[Session], patience: Patience | None = None
+) -> list[Sample]:
+    """One run, by the quickest way that gives the same samples."""
+    if not any(profile.windows) and share_nothing(sessions):
+        with suppress(NamesNeeded):
+            return Simulation(profile, topology, patience, unshared=True).play(sessions)
+    return Simulation(profile, topology, patience).play(sessions)
+
+
 class Simulation:
     """One run. Prompts must be pieces, not text; equal pieces share cached KV as real ones do."""
 
@@ -53,8 +74,9 @@ class Simulation:
         self,
         profile: Profile,
         topology: Topology,
-        give_up: Callable[[Sample], bool] = lambda sample: False,
+        patience: Patience | None = None,
         coast: bool = True,
+        unshared: bool = False,
     ) -> None:
         if blocks_to_serve(layout_of(profile), profile.max_model_len, topology.chunk) > (
             profile.kv_blocks
@@ -67,11 +89,12 @@ class Simulation:
         self.profile = profile
         self.nodes: dict[str, Node] = {}
         self.samples: list[Sample] = []
-        self._one_machine = topology.one_machine
+        self.one_machine = topology.one_machine
+        self.unshared = unshared
         self.may_coast = coast and not topology.one_machine and not any(profile.windows)
-        self._give_up = give_up
-        self._open: dict[str, tuple[Sample, int]] = {}
-        self._asked = self._planned = 0
+        self._patience = patience
+        self._open: dict[str, tuple[Sample, int, Ticket]] = {}
+        self._asked = self._planned = self._missed = 0
         # Not validated, so that no KVRELAY_ variable of the caller's changes a result.
         settings = ProxySettings.model_construct(
             model=profile.model,
@@ -86,7 +109,7 @@ class Simulation:
                 self._join(Node(self, f"{role}-{index}", role, topology.chunk), topology)
 
     def play(self, sessions: list[Session]) -> list[Sample]:
-        """The samples of all requests, or of those that had ended when `give_up` said so."""
+        """The samples of all requests, or of those that had ended when patience ran out."""
         self._planned = sum(len(session.turns) for session in sessions)
         for index, session in enumerate(sessions):
             self._schedule(session, Sample(planned=session.at, session=index), [])
@@ -102,20 +125,25 @@ class Simulation:
     # What nodes see.
 
     def answer_to(self, job: str) -> tuple[Sample, int]:
-        return self._open.pop(job)
+        return self._open[job][:2]
 
     def hear(self, node: Node, frame: wire.Frame) -> None:
         self._proxy.receive(self._members[node], frame, self.clock.now)
 
-    def slowed(self, node: Node, seconds: float, sampled: int) -> float:
-        if not self._one_machine:
+    def answered(self, node: Node, stream: Stream) -> None:
+        """Of the tokens before the last, the proxy would only have kept the ids."""
+        sample, token, ticket = self._open[stream.id]
+        ticket.outputs[0] += [token] * (len(sample.times) - 1)
+        self.hear(node, wire.Frame(tokens=[(stream.id, Token(0, token, "length"))]))
+
+    def slowed(self, node: Node, seconds: float, shape: Shape) -> float:
+        # A node that has the whole machine was profiled with the proxy and the client beside it.
+        if not self.one_machine or len(self.nodes) == 1:
             return seconds
-        # A node that has the whole machine was profiled with its tokens' front work beside it.
-        if others := [other.busy for other in self.nodes.values() if other is not node]:
-            seconds *= 1 + self.profile.crowding * sum(others) / len(others)
-            seconds += sampled * self.profile.front_cpu_per_token if all(others) else 0.0
-        chores, node.chores = node.chores, 0.0
-        return seconds + chores
+        others = [other.busy for other in self.nodes.values() if other is not node]
+        crowding = self.profile.prompt_crowding if shape.pairs else self.profile.crowding
+        seconds *= 1 + crowding * sum(others) / len(others)
+        return seconds + self.profile.front_cpu(shape.sampled) if all(others) else seconds
 
     def _join(self, node: Node, topology: Topology) -> None:
         profile = self.profile
@@ -158,13 +186,16 @@ class Simulation:
         if sample.error:
             return self._ended(session, sample, prompt)
         self._asked += 1
-        if self._one_machine and all(node.busy for node in self.nodes.values()):
-            for node in self.nodes.values():
-                node.chores += self.profile.front_cpu_per_request / len(self.nodes)
+        nodes = self.nodes.values()
+        if self.one_machine and len(nodes) > 1 and all(node.busy for node in nodes):
+            for node in nodes:
+                node.hold_up(self.profile.front_cpu_per_request / len(nodes))
         sampling = Sampling(seed=0, max_tokens=turn.output_tokens)
         job = Job(id=str(self._asked), prompt=prompt, sampling=sampling, choices=[Choice(0)])
-        self._open[job.id] = (sample, FIRST_ANSWER_ID + self._asked)
-        ticket = Ticket(job, marks_of(prompt, None), self.clock.now, lambda: None)
+        # Where nothing is shared, one mark of its own is as good as hashing the prompt.
+        marks = [(job.id.encode(), len(prompt))] if self.unshared else marks_of(prompt, None)
+        ticket = Ticket(job, marks, self.clock.now, lambda: None)
+        self._open[job.id] = (sample, FIRST_ANSWER_ID + self._asked, ticket)
         ticket.wake = partial(self.clock.soon, self._read, ticket, session, sample)
         return self._proxy.admit(ticket, self.clock.now)
 
@@ -172,7 +203,8 @@ class Simulation:
         if ticket.ended and ticket in self._proxy.tickets:
             self._proxy.release(ticket, self.clock.now)
             ticket.wake = lambda: None  # no cycle, since nothing is collected during a run
-            sample.output_tokens, sample.counted = len(ticket.read()), True
+            del self._open[ticket.job.id]
+            sample.output_tokens, sample.counted = len(ticket.outputs[0]), True
             if ticket.failure:
                 sample.error = f"HTTP {ticket.failure.status}"
             elif ticket.served:
@@ -182,7 +214,9 @@ class Simulation:
     def _ended(self, session: Session, sample: Sample, history: list[int]) -> None:
         sample.ended = self.clock.now
         self.samples.append(sample)
-        if self._give_up(sample) or len(self.samples) == self._planned:
+        patience = self._patience
+        self._missed += bool(patience and not patience.good(sample))
+        if (patience and self._missed > patience.misses) or len(self.samples) == self._planned:
             self.clock.stop()
         elif sample.turn + 1 < len(session.turns):
             following = Sample(

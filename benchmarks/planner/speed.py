@@ -8,7 +8,7 @@ from benchmarks.command import Count
 from benchmarks.errors import BenchError
 from benchmarks.options import Workload
 from benchmarks.planner.options import Fleet
-from benchmarks.planner.simulation import Simulation
+from benchmarks.planner.simulation import simulate
 from benchmarks.planner.trials import open_fleet, sessions_of, warn_of_failures
 from benchmarks.report import Report
 from benchmarks.stats import percentile
@@ -27,7 +27,7 @@ async def run(
     sessions = sessions_of(workload, fleet.tokenizer or profile.model)
     if workload.request_rate or not workload.traced:
         sessions = at_rate(sessions, workload.request_rate or float("inf"))
-    samples = Simulation(profile, topology).play(sessions)
+    samples = simulate(profile, topology, sessions)
     seconds = perf_counter() - start
 
     warn_of_failures(report, samples)

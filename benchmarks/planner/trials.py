@@ -15,7 +15,7 @@ from benchmarks.errors import BenchError
 from benchmarks.options import Workload
 from benchmarks.planner.options import Fleet
 from benchmarks.planner.profile import Attention, Profile, load
-from benchmarks.planner.simulation import Simulation, Topology
+from benchmarks.planner.simulation import Patience, Topology, simulate
 from benchmarks.report import Report
 from benchmarks.search import ATTAINMENT, DOUBLINGS, highest
 from benchmarks.stats import Targets, meets
@@ -90,19 +90,14 @@ class Trials:
         return 0.0 if rung is None else 2 ** (rung / self.steps)
 
     def play(self, topology: Topology, rate: float) -> list[Sample]:
-        return Simulation(self.profile, topology).play(at_rate(self.sessions, rate))
+        return simulate(self.profile, topology, at_rate(self.sessions, rate))
 
     async def passes(self, topology: Topology, rate: float) -> bool:
         if (topology, rate) not in self._passed:
             await asyncio.sleep(0)  # where a signal can end the search
-            missed = 0
-
-            def give_up(sample: Sample) -> bool:
-                nonlocal missed
-                missed += not meets(sample, self.targets)
-                return missed > self._allowed
-
-            Simulation(self.profile, topology, give_up).play(at_rate(self.sessions, rate))
+            patience = Patience(lambda sample: meets(sample, self.targets), self._allowed)
+            samples = simulate(self.profile, topology, at_rate(self.sessions, rate), patience)
+            missed = sum(not patience.good(sample) for sample in samples)
             self._passed[topology, rate] = missed <= self._allowed
         return self._passed[topology, rate]
 

@@ -75,7 +75,7 @@ def test_a_file_of_prompts_is_counted_in_tokens(folder):
 
 
 def test_accuracy_is_judged_against_the_rates_that_passed_and_failed(folder):
-    def judged(passed, failed):
+    def judged(passed, failed, bound=100):
         trials = [
             {"server": server, "rate": rate, "targets_ms": {"ttft": 800}, "passed": good}
             for server, rate, good in [
@@ -83,12 +83,13 @@ def test_accuracy_is_judged_against_the_rates_that_passed_and_failed(folder):
                 ("disaggregated (1+1 nodes)", failed, False),
                 ("disaggregated (1+1 nodes)", passed, True),
                 ("disaggregated (1+1 nodes)", passed / 2, True),
-                ("colocated (2 nodes, chunks of 8)", failed, False),
+                ("colocated (2 nodes, chunks of 8)", bound, False),
                 ("colocated (1 node, chunks of 8)", passed, True),
                 ("llama.cpp", passed, True),
             ]
         ]
-        settings = asdict(Workload(num_prompts=20)) | {"cores": 2, "model": "made-up"}
+        settings = asdict(Workload(num_prompts=20, random_output_len=8))
+        settings |= {"cores": 2, "model": "made-up", "request_rate": "inf"}
         saved = {"format_version": 1, "benchmark": "compare", "settings": settings}
         (folder / "c.json").write_text(json.dumps(saved | {"data": {"trials": trials}}))
         plan("accuracy --profile profile.json --result c.json --result-filename r")
@@ -97,8 +98,12 @@ def test_accuracy_is_judged_against_the_rates_that_passed_and_failed(folder):
     report = judged(40, 90)
     [[*_, passed, failed, simulated, error]] = report["tables"][0]["rows"]
     assert (passed, failed, error) == approx((40, 90, 100 * (simulated / 60 - 1)))
-    assert report["targets"][0][-1] == "MISSED" and len(report["warnings"]) == 2
+    assert report["targets"][0][-1] == "MISSED" and len(report["warnings"]) == 1
+    [[*_, passed, failed, _, error]] = report["tables"][1]["rows"]
+    assert (passed, failed, error) == (None, 100, 0)
     assert judged(simulated, simulated * 1.1)["targets"][0][-1] == "met"
+    past_a_bound = judged(simulated, simulated * 1.1, bound=0.5)
+    assert past_a_bound["targets"][0][-1] == "MISSED" and "1 of 1 more" in past_a_bound["verdict"]
 
 
 @pytest.mark.parametrize(
@@ -116,6 +121,7 @@ def test_accuracy_is_judged_against_the_rates_that_passed_and_failed(folder):
         ("datasheet --model m --gpu h100 --memory 0", "--memory must be above 0"),
         ("datasheet --model ./none --gpu h100", "is not a folder"),
         ("accuracy --profile profile.json --result profile.json", "is not a result of"),
+        ("accuracy --profile profile.json --profile profile.json", "same number of cores"),
     ],
 )
 def test_bad_input_gets_one_line_that_names_the_cause(words, message):

@@ -1,12 +1,14 @@
 import random
 from itertools import accumulate
+from statistics import fmean, median, pstdev
 
 import pytest
 from pytest import approx
 
 from benchmarks.errors import BenchError
 from benchmarks.planner.node import Node
-from benchmarks.planner.simulation import Simulation, Topology
+from benchmarks.planner.simulation import Simulation, Topology, simulate
+from benchmarks.planner.unshared import NamesNeeded, share_nothing
 from benchmarks.workloads import Piece, Session, Turn, uniform
 from engine.scheduler import Scheduler
 from tests.support.profiles import profile_of
@@ -65,6 +67,33 @@ def test_nodes_of_one_machine_slow_each_other():
     assert (sample.gaps[0], sample.gaps[-1]) == approx((0.0165, 0.011))
 
 
+def test_a_chunk_is_slowed_by_its_own_share():
+    pair = (ask(1, 8, 200), ask(2, 100, 1, at=0.1))
+    _, sample = play(Topology(0, 2, 512, one_machine=True), *pair, crowding=9, prompt_crowding=0.5)
+    assert sample.ttft == approx(0.005 + 1.5 * 0.110)
+
+
+def test_a_request_holds_up_the_step_under_way_once_however_many_chunks_it_has():
+    stream, _ = play(Topology(0, 1, 11), ask(1, 8, 30), ask(2, 30, 1, at=0.1), intake_seconds=0.004)
+    slow = [gap for gap in stream.gaps if gap > 0.0111]
+    assert slow == approx([0.015, 0.021, 0.021, 0.021])
+
+
+def test_a_node_that_has_the_whole_machine_does_not_pay_for_the_proxy_twice():
+    costs = {"front_cpu_per_step": 0.001, "front_cpu_per_request": 0.04}
+    pair = (ask(1, 8, 30), ask(2, 1, 1, at=0.1))
+    stream, _ = play(Topology(0, 1, 512, one_machine=True), *pair, **costs)
+    assert max(stream.gaps) == approx(0.012)
+
+
+def test_jitter_keeps_the_mean_step_and_has_the_profiles_deviation():
+    [sample] = play(Topology(0, 1, 512), ask(1, 8, 2000), jitter=0.01)
+    assert fmean(sample.gaps) == approx(0.011, rel=0.01) and median(sample.gaps) < 0.0108
+    assert pstdev(sample.gaps) == approx(0.01 * 0.011**0.5, rel=0.1)
+    [wild] = play(Topology(0, 1, 512), ask(1, 8, 200), jitter=50.0)
+    assert min(wild.gaps) > 0
+
+
 def test_the_proxy_takes_cpu_time_from_nodes_only_while_none_is_idle():
     costs = {"front_cpu_per_token": 0.001, "front_cpu_per_request": 0.04}
     sessions = (ask(1, 8, 20), ask(2, 8, 90), ask(3, 8, 1, at=0.1))
@@ -81,6 +110,38 @@ def test_what_a_server_would_refuse_fails():
         play(Topology(0, 1, 512), ask(1, 1, 1), kv_blocks=100)
 
 
+def test_only_lone_turns_that_start_differently_share_nothing():
+    assert share_nothing([ask(1, 8, 1), ask(2, 8, 1)])
+    assert not share_nothing([ask(1, 8, 1), ask(1, 9, 1)])
+    assert not share_nothing([ask(1, 8, 1, turns=2)])
+
+
+def test_counting_blocks_equals_naming_them(monkeypatch):
+    """In every token's time and every status, or else the run starts again with names."""
+    heard, status, restarts = [], Node.status, 0
+    monkeypatch.setattr(Node, "status", lambda node: heard.append(status(node)) or heard[-1])
+    for seed in range(30):
+        draw = random.Random(seed)
+        blocks, seats = draw.choice([60, 120, 2000]), draw.choice([2, 16])
+        profile = profile_of(block_size=4, kv_blocks=blocks, max_model_len=200, max_num_seqs=seats)
+        shape = (draw.randrange(3), draw.randint(1, 3), draw.choice([8, 64]))
+        topology = Topology(*shape, auto=draw.random() < 0.3)
+        sessions = [
+            ask(name, draw.randint(1, 120), draw.randint(1, 80), at=0.05 * name)
+            for name in range(12)
+        ]
+        heard.clear()
+        named, statuses = Simulation(profile, topology).play(sessions), list(heard)
+        heard.clear()
+        try:
+            counted = Simulation(profile, topology, unshared=True).play(sessions)
+            assert (counted, heard) == (named, statuses), seed
+        except NamesNeeded:
+            restarts += 1
+            assert simulate(profile, topology, sessions) == named, seed
+    assert 0 < restarts < 15
+
+
 def test_coasting_equals_stepping_one_by_one(monkeypatch):
     """In every token's time, every status that the proxy hears, and what stays cached."""
     heard, plans = [], []
@@ -92,6 +153,8 @@ def test_coasting_equals_stepping_one_by_one(monkeypatch):
         draw = random.Random(seed)
         profile = profile_of(
             per_context=draw.choice([0, 1e-5]),  # without it, many events fall at one time
+            jitter=draw.choice([0, 0.02]),
+            intake_seconds=draw.choice([0, 0.003]),
             block_size=4,
             kv_blocks=draw.choice([100, 150, 2000]),
             max_model_len=400,
