@@ -10,6 +10,8 @@ from tests.support.servers import find_program
 ROOT = Path(__file__).parents[2]
 RULES = ROOT / "deploy/helm/kvrelay/monitoring/alerts.yml"
 ALERTS = [rule["alert"] for rule in yaml.safe_load(RULES.read_text())["groups"][0]["rules"]]
+GLOBAL = "KvrelayNoProxy"
+"""It is about all clusters together. Every other rule must keep them apart."""
 
 
 def steady(value):
@@ -107,24 +109,34 @@ def promtool(*words):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-def case(changes, *firing):
-    """No alert fires but those named."""
-    series = [{"series": k, "values": v} for k, v in (HEALTHY | changes).items() if v]
+def scenario(clusters):
+    """Clusters that share a Prometheus, as pairs of changes and the only alerts that may fire."""
+    series, firing = [], []
+    for number, (changes, alerts) in enumerate(clusters):
+        release = f'release="{number}"'
+        for name, values in (HEALTHY | changes).items():
+            metric, _, labels = name.removesuffix("}").partition("{")
+            if values:
+                series.append({"series": f"{metric}{{{release},{labels}}}", "values": values})
+        for alert in alerts:
+            own = "" if alert == GLOBAL else release
+            firing.append({"labels": f'{{alertname="{alert}",{own}}}', "value": 1})
     check = {
-        "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
+        "expr": 'count by (alertname, release) (ALERTS{alertstate="firing"})',
         "eval_time": "30m",
-        "exp_samples": [{"labels": f'{{alertname="{name}"}}', "value": 1} for name in firing],
+        "exp_samples": firing,
     }
-    how = {"name": str(changes), "interval": "30s"}
-    return how | {"input_series": series, "promql_expr_test": [check]}
+    return {"interval": "30s", "input_series": series, "promql_expr_test": [check]}
 
 
 def test_each_alert_fires_alone_and_stays_quiet_when_it_should(tmp_path):
     assert list(CASES) == ALERTS
-    tests = [case({})]
+    together, alone = [({}, [])], []
     for alert, (loud, quiet) in CASES.items():
         assert loud and quiet
-        tests += [case(changes, alert) for changes in loud] + [case(changes) for changes in quiet]
+        cases = alone if alert == GLOBAL else together
+        cases += [(changes, [alert]) for changes in loud] + [(changes, []) for changes in quiet]
+    tests = [scenario(together), *(scenario([case]) for case in alone)]
     suite = {"rule_files": [str(RULES)], "evaluation_interval": "30s", "tests": tests}
     (tmp_path / "suite.yml").write_text(yaml.safe_dump(suite))
     promtool("test", "rules", tmp_path / "suite.yml")
