@@ -239,7 +239,7 @@ def _defer(
 def _as_sampling_error(error: Exception) -> SamplingError:
     if isinstance(error, SamplingError):
         return error
-    logger.error("Sampling failed", exc_info=error)
+    logger.error("Sampling failed", exc_info=error, extra={"may_quote_request": True})
     return SamplingError(f"Sampling failed: {error!r}")
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from api.errors import ApiError, Failure
 from api.logs import _Formatter
+from engine.sampler import _as_sampling_error
 from tests.support.scripted_api import MODEL
 
 PROGRAM = r"""
@@ -56,3 +57,9 @@ def test_a_servers_fault_is_logged_under_the_request_without_quoting_it(api, cap
     (record,) = fail_with(ApiError(Failure(503, "No node is left.")))
     assert (record["request_id"], record["message"]) == ("r2", "Answered 503: No node is left.")
     assert not fail_with(ApiError(Failure(400, "'Say it' is wrong.")))
+
+
+def test_an_unforeseen_error_in_sampling_is_logged_without_its_message(caplog):
+    _as_sampling_error(ValueError("Say it"))
+    (line,) = (_Formatter("decode-0", False).format(each) for each in caplog.records)
+    assert line.endswith("ValueError") and "Say it" not in line
