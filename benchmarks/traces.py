@@ -237,6 +237,7 @@ def _moment(value: Value, day_first: bool) -> datetime:
         try:
             with warnings.catch_warnings(action="error"):  # an unknown zone is only a warning
                 moment = dates.parse(text, dayfirst=day_first and bool(both))
+            moment.utcoffset()  # an offset of a day or more is refused only when it is used
         except (ValueError, OverflowError, Warning):
             raise value.fault("not a date and time") from None
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

@@ -68,6 +68,7 @@ def test_an_azure_trace_reads_the_same_however_it_was_saved(saved, content):
         (AZURE.replace(",44", ",44.000").replace(",7", ",7.000"), "thousands or decimals"),
         (timed("01/02/2024 23:59:59", "02/02/2024 00:00:01"), "line 3: .*day first or month"),
         (timed("59:59.5", "00:02.0"), "line 2: .*hours, minutes and seconds"),
+        (timed("2024-03-15 13:59:59", "2024-03-15 14:00:02 +2500"), "line 3: .*not a date"),
         (timed("45366.5833", "45366.5834"), "line 2: .*day number"),
         (b"PK\x03\x04", "workbook"),
         (gzip.compress(b"")[:10] + b"\xff" * 20, "Cannot read .* while decompressing"),

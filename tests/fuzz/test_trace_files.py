@@ -3,7 +3,7 @@ import json
 import math
 
 import pytest
-from hypothesis import given
+from hypothesis import given, note
 from hypothesis import strategies as st
 
 from benchmarks.errors import BenchError
@@ -38,6 +38,7 @@ def read(tmp_path_factory):
     folder = tmp_path_factory.mktemp("traces")
 
     def read(reader, name, data):
+        note(f"{name}: {data!r}")
         (folder / name).write_bytes(data)
         try:
             rows = reader(folder / name)
