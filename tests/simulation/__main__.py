@@ -56,7 +56,7 @@ def replay(seed):
     with Simulator() as simulator:
         failure = run_seed(simulator, seed, verbose=True)
     print(f"seed {seed}: {failure or 'passed'}, digest {simulator.world.digest:08x}")
-    return bool(failure)
+    return 1 if failure else 0
 
 
 class Summary:
@@ -129,7 +129,7 @@ def at_least(least):
     return number
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser("scripts/simulate", description=__doc__)
     parser.add_argument("--first", type=at_least(0), default=0, help="the first seed (0)")
     parser.add_argument("--count", type=at_least(1), default=100_000, help="seeds (100,000)")
@@ -137,5 +137,9 @@ if __name__ == "__main__":
     parser.add_argument("--replay", type=at_least(0), metavar="SEED", help="tell one seed's story")
     options = parser.parse_args()
     if options.replay is not None:
-        sys.exit(replay(options.replay))
-    sys.exit(run(options.first, options.count, options.processes))
+        return replay(options.replay)
+    return run(options.first, options.count, options.processes)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -2,7 +2,9 @@
 
 import os
 import re
+import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -62,6 +64,35 @@ def test_a_seed_runs_alike_in_any_process_and_after_any_other_seed():
     story = simulate("--replay", longest, hash_seed=12345).stdout
     assert story.endswith(f"seed {longest}: passed, digest {digest:08x}\n")
     assert "fault: " in story and "'type': 'Submit'" in story
+
+
+def simulate_after(code, *words):
+    """The command, in a process in which `code` has run first."""
+    start = f"import sys, tests.simulation.__main__ as command\n{code}\nsys.exit(command.main())"
+    words = [sys.executable, "-c", start, *map(str, words)]
+    return subprocess.run(words, cwd=COMMAND.parents[1], capture_output=True, text=True)
+
+
+def test_a_failure_prints_the_command_that_replays_it():
+    plant = "import proxy.dispatcher as d; d.Dispatcher._evacuate = lambda *arguments: None"
+    result = simulate_after(plant, "--count", 20, "--processes", 1)
+    failures = re.findall(r"FAILED, replay with `scripts/simulate (.*)`: (.*)", result.stdout)
+    assert result.returncode == 1 and f"seeds 0 to 19: {len(failures)} failed" in result.stdout
+    words, failure = failures[-1]
+    replayed = simulate_after(plant, *words.split())
+    assert replayed.returncode == 1 and f": {failure}" in replayed.stdout
+
+
+def test_an_interrupted_run_counts_only_the_seeds_that_ended():
+    press_ctrl_c = """
+import os
+add, command.PIECE = command.Summary.add, 5
+command.Summary.add = lambda *arguments: (add(*arguments), os.kill(os.getpid(), 2))
+"""
+    result = simulate_after(press_ctrl_c, "--first", 7, "--processes", 1)
+    assert result.returncode == 128 + signal.SIGINT
+    assert "interrupted after 5 of 100,000 seeds\n" in result.stdout
+    assert "seeds 7 to 11: 0 failed" in result.stdout
 
 
 def nothing(*arguments):
