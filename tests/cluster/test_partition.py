@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tests.support.checkpoints import tiny_model
 from tests.support.cluster import KVRELAY, service, wait_until
+from tests.support.transports import ONLY_TCP
 
 PROXY, PREFILL, DECODE = "10.77.0.1", "10.77.0.2", "10.77.0.3"
 LENGTH = 200
@@ -61,7 +62,7 @@ def scenario(model):
             hosts[role] = enter(new_host(role, address))
             node = {"host": address, "proxy": proxy.url, "node_id": role, "nixl_devices": "eth0"}
             # Shared memory would carry KV past the cut.
-            how = {"program": (*hosts[role], *KVRELAY), "env": {"UCX_TLS": "tcp,self"}}
+            how = {"program": (*hosts[role], *KVRELAY), "env": {"UCX_TLS": ONLY_TCP}}
             enter(service(role, model, **node, **how, **shared))
         proxy.wait_healthy()
         salts = count()

@@ -10,6 +10,7 @@ import msgspec
 import pytest
 
 from engine.errors import StartupError
+from tests.support.transports import ONLY_TCP
 from transfer import ucx
 
 ROOT = Path(__file__).parents[2]
@@ -18,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.parametrize("trouble", ["frozen", "killed", "outside"])
 def test_a_transfer_with_a_bad_peer_ends_and_holds_up_no_other(trouble):
     # UCX takes its settings once per process. Over TCP, a frozen peer stalls a transfer.
-    settings = {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp,self", "PYTHONPATH": str(ROOT)}
+    settings = {"UCX_NET_DEVICES": "lo", "UCX_TLS": ONLY_TCP, "PYTHONPATH": str(ROOT)}
     done = subprocess.run(
         [sys.executable, __file__, trouble],
         env=os.environ | settings,

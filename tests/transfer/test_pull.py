@@ -7,13 +7,15 @@ from pathlib import Path
 
 import msgspec
 
+from tests.support.transports import ONLY_TCP
+
 ROOT = Path(__file__).parents[2]
 BLOCKS = 7
 
 
 def test_a_pull_gives_the_same_blocks_and_finds_the_same_faults_whole_or_in_pieces():
     # Over TCP a read ends some time after it is posted, so a piece that is unpacked early shows.
-    settings = {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp,self", "PYTHONPATH": str(ROOT)}
+    settings = {"UCX_NET_DEVICES": "lo", "UCX_TLS": ONLY_TCP, "PYTHONPATH": str(ROOT)}
     done = subprocess.run(
         [sys.executable, __file__], env=os.environ | settings, capture_output=True, timeout=120
     )
