@@ -1,6 +1,6 @@
 """Settings that confine UCX."""
 
-from node.devices import gpu_count
+from pathlib import Path
 
-ONLY_TCP = "tcp,self" + (",cuda_copy" if gpu_count() else "")
+ONLY_TCP = "tcp,self" + (",cuda_copy" if Path("/dev/nvidiactl").exists() else "")
 """A UCX_TLS. Beside a GPU, NIXL insists on cuda_copy, which carries nothing between processes."""
