@@ -4,11 +4,13 @@ import { html, legendEntry } from "./dom.js";
 import { count, duration, plural } from "./format.js";
 
 export const SOURCES = ["local", "pushed", "pulled", "offloaded", "computed"];
-const STAGES = ["queue", "prefill", "transfer"];
+const STAGES = ["queue", "prefill", "transfer", "other"];
 
 export function accountView(account, cachedTokens) {
   const { prompt_tokens: tokens, seconds } = account;
   const prompt = SOURCES.reduce((total, source) => total + tokens[source], 0);
+  const other = seconds.first_token - seconds.queue - seconds.prefill - seconds.transfer;
+  const times = { ...seconds, other: other > seconds.first_token / 50 ? other : 0 };
   const route = account.prefill_node
     ? `${account.prefill_node} → ${account.decode_node}${account.transport ? ` by ${account.transport}` : ""}`
     : `${account.decode_node}, with no hand-off`;
@@ -21,7 +23,7 @@ export function accountView(account, cachedTokens) {
     { class: "account" },
     html("p", {}, route, troubles.map((words) => html("span", { class: "badge stall" }, words))),
     shares(`${plural(prompt, "prompt token")}, ${count(cachedTokens)} cached`, SOURCES, tokens, prompt, count),
-    shares(`First token after ${duration(seconds.first_token)}`, STAGES, seconds, seconds.first_token, duration),
+    shares(`First token after ${duration(seconds.first_token)}`, STAGES, times, seconds.first_token, duration),
   );
 }
 

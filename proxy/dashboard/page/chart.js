@@ -72,11 +72,12 @@ export class Chart {
   }
 
   #readOut() {
-    const { series, stacked, format } = this.plot;
+    const { series, stacked, format, headline } = this.plot;
     const { points, slots, step } = this.plots;
     const whole = this.#chosen === null;
     const tally = whole ? this.total : points.find((point) => point.age === this.#chosen);
-    const seen = series.filter(({ of }) => !stacked || of(this.total) > 0);
+    const seen = series.filter(({ label, of }) => label && (!stacked || of(this.total) > 0));
+    if (headline) seen.unshift(headline);
     const entries = (seen.length ? seen : series.slice(0, 1)).map(({ color, label, of }) =>
       legendEntry(color, label, format(tally && of(tally))),
     );
@@ -94,7 +95,7 @@ function ago(seconds) {
 
 function roundUp(value) {
   const unit = 10 ** Math.floor(Math.log10(value || 1));
-  return unit * [1, 2, 3, 4, 6, 8, 10].find((factor) => factor * unit >= value * (1 - 1e-9));
+  return unit * [1, 1.2, 1.6, 2, 3, 4, 6, 8, 10].find((factor) => factor * unit >= value * (1 - 1e-9));
 }
 
 function bars(series, columns, x, y, slot) {

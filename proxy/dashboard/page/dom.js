@@ -1,5 +1,7 @@
 // Builds elements. A string always becomes a text node, never markup.
 
+import { MEANINGS } from "./words.js";
+
 export const byId = (id) => document.getElementById(id);
 
 export const html = (tag, attributes, ...children) =>
@@ -47,9 +49,12 @@ export function reconcile(parent, items, keyOf, create, draw) {
   });
 }
 
-/** An entry of a legend. `color` is a class of the style sheet. */
-export const legendEntry = (color, label, value) =>
-  html("li", {}, html("i", { class: `swatch ${color}` }), label, value && html("b", {}, value));
+/** An entry of a legend. `color`, if it has one, is a class of the style sheet. */
+export function legendEntry(color, label, value) {
+  const swatch = color && html("i", { class: `swatch ${color}` });
+  const meaning = label in MEANINGS ? { title: MEANINGS[label] } : {};
+  return html("li", meaning, swatch, label, value && html("b", {}, value));
+}
 
 /** A term and its value, for a `dl`. */
 export const fact = (term, value, attributes = {}) =>

@@ -37,7 +37,7 @@ function note(prefill, decode, flows) {
 
 function showSummary({ nodes, running_requests, queued_requests, total, plots }) {
   const ready = nodes.filter((node) => node.state === "ready").length;
-  const span = `${(plots.step * plots.slots) / 60} min`;
+  const span = `${(plots.step * plots.slots) / 60}\u00a0min`;
   const trouble = (term, number = 0) =>
     fact(`${term}, ${span}`, count(number), { class: number ? "alarming" : "" });
   put(

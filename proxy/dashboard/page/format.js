@@ -5,7 +5,8 @@ const rounded = style({ maximumSignificantDigits: 3 });
 const orDash = (format) => (value) => (Number.isFinite(value) ? format(value) : "–");
 
 export const count = orDash(style({}));
-export const amount = orDash(style({ notation: "compact", maximumSignificantDigits: 3 }));
+const compact = style({ notation: "compact", maximumSignificantDigits: 3 });
+export const amount = orDash((value) => compact(value < 10 ? Number(value.toPrecision(2)) : value));
 export const percent = orDash(style({ style: "percent" }));
 
 export const duration = orDash((seconds) => {

@@ -12,6 +12,7 @@ const quantiles = (name) => [
   { label: "p99", color: "tail", of: (tally) => tally[name].p99 },
 ];
 const share = (label, color, part) => ({ label, color, of: ({ counts }) => part(counts) / counts.prompt });
+const ownHits = (counts) => Math.min(counts.local, counts.cached);
 
 const charts = [
   { title: "Time to first token", format: duration, series: quantiles("first_token") },
@@ -26,9 +27,12 @@ const charts = [
     title: "Cache hit rate of prompt tokens",
     format: percent,
     top: 1,
+    stacked: true,
+    headline: share("any cache", null, (counts) => counts.cached),
     series: [
-      share("any cache", "local", (counts) => counts.cached),
-      share("decode node's own", "main", (counts) => Math.min(counts.local, counts.cached)),
+      share("decode node", "local", ownHits),
+      share("elsewhere", "offloaded", (counts) => counts.cached - ownHits(counts)),
+      share(null, "rest", (counts) => counts.prompt - counts.cached), // a miss is not the same as no request
     ],
   },
   { title: "Prompt tokens a second, by source", format: amount, stacked: true, series: rates(...SOURCES) },

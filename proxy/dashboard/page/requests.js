@@ -19,9 +19,12 @@ const CAUSES = {
   node_error: "it answered with an error",
   drain: "it was draining",
 };
+// Few, so that a slow request of long ago does not set the scale for the newest.
+const FIRST_ENDED = 10;
 const list = byId("requests");
 let latest;
 let shown = [];
+let withOlder = false;
 
 // Numbers start again with the proxy.
 const keyOf = (request) => `${request.number} ${request.unix_time}`;
@@ -39,7 +42,11 @@ function draw() {
     shown = shown.map((request) => news.get(keyOf(request)) ?? request);
   } else {
     const wanted = (request) => !troubledOnly || request.failure || request.incidents.length;
-    shown = latest.filter(wanted);
+    const all = latest.filter(wanted);
+    const older = all.filter((request) => request.outcome !== "running").slice(FIRST_ENDED);
+    shown = withOlder ? all : all.filter((request) => !older.includes(request));
+    byId("older").hidden = !older.length;
+    setText(byId("older"), `${withOlder ? "Hide" : "Show"} ${count(older.length)} older`);
   }
   const longest = Math.max(1e-3, ...shown.map((request) => request.seconds));
   list.style.setProperty("--longest", longest);
@@ -108,7 +115,15 @@ put(
   legendEntry("mark failover", "failover"),
   legendEntry("mark load_failure", "load failure"),
 );
-byId("filter").addEventListener("change", () => {
+
+/** It ends a hold, too. */
+function drawAnew() {
   list.replaceChildren();
   draw();
+}
+
+byId("filter").addEventListener("change", drawAnew);
+byId("older").addEventListener("click", () => {
+  withOlder = !withOlder;
+  drawAnew();
 });

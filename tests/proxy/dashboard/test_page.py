@@ -90,7 +90,9 @@ async def test_an_operator_unlocks_the_page_watches_a_real_cluster_and_tries_a_p
 
             complete()
             await expect(rows(page)).to_have_count(2)
-            await expect(plot(page, "Cache hit")).to_contain_text("any cache40%")  # 32 of 80
+            hits = plot(page, "Cache hit").locator("li")
+            await expect(hits).to_have_text(["any cache40%", "decode node40%"])  # 32 of 80
+            await expect(hits.last).to_have_attribute("title", re.compile("paged cache"))
             await rows(page).first.locator("summary").press("Enter")
             await expect(
                 rows(page).first.get_by_text("40 prompt tokens, 32 cached")
@@ -245,6 +247,9 @@ async def test_dozens_of_nodes_fit_a_phone_behind_a_path_prefix_and_the_page_rec
             await expect(plot(page, "first token")).to_contain_text("1 s ago")
             await page.get_by_label("1 hour").check()
             await expect(plot(page, "Output")).to_contain_text("over 60 min")
+            await expect(rows(page)).to_have_count(10)
+            await page.get_by_role("button", name="Show 14 older").click()
+            await expect(rows(page)).to_have_count(24)
             await page.get_by_label("Troubled").check()
             await expect(rows(page)).to_have_count(0)
             await send(page, "Hello", 3)
