@@ -36,7 +36,10 @@ class Step:
 
 
 class Scheduler:
-    """`advanced` hears when an export has more KV, `preempted` of a victim. Neither calls back."""
+    """`advanced` hears when an export has more KV, `preempted` of a victim. Neither calls back.
+
+    `storing` says whether `sources` still holds blocks that it was given to store.
+    """
 
     def __init__(
         self,
@@ -45,6 +48,7 @@ class Scheduler:
         sources: Sources,
         advanced: Callable[[Request], None] = lambda request: None,
         preempted: Callable[[Request], None] = lambda request: None,
+        storing: Callable[[], bool] = lambda: False,
     ) -> None:
         self.cache = cache
         self.limits = limits
@@ -56,6 +60,7 @@ class Scheduler:
         self._sources = sources
         self._advanced = advanced
         self._preempted = preempted
+        self._storing = storing
         self._next = Step(StepPlan([]))
         self._under_way: deque[Step] = deque()
         self._starved = False
@@ -233,11 +238,12 @@ class Scheduler:
     def _victim(self, needy: Request) -> Request | None:
         """The youngest request that can give way, or None if the needy one has to wait.
 
-        An export never gives way: a peer may be reading its blocks.
+        An export never gives way: a peer may be reading its blocks. Nor does a request give way
+        to stores, which end by themselves, and which it would start again as it recomputed.
         """
         younger = self.active if needy.export else self.active[self.active.index(needy) + 1 :]
         candidates = [request for request in younger if not request.export]
-        if not candidates and not needy.export:
+        if not (candidates or needy.export or self._storing()):
             candidates = [needy]
         return next((r for r in reversed(candidates) if r.planned == r.sequence.ready), None)
 

@@ -57,7 +57,9 @@ class EngineLoop:
         loads = LoadPath(cache, self.io, settings.tier_names, final, metrics, self._wake.set)
         replicated = settings.tensor_parallel_size > layout.kv_heads
         limits = Limits(settings.max_num_seqs, settings.max_num_batched_tokens, replicated)
-        self.scheduler = Scheduler(cache, limits, loads, self._advanced, self._preempted)
+        self.scheduler = Scheduler(
+            cache, limits, loads, self._advanced, self._preempted, loads.storing
+        )
         loads.scheduler = self.scheduler
 
     def add(self, work: Work) -> None:

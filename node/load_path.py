@@ -69,6 +69,7 @@ class LoadPath:
         self._metrics = metrics
         self._changed = changed
         self._tasks: dict[Load, asyncio.Task[None]] = {}
+        self._stores = 0
 
     def order(self, request: Request) -> list[str]:
         work = work_of(request)
@@ -93,7 +94,15 @@ class LoadPath:
         work = work_of(request)
         if work.failed_copies:  # a fresh copy may be promised
             work.failed_copies -= {(tier, ref.key) for tier in self._tiers for ref in refs}
-        self._io.start(commands.Store(refs, work.stamp), refs)
+        self._stores += 1
+        self._io.start(commands.Store(refs, work.stamp), refs).add_done_callback(self._stored)
+
+    def storing(self) -> bool:
+        return self._stores > 0
+
+    def _stored(self, _: object) -> None:
+        self._stores -= 1
+        self._changed()
 
     def _spawn(self, load: Load, step: Coroutine[None, None, None]) -> None:
         self._tasks[load] = asyncio.create_task(step)

@@ -150,6 +150,16 @@ def test_a_sliding_window_holds_the_same_few_blocks_at_any_length():
     assert max(held) == 3
 
 
+def test_a_request_waits_for_the_blocks_that_its_stores_hold_and_does_not_start_again():
+    rig = Rig(windows=[4], chunk=8, blocks=4)
+    rig.stores_are_slow = True
+    request = rig.add(prompt(40), scores_prompt=True)
+    for _ in range(10):
+        rig.run()
+        rig.finish_stores()
+    assert (rig.output(request), rig.preempted) == (answer(prompt(40), 1), [])
+
+
 def test_a_plan_survives_a_pipe():
     rig = Rig()
     rig.add(prompt(10))

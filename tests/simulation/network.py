@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from node.membership import _REFUSED_RETRY_SECONDS
 from tests.simulation.loop import PROCESS
 from transfer.link import LinkError
 
@@ -187,14 +188,18 @@ class Network:
         world = self.world
         if world.strikes("message doubled"):
             # Tokens carry no position: only the connection keeps them from coming twice.
-            if end.between_nodes or not {"served", "tokens"} & msgspec.msgpack.decode(data).keys():
+            message = msgspec.msgpack.decode(data)
+            if end.between_nodes or not {"served", "tokens"} & message.keys():
                 world.disturb("message doubled")
+                if message["type"] == "Join":  # the second is no frame, and so ends the link
+                    world.faults.note_outage(end.process, 0)
                 return [data, data]
         elif world.strikes("message damaged"):
             world.disturb("message damaged")
             if not end.between_nodes:
                 node = end.other if end.process.name.startswith("proxy") else end
-                world.faults.note_outage(node.process, 0)
+                refused = msgspec.msgpack.decode(data)["type"] == "Join"
+                world.faults.note_outage(node.process, _REFUSED_RETRY_SECONDS if refused else 0)
             return [self._damaged(data)]
         return [data]
 

@@ -53,8 +53,13 @@ class Rig:
         self.cache = CacheManager(self.layout, blocks, length)
         self.preempted = []
         self.scheduler = Scheduler(
-            self.cache, Limits(seqs, chunk), self, preempted=self.preempted.append
+            self.cache,
+            Limits(seqs, chunk),
+            self,
+            preempted=self.preempted.append,
+            storing=lambda: bool(self.being_stored),
         )
+        self.stores_are_slow, self.being_stored = False, []
         self.sources = list(sources)
         self.memory = {}
         self.look_ups, self.loads, self.stored, self.steps = [], [], [], deque()
@@ -88,6 +93,9 @@ class Rig:
                     wanted[ref.depth * self.size + slot],
                 )
         self.stored += refs
+        if self.stores_are_slow:
+            self.cache.pool.hold(blocks := [ref.block for ref in refs])
+            self.being_stored += blocks
 
     # What a test does.
 
@@ -122,6 +130,10 @@ class Rig:
                 value = (ref.group, wanted[ref.depth * self.size + slot]) if good else "rubbish"
                 self.memory[ref.block, slot] = value
         return self.scheduler.loaded(load)
+
+    def finish_stores(self):
+        self.cache.pool.release(self.being_stored)
+        self.being_stored = []
 
     def plan(self):
         if step := self.scheduler.plan():
