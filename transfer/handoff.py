@@ -108,7 +108,7 @@ class Sender:
     """Hands out the blocks to send, in order, as the prompt's KV appears."""
 
     # Bounds the time for which one transfer keeps others waiting, and lets unpacking overlap it.
-    MAX_BATCH = 32
+    MAX_BATCH = 64
 
     def __init__(self, complete_at: list[int]) -> None:
         """`complete_at` has, for each block to send, the tokens after which it is final."""
