@@ -178,6 +178,27 @@ def test_a_corrupted_block_is_caught_and_recomputed(fleet, colocated, transfer):
     assert "block 2 from p failed its checksum" in fleet.decode.log
 
 
+@both_ways
+def test_blocks_that_are_sent_again_carry_the_checksums_of_the_first_time(
+    fleet, colocated, transfer
+):
+    salt, chunks = f"again-{transfer}", []
+    fleet.relay.on_chunk = chunks.append
+    ask(fleet.proxies["pull"], LONG[:100], max_tokens=1, salt=salt)
+    third_block = fleet.relay.address_of(chunks[0], 2)
+
+    def send_again():
+        for seed in range(2):  # so that the decode node forgets the prompt
+            ask(fleet.proxies["pull"], prompt_of(620, seed), max_tokens=1)
+        answer = ask(fleet.proxies[transfer], LONG, salt=salt)
+        assert answer.tokens == ask(colocated, LONG).tokens
+        return answer.sources
+
+    assert send_again() == {origin(transfer): 299, "computed": 1}
+    overwrite(fleet.prefill.pid, third_block)
+    assert send_again() == {origin(transfer): 32, "computed": 268}
+
+
 def test_a_slow_prefill_that_keeps_its_heartbeat_is_waited_for(fleet):
     on_chunk(fleet, 1, lambda chunk: False)
     with ThreadPoolExecutor() as pool:
