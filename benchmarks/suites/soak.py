@@ -91,9 +91,7 @@ async def run(
                 group.create_task(traffic.flow(request_rate, ended))
                 group.create_task(storm.rage(ended))
                 group.create_task(_watch(cluster, storm, seen, transfer != "store", ended))
-            await asyncio.sleep(2)  # /cluster's figures may be a second old
-            nodes = await cluster.settled(NODES)
-            seen.blocks_held = sum(n["kv_blocks_in_use"] + n["inbox_set_aside"] for n in nodes)
+            seen.blocks_held = await _blocks_held(cluster)
             seen.caught_forgeries = await _control(traffic, disk, layout)
         finally:
             log = _read_log(cluster)
@@ -170,6 +168,17 @@ def _cpu_seconds() -> float:
         with suppress(psutil.NoSuchProcess):
             total += sum(process.cpu_times()[:4])
     return total
+
+
+async def _blocks_held(cluster: Server) -> int:
+    """The last stores get 10 s to end, which is less than a forgotten lease would need."""
+    for _ in range(5):
+        await asyncio.sleep(2)  # /cluster's figures may be a second old
+        nodes = await cluster.settled(NODES)
+        held: int = sum(n["kv_blocks_in_use"] + n["inbox_set_aside"] for n in nodes)
+        if not held:
+            break
+    return held
 
 
 async def _control(traffic: Traffic, disk: Path, layout: KVLayout) -> int:

@@ -41,6 +41,8 @@ class Choice(Struct):
     logprobs: list[float] = []
     text: str = ""
     finish: str | None = None
+    calls: str = ""
+    """Apart from the text, since a whole response does not say which came first."""
 
     def add(self, given: dict[str, Any]) -> None:
         """A choice of a whole response, or of one chunk."""
@@ -51,7 +53,7 @@ class Choice(Struct):
         self.logprobs += (entry["logprob"] for entry in scores.get("content") or ())
         self.text += given.get("text") or message.get("content") or ""
         for call in message.get("tool_calls") or ():
-            self.text += call["function"].get("name", "") + call["function"]["arguments"]
+            self.calls += call["function"].get("name", "") + call["function"]["arguments"]
         self.finish = given["finish_reason"] or self.finish
 
     def begins(self, whole: "Choice") -> bool:
@@ -59,6 +61,7 @@ class Choice(Struct):
             self.tokens == whole.tokens[: len(self.tokens)]
             and self.logprobs == whole.logprobs[: len(self.logprobs)]
             and whole.text.startswith(self.text)
+            and whole.calls.startswith(self.calls)
         )
 
 

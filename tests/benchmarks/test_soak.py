@@ -85,6 +85,7 @@ def test_warm_up_and_spikes_are_flat():
         ({"answers": [altered(CASE.right, logprobs=[-1.0, -2.0000001])]}, "wrong answers"),
         ({"answers": [altered(CASE.right, text="a")]}, "wrong answers"),
         ({"answers": [altered(HUNG_UP, tokens=[6])]}, "wrong answers"),
+        ({"answers": [altered(HUNG_UP, calls="f{")]}, "wrong answers"),
         ({"answers": [Answer(HUNG_UP.choices, ACCOUNT)]}, "wrong answers"),
         ({"answers": [Answer({}, ACCOUNT)]}, "wrong answers"),
         ({"answers": [Answer(error="HTTP 503")]}, "failed requests"),
@@ -151,6 +152,16 @@ def test_an_answer_reads_the_same_streamed_or_whole_and_an_error_is_a_failure(tm
         api.backend.say("Yes", then=ApiError(Failure(503, "No node is left")))
         for answer in asyncio.run(answers(text)):
             assert "No node is left" in answer.error
+
+
+def test_text_after_a_tool_call_reads_the_same_streamed_or_whole():
+    call = {"tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
+    text, whole, streamed = {"content": "So"}, Choice(), Choice()
+    whole.add({"message": call | text, "token_ids": [5, 6], "finish_reason": "length"})
+    streamed.add({"delta": call, "token_ids": [5], "finish_reason": None})
+    assert streamed.begins(whole)
+    streamed.add({"delta": text, "token_ids": [6], "finish_reason": "length"})
+    assert streamed == whole
 
 
 def test_no_case_has_the_salt_in_its_prompt(tmp_path):
