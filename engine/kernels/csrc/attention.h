@@ -36,8 +36,8 @@ class Attention {
   float* head;     // [width]
   bf16* zeros;     // [width]
 
-  // The next tile is prefetched in address order all through the work on this one, or memory and
-  // arithmetic would take turns. The list is padded, so that the inner loops need no branch.
+  // The next tile is prefetched all through the work on this one, or memory and arithmetic would
+  // take turns. The list is padded, so that the inner loops need no branch.
   static constexpr int FETCH_BYTES = CACHE_LINE * OPERAND_VALUES;
   using Fetch = const char*;
   Fetch *fetches, *next_fetch, *fetches_end;
@@ -141,10 +141,21 @@ class Attention {
     auto [from, to] = seen(task, base);
     Fetch* end = fetches;
     const i64 planes = step.planes, width = step.width;
-    pages.for_runs(from, to, [&](const bf16* key, i64 count) {
-      for (i64 plane = 0; plane < planes; plane++, key += pages.value_offset)
-        for (i64 at = 0; at < count * width * 2; at += FETCH_BYTES) *end++ = Fetch(key) + at;
-    });
+    if (PAGES_IN_TURN && to - from == TILE && TILE % step.block_size == 0) {
+      // The tile is whole blocks, in each of which the planes follow one another.
+      i64 blocks = TILE / step.block_size, bytes = planes * step.block_size * width * 2;
+      Fetch* first = fetches;
+      pages.for_runs(from, to, [&](const bf16* key, i64) {
+        Fetch* entry = first++;
+        for (i64 at = 0; at < bytes; at += FETCH_BYTES, entry += blocks) *entry = Fetch(key) + at;
+      });
+      end += blocks * ceil_div(bytes, FETCH_BYTES);
+    } else {
+      pages.for_runs(from, to, [&](const bf16* key, i64 count) {
+        for (i64 plane = 0; plane < planes; plane++, key += pages.value_offset)
+          for (i64 at = 0; at < count * width * 2; at += FETCH_BYTES) *end++ = Fetch(key) + at;
+      });
+    }
     std::fill_n(end, std::max<i64>(key_words, TILE_WORDS), Fetch(zeros));
     next_fetch = fetches, fetches_end = end;
   }

@@ -14,7 +14,11 @@ constexpr int PANEL = 32, STRIP = 2 * LANES;
 constexpr int CHUNK = 16;
 
 // A tile's way down a panel, while it prefetches its share of the weights that come later.
+template <bool SPREAD>
 struct Stream {
+  // SPREAD fetches the same lines, but takes a word from each page of a group in turn.
+  static constexpr uintptr_t WORD_BYTES = PANEL * 4, PAGE = 4096, PAGES = 8, GROUP = PAGES * PAGE;
+
   const Word* weights;
   const char* ahead;
   i64 ahead_step;
@@ -23,7 +27,12 @@ struct Stream {
 
   template <int VECTORS>
   INLINE void advance() {
-    UNROLL for (int at = 0; at < VECTORS * LANES * 4; at += CACHE_LINE) prefetch(ahead + at);
+    const char* next = ahead;
+    if constexpr (SPREAD) {
+      uintptr_t word = uintptr_t(ahead) % GROUP / WORD_BYTES;
+      next += i64(word % PAGES * PAGE + word / PAGES * WORD_BYTES - word * WORD_BYTES);
+    }
+    UNROLL for (int at = 0; at < VECTORS * LANES * 4; at += CACHE_LINE) prefetch(next + at);
     ahead += ahead_step;
     weights += PANEL;
   }
@@ -38,8 +47,8 @@ struct Bf16Format {
       store(to + i * LANES, to_operands(x + i * OPERAND_VALUES));
   }
 
-  template <int R, int V>
-  static INLINE void multiply(Floats (&sums)[R][V], const Word* x, Stream& stream) {
+  template <int R, int V, bool SPREAD>
+  static INLINE void multiply(Floats (&sums)[R][V], const Word* x, Stream<SPREAD>& stream) {
     constexpr int STEPS = 2 / OPERAND_VALUES;
     _Pragma("GCC unroll 2") for (int word = 0; word < CHUNK; word++) {
       UNROLL for (int step = 0; step < STEPS; step++) {
@@ -55,7 +64,7 @@ struct Bf16Format {
         // Without this the compiler keeps the pairs in registers, and spills the sums instead.
         if (STEPS == 2 && R * V == ACCUMULATORS) asm("" : "+r"(stream.weights));
       }
-      stream.advance<V>();
+      stream.template advance<V>();
     }
   }
 };
@@ -90,8 +99,8 @@ struct Int8Format {
     store(to + OFFSET, -128 * int32_t(total(sum)));
   }
 
-  template <int R, int V>
-  static INLINE void multiply(Floats (&sums)[R][V], const Word* x, Stream& stream) {
+  template <int R, int V, bool SPREAD>
+  static INLINE void multiply(Floats (&sums)[R][V], const Word* x, Stream<SPREAD>& stream) {
     constexpr int STEPS = VNNI ? 1 : 2;
     Ints exact[R][V];
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++)
@@ -109,7 +118,7 @@ struct Int8Format {
           }
         }
       }
-      stream.advance<V>();
+      stream.template advance<V>();
     }
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) {
       Floats scale = Floats(splat_word(x[r * ROW_WORDS + SCALE]));

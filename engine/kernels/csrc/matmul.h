@@ -32,7 +32,7 @@ class Matmul {
   // One or two rows take strips in pairs, or they would wait on their own sums.
   static constexpr int FEW_ROWS = 2, PAIR = STRIP < PANEL ? 2 : 1;
   // How far ahead weights are fetched when a single tile uses them.
-  static constexpr i64 NEAR_BYTES = 4096;
+  static constexpr i64 NEAR_BYTES = PAGES_IN_TURN ? Stream<true>::GROUP : 4096;
 
   const LinearOp& op;
   const Matrix& matrix;
@@ -103,14 +103,17 @@ class Matmul {
     i64 passes = tiles * (PANEL / STRIP / width);
     // Each pass fetches its share of the next panel, so that memory and arithmetic overlap.
     const char* ahead = (const char*)weights + (passes == 1 ? NEAR_BYTES : panel_words * 4);
-    Stream stream{weights, ahead, ceil_div(PANEL * 4, passes)};
+    Stream<false> stream{weights, ahead, ceil_div(PANEL * 4, passes)};
     Floats sums[2 * ROWS];
     for (i64 tile = 0; tile < tiles; tile++) {
       i64 first = tile_start(block, tile), rows = tile_start(block, tile + 1) - first;
       const Word* x = packed + tile * chunks * CHUNK_WORDS;
       for (i64 column = 0; column < PANEL; column += width * STRIP) {
         stream.weights = weights + column;
-        if (width > 1)
+        if (tiles > 1) fetch_outputs(block, first, rows, panel * PANEL + column);
+        if (Stream<true> spread{weights, ahead, PANEL * 4}; PAGES_IN_TURN && passes == 1)
+          with_constant<ROWS>(rows, [&](auto r) { sum_tile<r, 2>(sums, x, spread); });
+        else if (width > 1)
           with_constant<FEW_ROWS>(rows, [&](auto r) { sum_tile<r, 2 * PAIR>(sums, x, stream); });
         else
           with_constant<ROWS>(rows, [&](auto r) { sum_tile<r, 2>(sums, x, stream); });
@@ -122,15 +125,26 @@ class Matmul {
   }
 
   // The result is [strips][R][2].
-  template <int R, int V>
-  __attribute__((noinline)) void sum_tile(Floats* result, const Word* x, const Stream& from) const {
-    Stream stream = from;
+  template <int R, int V, class S>
+  __attribute__((noinline)) void sum_tile(Floats* result, const Word* x, const S& from) const {
+    S stream = from;
     Floats sums[R][V];
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) sums[r][v] = Floats{};
     for (const Word* end = x + chunks * CHUNK_WORDS; x < end; x += CHUNK_WORDS)
       Format::multiply(sums, x, stream);
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++)
       result[(v / 2 * R + r) * 2 + v % 2] = sums[r][v];
+  }
+
+  // Rows of y lie too far apart for the processor to foresee them.
+  void fetch_outputs(const Slice& block, i64 first, i64 rows, i64 strip) const {
+    i64 vectors = matrix.activation ? 1 : 2;
+    i64 column = block.y_column + (strip - block.index * panels * PANEL) / 2 * vectors;
+    for (i64 row = block.first + first; rows--; row++)
+      for (i64 at = column; at < column + vectors * LANES; at += CACHE_LINE / 4) {
+        prefetch(op.y[row] + at);
+        if (op.residual.data) prefetch(op.residual[row] + at);
+      }
   }
 
   // The strip's first column is counted over the whole packed stack.

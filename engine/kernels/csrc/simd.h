@@ -22,14 +22,24 @@ using i64 = int64_t;
 using bf16 = uint16_t;
 using Word = uint32_t;  // one lane: a float, two bf16 or four int8
 
-#if defined(__AVX512F__)
+#if defined(__AVX512BF16__)
 constexpr int LANES = 16, ACCUMULATORS = 24;
+#elif defined(__AVX512F__)
+// Widening the weights takes turns from the multipliers, so as many rows as possible share it.
+constexpr int LANES = 16, ACCUMULATORS = 28;
 #elif defined(__AVX2__)
 constexpr int LANES = 8, ACCUMULATORS = 12;
 #else
 constexpr int LANES = 4, ACCUMULATORS = 12;
 #endif
 constexpr int CACHE_LINE = 64;
+
+// An Ice Lake core reads memory a quarter faster from several pages in turn than in address order.
+#if defined(__AVX512F__) && !defined(__AVX512BF16__)
+constexpr bool PAGES_IN_TURN = true;
+#else
+constexpr bool PAGES_IN_TURN = false;
+#endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
@@ -221,7 +231,7 @@ INLINE void rows_to_operands(Words (&out)[2], const bf16* const* rows, i64 at, i
     out[i] = Words(widen(load_some<Halves>(rows[0] + at + i * LANES, count - i * LANES)));
 }
 INLINE Floats dot(Floats sum, Words a, Words b) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX2__)
   // A tile needs every register, and the compiler spills sums if it may reorder or rename these.
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
