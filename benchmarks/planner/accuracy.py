@@ -89,6 +89,8 @@ async def run(
                 sessions = sessions_of(workload, model or own.model)
                 cases.append(case := Case(workload.dataset_name, topology, own, sessions, targets))
                 await _measure(report, case, workload, model or own.model, cores, search_steps)
+    if not cases:
+        raise BenchError("There is no set-up of kvrelay whose nodes have a --profile.")
     await _tabulate(report, cases)
 
 
@@ -112,10 +114,22 @@ async def _measure(
         # The prediction only saves trials: the result is still a rate that passed, below one
         # that failed.
         start = round(math.log2(predicted) * steps) if predicted else None
-        rung = await ladder.goodput(case.targets, start=start)
+        rung = await confirmed(ladder, case.targets, start)
     case.passed = ladder.rate(rung)
     higher = [tried for tried in ladder.trials if rung is None or tried > rung]
     case.failed = ladder.rate(min(higher)) if higher else math.inf
+
+
+async def confirmed(ladder: Ladder, targets: Targets, start: int | None) -> int | None:
+    """The rung above the result has failed twice. One slow second can fail a short trial."""
+    rung = await ladder.goodput(targets, start=start)
+    while rung is not None and ladder.trials.pop(rung + 1, None):
+        if (higher := await ladder.goodput(targets, beat=rung)) is None:
+            break
+        rate = show(ladder.rate(rung + 1))
+        ladder.report.warn(f"{ladder.name} failed at {rate} arrivals a second, and then passed.")
+        rung = higher
+    return rung
 
 
 def saved_cases(
@@ -190,20 +204,22 @@ async def _tabulate(report: Report, cases: list[Case]) -> None:
         bounds = (case.passed or None, case.failed if case.failed < math.inf else None)
         row: list[Cell] = [name, case.name, describe(case.targets), *bounds, simulated, error]
         (both if case.bracketed else one).append(row)
-    if not (known := errors[True]):
-        raise BenchError("No set-up has both a rate that passed and one that failed.")
-    report.at_most(
-        "the worst error of simulated goodput", max(known + errors[False]), TOLERANCE, "%"
-    )
-    widest = max(math.sqrt(case.failed / case.passed) - 1 for case in cases if case.bracketed)
-    within = sum(error <= TOLERANCE for error in known)
-    report.verdict = (
-        f"{within} of {len(known)} simulated figures are within {TOLERANCE}% of the middle of the "
-        f"measured range; the mean error is {show(fmean(known))}%. "
-        f"The real figure may itself be {widest:.0%} from that middle."
-    )
-    if bounded := errors[False]:
-        beyond = sum(error > TOLERANCE for error in bounded)
-        report.verdict += (
-            f" {beyond} of {len(bounded)} more are over {TOLERANCE}% past their bound."
+    known, bounded = errors[True], errors[False]
+    worst, words = max(known + bounded), []
+    # Bounds alone can show that the target is missed, but not that it is met.
+    if known or worst > TOLERANCE:
+        report.at_most("the worst error of simulated goodput", worst, TOLERANCE, "%")
+    if known:
+        within = sum(error <= TOLERANCE for error in known)
+        widest = max(math.sqrt(case.failed / case.passed) - 1 for case in cases if case.bracketed)
+        words.append(
+            f"{within} of {len(known)} simulated figures are within {TOLERANCE}% of the middle of "
+            f"the measured range; the mean error is {show(fmean(known))}%. "
+            f"The real figure may itself be {widest:.0%} from that middle."
         )
+    else:
+        report.warn("No set-up has both a rate that passed and one that failed.")
+    if bounded:
+        beyond = sum(error > TOLERANCE for error in bounded)
+        words.append(f"Of {len(bounded)} with one bound, {beyond} are over {TOLERANCE}% past it.")
+    report.verdict = " ".join(words)

@@ -67,7 +67,7 @@ class Probes:
             for rounds in self._timings.values()
             if rounds[0][0].sampled
         ]
-        paces = [median(steps) for steps in zip(*relative, strict=True)]
+        paces: list[float] = [median(steps) for steps in zip(*relative, strict=True)]
         return max(paces) / min(paces) - 1
 
     def prompt(self, tokens: int) -> list[int]:

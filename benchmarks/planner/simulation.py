@@ -137,9 +137,12 @@ class Simulation:
         self.hear(node, wire.Frame(tokens=[(stream.id, Token(0, token, "length"))]))
 
     def slowed(self, node: Node, seconds: float, shape: Shape) -> float:
-        # A node that has the whole machine was profiled with the proxy and the client beside it.
-        if not self.one_machine or len(self.nodes) == 1:
+        if not self.one_machine:
             return seconds
+        if len(self.nodes) == 1:
+            # Its decodes were timed with proxy and client beside them, but its chunks alone.
+            mixed = shape.pairs and shape.sampled
+            return seconds + self.profile.front_cpu_per_step if mixed else seconds
         others = [other.busy for other in self.nodes.values() if other is not node]
         crowding = self.profile.prompt_crowding if shape.pairs else self.profile.crowding
         seconds *= 1 + crowding * sum(others) / len(others)

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import subprocess
 import sys
@@ -7,11 +8,17 @@ import pytest
 from pytest import approx
 from typer.testing import CliRunner
 
+from benchmarks import search
+from benchmarks.client import Sample
+from benchmarks.load import Run
 from benchmarks.options import Workload
+from benchmarks.planner.accuracy import confirmed
 from benchmarks.planner.advice import verdict
 from benchmarks.planner.cli import app
 from benchmarks.planner.profile import save
 from benchmarks.planner.simulation import Topology
+from benchmarks.report import Report
+from benchmarks.workloads import Piece, Session, Turn
 from tests.support.checkpoints import tiny_model
 from tests.support.profiles import profile_of
 
@@ -103,7 +110,24 @@ def test_accuracy_is_judged_against_the_rates_that_passed_and_failed(folder):
     assert (passed, failed, error) == (None, 100, 0)
     assert judged(simulated, simulated * 1.1)["targets"][0][-1] == "met"
     past_a_bound = judged(simulated, simulated * 1.1, bound=0.5)
-    assert past_a_bound["targets"][0][-1] == "MISSED" and "1 of 1 more" in past_a_bound["verdict"]
+    assert past_a_bound["targets"][0][-1] == "MISSED"
+    assert "with one bound, 1 are over" in past_a_bound["verdict"]
+
+
+def test_a_measured_goodput_does_not_rest_on_one_spoilt_trial(monkeypatch):
+    rates = []
+
+    async def play(client, sessions, **options):
+        rates.append(rate := round(1 / sessions[1].at))
+        seconds = 9 if rate > 8 or len(rates) == 1 else 0
+        return Run([Sample(planned=0, ended=seconds) for _ in sessions])
+
+    monkeypatch.setattr(search, "play", play)
+    sessions = [Session((Turn((Piece(at, 1),), 1),), at=at) for at in range(10)]
+    ladder = search.Ladder(report := Report(benchmark=""), "node", None, sessions, steps=1)
+    assert ladder.rate(asyncio.run(confirmed(ladder, {"ttft": 100}, start=2))) == 8
+    assert rates.count(16) == 2 and 4 in ladder.trials
+    assert report.warnings == ["node failed at 4.00 arrivals a second, and then passed."]
 
 
 @pytest.mark.parametrize(

@@ -81,9 +81,9 @@ def test_a_request_holds_up_the_step_under_way_once_however_many_chunks_it_has()
 
 def test_a_node_that_has_the_whole_machine_does_not_pay_for_the_proxy_twice():
     costs = {"front_cpu_per_step": 0.001, "front_cpu_per_request": 0.04}
-    pair = (ask(1, 8, 30), ask(2, 1, 1, at=0.1))
+    pair = (ask(1, 8, 30), ask(2, 9, 1, at=0.1))
     stream, _ = play(Topology(0, 1, 512, one_machine=True), *pair, **costs)
-    assert max(stream.gaps) == approx(0.012)
+    assert sorted(stream.gaps) == approx([0.011] * 28 + [0.021])
 
 
 def test_jitter_keeps_the_mean_step_and_has_the_profiles_deviation():
