@@ -86,14 +86,14 @@ class ReplyParser:
             if not self._shape.parallel:
                 self.is_complete = True
                 return
-            yield from self._skip_punctuation()
+            yield from self._skip_punctuation(or_cut_off=True)
             read = scanner.record = []
         scanner.record = None
         self._content("".join(read))
 
-    def _skip_punctuation(self) -> Step[None]:
+    def _skip_punctuation(self, *, or_cut_off: bool = False) -> Step[None]:
         yield from self._scanner.spaces()
-        while (yield from self._scanner.accept(self._punctuation)):
+        while (yield from self._scanner.accept(self._punctuation, or_cut_off=or_cut_off)):
             yield from self._scanner.spaces()
 
     def _call(self) -> Step[bool]:

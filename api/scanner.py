@@ -34,10 +34,12 @@ class Scanner:
             yield
         return self.text[:1]
 
-    def accept(self, markers: Markers) -> Step[str]:
-        """Read the longest marker that stands next, if one does."""
+    def accept(self, markers: Markers, *, or_cut_off: bool = False) -> Step[str]:
+        """Read the longest marker that stands next. With `or_cut_off`, the text may end in it."""
         while not self.ended and markers.could_begin(self.text):
             yield
+        if or_cut_off and markers.could_begin(self.text):
+            return self.take(len(self.text))
         return self.take(next((len(m) for m in markers.all if self.text.startswith(m)), 0))
 
     def span(self, belongs: Callable[[str], bool]) -> Step[str]:

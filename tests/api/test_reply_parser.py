@@ -66,6 +66,15 @@ def test_what_is_no_call_stays_content(format, text):
     assert parse(format, text) == [("content", text)]
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_reply_that_is_cut_off_just_after_a_call_has_no_content(format):
+    call, _ = format.write([("f", "{}")]).split("{}")
+    for after in (format.closer, format.separator):
+        rest = format.after_arguments + after
+        for end in range(len(rest) + 1):
+            assert parse(format, f"{call}{{}}{rest[:end]}") == [("call", "f"), ("arguments", "{}")]
+
+
 def test_text_around_calls_and_reasoning_are_kept_apart():
     text = '<think>\nWhy <tool_call>?</think>\n\nSo: <tool_call>{"name": "f"}</tool_call>\nDone'
     expected = [
