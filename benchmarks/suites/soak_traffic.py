@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
@@ -139,7 +140,7 @@ def make_cases(draw: random.Random, vocab_size: int) -> list[Case]:
     ever_new = SCHEMA | {"description": "$SALT"}
     form = {"type": "json_schema", "json_schema": {"name": "weather", "schema": ever_new}}
     tools = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]
-    kinds = {
+    kinds: dict[str, Callable[[], dict[str, Any]]] = {
         "short prompt": lambda: text(ids(1, 49)),
         "long prompt": lambda: text(ids(1000, CONTEXT - 24)),
         "long answer": lambda: text(ids(40, 200), 192),
