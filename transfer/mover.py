@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, TypeVar
 
 from kv_cache.keys import BlockRef
@@ -133,7 +133,8 @@ class Mover:
 
         def probe() -> Task[tuple[float, list[str]]]:
             transfer, started = self._transfer(direction, ours, peers, theirs), time.monotonic()
-            with self._agent.watching() if watch else nullcontext([]) as routes:
+            with ExitStack() as stack:
+                routes = stack.enter_context(self._agent.watching()) if watch else []
                 next(transfer, None)  # posts it; other tasks run only once we yield
             yield from transfer
             return time.monotonic() - started, routes
