@@ -123,7 +123,8 @@ async def _measure(
 async def confirmed(ladder: Ladder, targets: Targets, start: int | None) -> int | None:
     """The rung above the result has failed twice. One slow second can fail a short trial."""
     rung = await ladder.goodput(targets, start=start)
-    while rung is not None and ladder.trials.pop(rung + 1, None):
+    while rung is not None and rung + 1 in ladder.trials:
+        del ladder.trials[rung + 1]
         if (higher := await ladder.goodput(targets, beat=rung)) is None:
             break
         rate = show(ladder.rate(rung + 1))

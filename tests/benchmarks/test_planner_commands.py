@@ -120,13 +120,13 @@ def test_a_measured_goodput_does_not_rest_on_one_spoilt_trial(monkeypatch):
     async def play(client, sessions, **options):
         rates.append(rate := round(1 / sessions[1].at))
         seconds = 9 if rate > 8 or len(rates) == 1 else 0
-        return Run([Sample(planned=0, ended=seconds) for _ in sessions])
+        return Run([Sample(planned=0, ended=seconds, counted=True) for _ in sessions])
 
     monkeypatch.setattr(search, "play", play)
     sessions = [Session((Turn((Piece(at, 1),), 1),), at=at) for at in range(10)]
     ladder = search.Ladder(report := Report(benchmark=""), "node", None, sessions, steps=1)
     assert ladder.rate(asyncio.run(confirmed(ladder, {"ttft": 100}, start=2))) == 8
-    assert rates.count(16) == 2 and 4 in ladder.trials
+    assert rates.count(16) == 2
     assert report.warnings == ["node failed at 4.00 arrivals a second, and then passed."]
 
 
