@@ -59,7 +59,8 @@ class Probes:
         return Probed(measurements=measurements, cause=last.cause, detail=last.detail)
 
     async def _ask(self, member: Member, order: ProbeLink | ProbeStore) -> Probed:
-        answer = self._answers[member, order.id] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Probed] = asyncio.get_running_loop().create_future()
+        self._answers[member, order.id] = answer
         member.link.send(order)
         deadline = monotonic() + ANSWER_SECONDS
         try:
