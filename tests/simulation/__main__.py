@@ -23,6 +23,8 @@ PIECE = 100
 PROGRESS_SECONDS = 10
 SPIN_SECONDS = 20
 """Of CPU, for a seed that needs a thousandth of that."""
+STOP = multiprocessing.RawValue("b", False)
+"""Shared with the workers, whose results nobody wants once it is set."""
 
 
 def spins(*_):
@@ -39,9 +41,13 @@ def run_seed(simulator, seed, verbose=False):
 
 
 def run_piece(seeds):
+    if STOP.value:
+        return None
     failures, digests, started = [], [], time.process_time()
     with Simulator() as simulator:
         for seed in seeds:
+            if STOP.value:
+                return None
             if failure := run_seed(simulator, seed):
                 failures.append((seed, failure))
             digests.append(simulator.world.digest)
@@ -95,26 +101,25 @@ class Summary:
         return "\n".join(lines)
 
 
-def leave_signals_to_the_parent():
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
 def run(first, count, processes):
     last, summary, signals = first + count, Summary(first, count), []
     pieces = [range(start, min(start + PIECE, last)) for start in range(first, last, PIECE)]
+    # Only noted, by the workers too: no piece is half counted, and none dies with a queue's lock.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, frame: signals.append(number))
     gc.disable()
     gc.freeze()
-    with multiprocessing.get_context("fork").Pool(processes, leave_signals_to_the_parent) as pool:
-        for number in (signal.SIGINT, signal.SIGTERM):  # noted only, so no piece is half counted
-            signal.signal(number, lambda number, frame: signals.append(number))
+    pool = multiprocessing.get_context("fork").Pool(processes)
+    try:
         results = pool.imap(run_piece, pieces)
-        try:
-            while summary.done < count and not signals:
-                with suppress(multiprocessing.TimeoutError):
-                    summary.add(*results.next(timeout=0.2))
-        finally:
-            print(summary, flush=True)
+        while summary.done < count and not signals:
+            with suppress(multiprocessing.TimeoutError):
+                summary.add(*results.next(timeout=0.2))
+    finally:
+        print(summary, flush=True)
+        STOP.value = True
+        pool.close()
+        pool.join()
     if summary.failed:
         return 1
     return 0 if summary.done == count else 128 + signals[0]

@@ -70,7 +70,9 @@ def simulate_after(code, *words):
     """The command, in a process in which `code` has run first."""
     start = f"import sys, tests.simulation.__main__ as command\n{code}\nsys.exit(command.main())"
     words = [sys.executable, "-c", start, *map(str, words)]
-    return subprocess.run(words, cwd=COMMAND.parents[1], capture_output=True, text=True)
+    return subprocess.run(
+        words, cwd=COMMAND.parents[1], capture_output=True, text=True, start_new_session=True
+    )
 
 
 def test_a_failure_prints_the_command_that_replays_it():
@@ -84,14 +86,14 @@ def test_a_failure_prints_the_command_that_replays_it():
 
 
 def test_an_interrupted_run_counts_only_the_seeds_that_ended():
-    press_ctrl_c = """
+    signal_its_own_group = """
 import os
 add, command.PIECE = command.Summary.add, 5
-command.Summary.add = lambda *arguments: (add(*arguments), os.kill(os.getpid(), 2))
+command.Summary.add = lambda *arguments: (add(*arguments), os.killpg(0, 15))
 """
-    result = simulate_after(press_ctrl_c, "--first", 7, "--processes", 1)
-    assert result.returncode == 128 + signal.SIGINT
-    assert "interrupted after 5 of 100,000 seeds\n" in result.stdout
+    result = simulate_after(signal_its_own_group, "--first", 7, "--count", 500, "--processes", 1)
+    assert result.returncode == 128 + signal.SIGTERM
+    assert "interrupted after 5 of 500 seeds\n" in result.stdout
     assert "seeds 7 to 11: 0 failed" in result.stdout
 
 
