@@ -13,6 +13,7 @@ import os
 import re
 import struct
 import time
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
@@ -22,11 +23,15 @@ from kv_cache.tiers.settings import DEFAULT_SIZE, TierError, TierSettings
 from kv_cache.tiers.tier import SharedTier, Usage
 
 _FILE = re.compile(rf"({NAME_PATTERN})\.kv")
-_LEDGER = struct.Struct("<qq")  # the bytes in use, and their complement
+_LEDGER = struct.Struct("<qq")  # the bytes in use, and their CRC-32
 # Trouble with one file. Any other error is trouble with the disk.
 _BAD_FILE = (errno.EACCES, errno.EIO, errno.EISDIR, errno.ESPIPE, errno.EBADMSG)
 
 Rank = tuple[int, int, str]  # stamp, -depth, name
+
+
+def _check(used: int) -> int:
+    return zlib.crc32(used.to_bytes(8, "little", signed=True))
 
 
 class DiskTier(SharedTier):
@@ -175,9 +180,9 @@ class DiskTier(SharedTier):
             ledger = os.open(path, flags, 0o666)
         try:
             self._lock(ledger)
-            used, complement = _LEDGER.unpack(os.pread(ledger, 16, 0).ljust(16, b"\0"))
+            used, check = _LEDGER.unpack(os.pread(ledger, 16, 0).ljust(16, b"\0"))
             self.bytes_used = used
-            if used != ~complement or not self._scanned:
+            if check != _check(used) or not self._scanned:
                 self._scan()
             try:
                 yield ledger
@@ -196,7 +201,7 @@ class DiskTier(SharedTier):
             time.sleep(0.002)
 
     def _record(self, ledger: int) -> None:
-        os.pwrite(ledger, _LEDGER.pack(self.bytes_used, ~self.bytes_used), 0)
+        os.pwrite(ledger, _LEDGER.pack(self.bytes_used, _check(self.bytes_used)), 0)
 
     def _make_room(self, size: int, newcomer: Rank | None, admitted: Mapping[str, Bytes]) -> bool:
         while self.bytes_used + size > self.size:

@@ -1,7 +1,7 @@
 import io
 
 import numpy as np
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from kv_cache.keys import BlockRef
@@ -11,7 +11,7 @@ from kv_cache.tiers import valkey
 from kv_cache.tiers.disk import DiskTier
 from kv_cache.tiers.entry import entries_of, entry_bytes, pack, unpack
 from kv_cache.tiers.settings import HEADER_BYTES, TierSettings
-from tests.support.fuzzing import BYTE_SPLICES, examples, splices
+from tests.support.fuzzing import BYTE_SPLICES, Splices, examples, splices
 
 LAYOUT = KVLayout(
     block_size=4, kv_heads=2, planes=2, width=4, groups=(LayerGroup((0,)),), config="", weights=""
@@ -93,13 +93,15 @@ def test_a_damaged_reply_from_valkey_is_a_lost_connection_or_loads_nothing_wrong
 
 @examples(40)
 @given(BYTE_SPLICES)
+@example(Splices([(0, 0, 133), (8, 0, 133)]))  # the same bits of the count and of its check
 def test_a_damaged_ledger_neither_empties_the_disk_tier_nor_overfills_it(tmp_path_factory, damage):
     folder = tmp_path_factory.getbasetemp() / "fuzzed-ledger"
+    ledger = folder / "kvrelay-v1" / "ledger"
+    ledger.unlink(missing_ok=True)
     tier = DiskTier(TierSettings(disk_cache=folder, disk_cache_size=3 * SIZE), SIZE)
     tier.clear()
     names, data = [entry.name for entry in ENTRIES], np.zeros(SIZE, np.uint8)
     tier.write(dict.fromkeys(names[:2], data), 1)
-    ledger = folder / "kvrelay-v1" / "ledger"
     ledger.write_bytes(damage(ledger.read_bytes()))
     tier.write(dict.fromkeys(names[2:], data), 2)
     assert tier.usage() == (3, 3 * SIZE)
