@@ -53,9 +53,13 @@ def _without_messages(error: BaseException | None) -> str:
     while error is not None and error not in chain:
         chain.insert(0, error)
         error = error.__cause__ or error.__context__
-    return "\n".join(
-        "".join(traceback.format_tb(each.__traceback__)) + type(each).__name__ for each in chain
-    )
+    return "\n".join(_frames(each) + type(each).__name__ for each in chain)
+
+
+def _frames(error: BaseException) -> str:
+    """Under Python's own heading, which is what searches of a log look for."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    return frames and f"Traceback (most recent call last):\n{frames}"
 
 
 def configure_logging(service: str) -> None:

@@ -54,6 +54,7 @@ def test_a_servers_fault_is_logged_under_the_request_without_quoting_it(api, cap
     assert record["request_id"] == "r2" and "Say it" not in str(record)
     assert record["traceback"].startswith("ValueError") and record["traceback"].endswith("KeyError")
     assert "scripted_api.py" in record["traceback"]
+    assert record["traceback"].count("Traceback (most recent call last):\n") == 1
     (record,) = fail_with(ApiError(Failure(503, "No node is left.")))
     assert (record["request_id"], record["message"]) == ("r2", "Answered 503: No node is left.")
     assert not fail_with(ApiError(Failure(400, "'Say it' is wrong.")))
