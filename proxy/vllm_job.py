@@ -71,7 +71,7 @@ class VllmJob:
         except Exception as error:  # such as an answer of the wrong shape, which must not hang
             extra = {"request_id": self._job.request_id, "may_quote_request": True}
             logger.exception("%s failed", self._decode.name, extra=extra)
-            failure = self._decode.broken(repr(error)).failure
+            failure = self._decode.broken(type(error).__name__).failure  # this is logged too
         if failure.status >= 500:
             await self._check_worker()
         self.abort()

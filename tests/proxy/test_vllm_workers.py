@@ -174,6 +174,17 @@ async def test_workers_that_keep_failing_give_the_client_their_cause():
     assert failed.value.failure.status == 502
 
 
+async def test_an_unforeseen_error_is_named_without_its_message(monkeypatch):
+    def decode_body(*_, **__):
+        raise ValueError("Say it")
+
+    monkeypatch.setattr("proxy.vllm_job.decode_body", decode_body)
+    async with fleet() as f:
+        with pytest.raises(ApiError, match="failed: ValueError") as failed:
+            await read(await f.start(job()))
+    assert "Say it" not in failed.value.failure.message
+
+
 @pytest.mark.parametrize(
     "last_words",
     [
