@@ -1,0 +1,17 @@
+import pytest
+from websockets.asyncio.client import connect
+from websockets.exceptions import InvalidStatus
+
+from tests.support.local_nodes import local_node
+from transfer.link import Dialled
+from transfer.messages import PEER_PATH
+from transfer.probe import PROBE_PATH
+
+
+async def test_without_a_secret_a_node_can_open_a_link_but_a_web_page_cannot():
+    async with local_node("node") as local:
+        url = local.node.info.url
+        for path in (PEER_PATH, PROBE_PATH):
+            (await Dialled.open(url + path, None, 60)).abort()
+            with pytest.raises(InvalidStatus, match="403"):
+                await connect(f"ws{url[4:]}{path}", origin=url, proxy=None)
