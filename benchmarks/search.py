@@ -16,6 +16,10 @@ DOUBLINGS = 5
 """How far the search goes from its first guess, either way."""
 
 
+def allowed_misses(requests: int) -> int:
+    return requests - math.ceil(round(ATTAINMENT * requests, 6))
+
+
 async def highest(
     passes: Callable[[int], Awaitable[bool]], start: int, stride: int, low: int, high: int
 ) -> int | None:
@@ -81,7 +85,7 @@ class Ladder:
 
     async def _passes(self, rung: int, targets: Targets) -> bool:
         requests = sum(len(session.turns) for session in self.sessions)
-        allowed = requests - math.ceil(round(ATTAINMENT * requests, 6))
+        allowed = allowed_misses(requests)
 
         def misses(run: Run) -> int:
             return sum(not meets(sample, targets) for sample in run.samples)

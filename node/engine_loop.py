@@ -24,7 +24,7 @@ from node.load_path import LoadPath
 from node.metrics import NodeMetrics
 from node.ranks import Ranks
 from node.settings import EngineSettings
-from node.speed import Rate
+from node.speed import Rate, fair_chunk
 from node.work import Work, work_of
 
 logger = logging.getLogger(__name__)
@@ -48,8 +48,7 @@ class EngineLoop:
         self._metrics = metrics
         self._wake = asyncio.Event()
         self._idle = self._longest_idle = 0.0
-        # A step with fewer prompt tokens measures memory bandwidth, not the speed of a prefill.
-        self._fair_chunk = max(1, min(24, settings.max_num_batched_tokens // 2))
+        self._fair_chunk = fair_chunk(settings.max_num_batched_tokens)
         self._prompt_tokens = metrics.computed_tokens.labels("prompt")
         self._output_tokens = metrics.computed_tokens.labels("output")
         self.io = BlockIO(ranks, cache.pool, self._wake.set)

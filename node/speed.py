@@ -1,6 +1,11 @@
 """A speed as measured lately, for the proxy's routing."""
 
 
+def fair_chunk(max_num_batched_tokens: int) -> int:
+    """A step with fewer prompt tokens measures memory bandwidth, not the speed of a prefill."""
+    return max(1, min(24, max_num_batched_tokens // 2))
+
+
 class Rate:
     """Amount over time. Long samples weigh more than short ones, and old ones fade."""
 

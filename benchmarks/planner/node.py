@@ -17,7 +17,7 @@ from engine.scheduler import Limits, Scheduler, Step
 from kv_cache.keys import BlockRef
 from kv_cache.layout import KVLayout, group_layers
 from kv_cache.manager import CacheManager
-from node.speed import Rate
+from node.speed import Rate, fair_chunk
 
 PEER = "peer"
 
@@ -79,7 +79,7 @@ class Node:
         self._exports: dict[Load, tuple[Node, Export]] = {}
         """Those that other nodes compute for this one."""
         self._link_free_at = 0.0
-        self._fair_chunk = max(1, min(24, chunk // 2))
+        self._fair_chunk = fair_chunk(chunk)
         self._prefill_rate, self._step_rate, self._transfer_rate = Rate(), StepRate(), Rate()
         # A fleet in service knows its speeds, as does one that a benchmark has warmed up.
         self._prefill_rate.add(chunk, profile.step.seconds(self._attention.shape([(0, chunk)], 0)))

@@ -17,7 +17,7 @@ from benchmarks.planner.options import Fleet
 from benchmarks.planner.profile import Attention, Profile, load
 from benchmarks.planner.simulation import Patience, Topology, simulate
 from benchmarks.report import Report
-from benchmarks.search import ATTAINMENT, DOUBLINGS, highest
+from benchmarks.search import DOUBLINGS, allowed_misses, highest
 from benchmarks.stats import Targets, meets
 from benchmarks.workloads import Piece, Session, Turn, at_rate
 from kv_cache.layout import group_layers
@@ -78,7 +78,7 @@ class Trials:
         if len(self.sessions) < 10:
             raise BenchError("Goodput is about 9 requests in 10, so it needs at least 10.")
         requests = sum(len(session.turns) for session in self.sessions)
-        self._allowed = requests - math.ceil(round(ATTAINMENT * requests, 6))
+        self._allowed = allowed_misses(requests)
         longest = self.profile.max_model_len
         if sum(workloads.length(session) > longest for session in self.sessions) > self._allowed:
             raise BenchError(
