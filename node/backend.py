@@ -7,7 +7,7 @@ from typing import Any
 
 from api.errors import ApiError, Failure
 from api.jobs import Job, Served, Token
-from node import tickets
+from node import vouchers
 from node.core import Node
 from node.generation import Generation
 from node.work import Work
@@ -58,7 +58,7 @@ class LocalStream:
 
     def close(self) -> None:
         self.generation.close()
-        if self.unannounced_lease is not None:  # nobody has its ticket, so nobody will pull it
+        if self.unannounced_lease is not None:  # nobody has its voucher, so nobody will pull it
             self._node.engine.end(self.unannounced_lease)
         self._news.set()
 
@@ -74,7 +74,7 @@ class LocalBackend:
     async def start(self, job: Job) -> LocalStream:
         node, params = self._node, job.kv_transfer_params or {}
         secret = node.settings.cluster_secret
-        source = tickets.redeem(params, secret)
+        source = vouchers.redeem(params, secret)
         try:
             if len(node.engine.scheduler.waiting) >= MAX_WAITING:
                 raise ApiError(Failure(429, "This node's queue is full.", "queue_full", None, 1.0))
@@ -83,11 +83,11 @@ class LocalBackend:
             self.refused(params)
             raise
         # Prompt logprobs are computed by the node that answers, so no KV is held for it.
-        if tickets.asks_for_lease(params) and job.sampling.prompt_logprobs is None:
+        if vouchers.asks_for_lease(params) and job.sampling.prompt_logprobs is None:
             export, lease = node.prefill.lease(job, stream.generation.fail)
             stream.unannounced_lease = export
-            ticket = tickets.issue(lease, node.info.tensor_parallel_size, secret)
-            stream.generation.start_after(export, ticket)
+            voucher = vouchers.issue(lease, node.info.tensor_parallel_size, secret)
+            stream.generation.start_after(export, voucher)
         else:
             stream.generation.start(node.decode.handoff(job, source) if source else None)
         return stream
@@ -95,5 +95,5 @@ class LocalBackend:
     def refused(self, params: dict[str, Any]) -> None:
         """A request that was already prefilled will not run here."""
         with suppress(ApiError):
-            if source := tickets.redeem(params, self._node.settings.cluster_secret):
+            if source := vouchers.redeem(params, self._node.settings.cluster_secret):
                 self._node.decode.decline(source)

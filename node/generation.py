@@ -62,7 +62,7 @@ class Generation:
         self._listener = listener
         self._ended = ended
         self._announced = False
-        self._ticket: dict[str, Any] | None = None
+        self._voucher: dict[str, Any] | None = None
         self._stage: Stage | None = None
         self._tokens = 0
         longest = len(job.prompt) + job.sampling.max_tokens
@@ -93,9 +93,9 @@ class Generation:
         leader.handoff = handoff
         self._engine.add(leader)
 
-    def start_after(self, export: Work, ticket: dict[str, Any]) -> None:
-        """Fork from an export of the prompt, and answer with the ticket by which it is pulled."""
-        self._leader, self._ticket = export, ticket
+    def start_after(self, export: Work, voucher: dict[str, Any]) -> None:
+        """Fork from an export of the prompt, and answer with the voucher by which it is pulled."""
+        self._leader, self._voucher = export, voucher
         export.followers, export.shared = list(self._choices.values()), len(export.sequence.tokens)
         self._engine.add(export)
 
@@ -171,5 +171,5 @@ class Generation:
             account=account,
             cached_tokens=cached,
             prompt_logprobs=None if self.job.sampling.prompt_logprobs is None else leader.scores,
-            kv_transfer_params=self._ticket,
+            kv_transfer_params=self._voucher,
         )

@@ -41,6 +41,6 @@ class Leases:
                 extra={"request_id": work.label},
             )
         except LoadFailure:
-            pass  # its request was dropped before anyone had the ticket
+            pass  # its request was dropped before anyone had the voucher
         del self._held[lease]
         export.release()

@@ -113,7 +113,7 @@ def expected(node, body):
     return tokens(post(node, body).raise_for_status().json())
 
 
-def ticket_from(node, body):
+def voucher_from(node, body):
     answer = post(node, body | {"max_tokens": 1}, FIRST_LEG).raise_for_status().json()
     return answer["kv_transfer_params"]
 
@@ -163,32 +163,32 @@ def test_requests_that_need_no_hand_off_work_and_hold_nothing(router, prefill, a
 
 def test_both_legs_need_a_bearer_token(prefill, decode):
     body = request()
-    ticket = ticket_from(prefill, body)
-    for node, params in ((prefill, FIRST_LEG), (decode, ticket)):
+    voucher = voucher_from(prefill, body)
+    for node, params in ((prefill, FIRST_LEG), (decode, voucher)):
         unsigned = body | {"kv_transfer_params": params}
         refused = httpx.post(f"{node.url}/v1/completions", json=unsigned, trust_env=False)
         assert refused.status_code == 401
-    assert post(decode, body, ticket).json()["kvrelay"]["prompt_tokens"]["pulled"] == LENGTH - 1
+    assert post(decode, body, voucher).json()["kvrelay"]["prompt_tokens"]["pulled"] == LENGTH - 1
 
 
 def test_malformed_or_altered_parameters_get_400_and_nobody_is_dialled(prefill, decode, alone):
     body = request()
-    ticket = ticket_from(prefill, body)
+    voucher = voucher_from(prefill, body)
     with socket.create_server(("127.0.0.1", 0)) as bystander:
         bystander.setblocking(False)
         elsewhere = f"http://127.0.0.1:{bystander.getsockname()[1]}"
         for params in [
             "text",
-            [ticket],
+            [voucher],
             {"do_remote_prefill": "yes"},
             {"do_remote_prefill": True},
-            {name: value for name, value in ticket.items() if not name.startswith("kvrelay")},
-            ticket | {"do_remote_decode": True},
-            ticket | {"remote_request_id": 7},
-            ticket | {"remote_request_id": "another"},
-            ticket | {"remote_engine_id": "another"},
-            ticket | {"kvrelay_signature": "é"},
-            ticket | {"kvrelay_url": elsewhere},
+            {name: value for name, value in voucher.items() if not name.startswith("kvrelay")},
+            voucher | {"do_remote_decode": True},
+            voucher | {"remote_request_id": 7},
+            voucher | {"remote_request_id": "another"},
+            voucher | {"remote_engine_id": "another"},
+            voucher | {"kvrelay_signature": "é"},
+            voucher | {"kvrelay_url": elsewhere},
         ]:
             refused = post(decode, body, params)
             assert refused.status_code == 400, params
@@ -196,7 +196,7 @@ def test_malformed_or_altered_parameters_get_400_and_nobody_is_dialled(prefill, 
 
         # These two are there for routers to read. A node goes by the signed URL alone.
         unsigned = {"remote_host": "127.0.0.1", "remote_port": bystander.getsockname()[1]}
-        answer = post(decode, body, ticket | unsigned).json()
+        answer = post(decode, body, voucher | unsigned).json()
         with pytest.raises(BlockingIOError):
             bystander.accept()
     assert tokens(answer) == expected(alone, body)
@@ -208,36 +208,36 @@ def test_a_hand_off_replayed_for_another_request_gives_that_requests_answer(
     prefill, decode, alone, change
 ):
     body = request()
-    ticket = ticket_from(prefill, body)
+    voucher = voucher_from(prefill, body)
     other = request() if change == "prompt" else body | {"cache_salt": "another"}
-    answer = post(decode, other, ticket).json()
+    answer = post(decode, other, voucher).json()
     assert tokens(answer) == expected(alone, other)
     assert answer["kvrelay"]["prompt_tokens"]["computed"] == LENGTH
     assert answer["kvrelay"]["load_failures"] == 1
 
 
-def test_a_ticket_that_is_used_twice_gives_the_same_answer(prefill, decode):
+def test_a_voucher_that_is_used_twice_gives_the_same_answer(prefill, decode):
     body = request()
-    ticket = ticket_from(prefill, body)
-    assert tokens(post(decode, body, ticket).json()) == tokens(post(decode, body, ticket).json())
+    voucher = voucher_from(prefill, body)
+    assert tokens(post(decode, body, voucher).json()) == tokens(post(decode, body, voucher).json())
 
 
 def test_an_expired_lease_is_released_and_its_prompt_recomputed(prefill, decode, nodes):
     body, hasty = request(), nodes[2]
-    ticket = ticket_from(hasty, body)
+    voucher = voucher_from(hasty, body)
     wait_until(lambda: "No decode node claimed a lease" in hasty.log)
     wait_released(hasty)
-    answer = post(decode, body, ticket).json()
+    answer = post(decode, body, voucher).json()
     assert tokens(answer) == expected(prefill, body)
     assert answer["kvrelay"]["prompt_tokens"]["computed"] == LENGTH
     assert answer["kvrelay"]["load_failures"] == 1
 
 
-def test_a_ticket_of_a_prefill_node_that_is_gone_is_recomputed(decode, alone):
+def test_a_voucher_of_a_prefill_node_that_is_gone_is_recomputed(decode, alone):
     body = request()
     with service("prefill", tiny_model(), cluster_secret=SECRET, served_model_name="tiny") as gone:
-        ticket = ticket_from(gone, body)
-    answer = post(decode, body, ticket).json()
+        voucher = voucher_from(gone, body)
+    answer = post(decode, body, voucher).json()
     assert tokens(answer) == expected(alone, body)
     assert answer["kvrelay"]["prompt_tokens"]["computed"] == LENGTH
 
@@ -254,7 +254,7 @@ def test_a_ticket_of_a_prefill_node_that_is_gone_is_recomputed(decode, alone):
 )
 def test_a_decode_node_that_refuses_the_request_releases_the_lease(prefill, decode, fault, status):
     body = request()
-    ticket = ticket_from(prefill, body)
+    voucher = voucher_from(prefill, body)
     wait_until(lambda: held(prefill))
-    assert post(decode, body | fault, ticket).status_code == status
+    assert post(decode, body | fault, voucher).status_code == status
     wait_released(prefill)

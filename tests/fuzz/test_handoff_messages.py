@@ -13,7 +13,7 @@ from pydantic import SecretStr
 from api import wire
 from api.errors import ApiError
 from benchmarks.stand_in import node_info
-from node import tickets
+from node import vouchers
 from node.peering import objection_to
 from tests.support.fuzzing import BYTE_SPLICES, VALUES, Graft, examples, grafts
 from tests.support.local_nodes import local_node, until
@@ -130,6 +130,6 @@ LEASE = wire.FromPeer(id="p", url="http://127.0.0.1:8100", transfer="pull", leas
 
 @examples(100)
 @given(grafts(VALUES | st.just("\ud800")))
-def test_a_damaged_ticket_names_its_own_lease_or_none(graft):
+def test_a_damaged_voucher_names_its_own_lease_or_none(graft):
     with suppress(ApiError):
-        assert tickets.redeem(graft(tickets.issue(LEASE, 1, SECRET)), SECRET) in (LEASE, None)
+        assert vouchers.redeem(graft(vouchers.issue(LEASE, 1, SECRET)), SECRET) in (LEASE, None)

@@ -8,7 +8,7 @@ from api.errors import ApiError
 from api.jobs import Choice, Job, Sampling
 from api.wire import FromPeer
 from engine.errors import StartupError
-from node import tickets
+from node import vouchers
 from node.generation import check_job
 from node.membership import proxy_urls
 
@@ -38,20 +38,20 @@ def test_a_job_that_would_index_out_of_range_is_a_400(change):
     assert caught.value.failure.status == 400
 
 
-def test_a_ticket_names_its_lease_only_within_its_cluster():
-    ticket = tickets.issue(LEASE, 1, SECRET)
-    assert tickets.redeem(ticket, SECRET) == LEASE
-    altered = ticket | {"kvrelay_url": "http://elsewhere.example:1"}
-    for params, secret in ((ticket, SecretStr("other")), (altered, SECRET)):
+def test_a_voucher_names_its_lease_only_within_its_cluster():
+    voucher = vouchers.issue(LEASE, 1, SECRET)
+    assert vouchers.redeem(voucher, SECRET) == LEASE
+    altered = voucher | {"kvrelay_url": "http://elsewhere.example:1"}
+    for params, secret in ((voucher, SecretStr("other")), (altered, SECRET)):
         with pytest.raises(ApiError, match="not issued by a node of this cluster"):
-            tickets.redeem(params, secret)
+            vouchers.redeem(params, secret)
 
 
-def test_without_a_secret_a_ticket_can_name_only_this_machine():
+def test_without_a_secret_a_voucher_can_name_only_this_machine():
     local = msgspec.structs.replace(LEASE, url="http://127.0.0.1:8100")
-    assert tickets.redeem(tickets.issue(local, 1, None), None) == local
+    assert vouchers.redeem(vouchers.issue(local, 1, None), None) == local
     with pytest.raises(ApiError):
-        tickets.redeem(tickets.issue(LEASE, 1, None), None)
+        vouchers.redeem(vouchers.issue(LEASE, 1, None), None)
 
 
 @pytest.mark.parametrize("option", ["proxy:8000", "http://", "http://a:port", "ftp://a"])

@@ -38,7 +38,7 @@ async def _route_by_lease(world, order):
     world.contended = True
     order.job = replace(job, kv_transfer_params=served.kv_transfer_params)
     if order.lease == "used twice":
-        world.disturb("ticket replayed")
+        world.disturb("voucher replayed")
         prompt = world.rng.choice((job.prompt, job.prompt[::-1]))
         again = world.scenario.new_order(f"{job.id}-again", prompt)
         again.job = replace(again.job, kv_transfer_params=served.kv_transfer_params)

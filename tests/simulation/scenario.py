@@ -56,7 +56,7 @@ class Order:
     leaves_after: float | None = None
     stops_choice: int | None = None
     lease: str | None = None
-    """Another router sends it to the nodes, and the ticket is used, dropped, or used twice."""
+    """Another router sends it to the nodes, and the voucher is used, dropped, or used twice."""
 
 
 @dataclass

@@ -25,7 +25,7 @@ class _Flags(msgspec.Struct):
     do_remote_prefill: bool | None = None
 
 
-class _Ticket(msgspec.Struct):
+class _Voucher(msgspec.Struct):
     remote_engine_id: str
     remote_request_id: str
     kvrelay_url: str
@@ -57,16 +57,16 @@ def redeem(params: dict[str, Any], secret: SecretStr | None) -> FromPeer | None:
     if not _flags(params).do_remote_prefill:
         return None
     try:
-        ticket = msgspec.convert(params, _Ticket)
+        voucher = msgspec.convert(params, _Voucher)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise bad_request(f"{_PARAM} is not from a kvrelay node: {error}.", _PARAM) from error
     source = FromPeer(
-        id=ticket.remote_engine_id,
-        url=ticket.kvrelay_url,
+        id=voucher.remote_engine_id,
+        url=voucher.kvrelay_url,
         transfer="pull",
-        lease=ticket.remote_request_id,
+        lease=voucher.remote_request_id,
     )
-    given = ticket.kvrelay_signature.encode(errors="replace")
+    given = voucher.kvrelay_signature.encode(errors="replace")
     signed = hmac.compare_digest(given, _signature(source, secret).encode())
     # Without a secret anyone can sign, but the whole cluster is then on this machine.
     if not signed or (secret is None and not _is_loopback(source.url)):
