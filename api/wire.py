@@ -182,7 +182,7 @@ class Measurement(Struct, frozen=True, kw_only=True):
 class Probed(Struct, kw_only=True):
     measurements: list[Measurement] = []
     cause: str | None = None
-    """Why the probe stopped early: a cause of load failures, or "busy"."""
+    """What went wrong: a cause of load failures, "busy", or "undeleted" for entries in a tier."""
     detail: str = ""
     rdma_devices: dict[str, list[str]] = {}
     """By node id."""
