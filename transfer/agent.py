@@ -76,8 +76,8 @@ class Agent:
             self._log.transports()  # brings UCX's own account of the fault into our log
             raise StartupError(
                 f"NIXL could not start ({error}). Check --nixl-devices, --nixl-ports and, for "
-                "RDMA, the locked-memory limit."
-                + ("" if gpu is None else " For GPU memory, a UCX_TLS must include cuda.")
+                "RDMA, the locked-memory limit. On a machine with a GPU, even for a CPU node, a "
+                "UCX_TLS must include cuda."
             ) from error
         self.metadata: bytes = self._agent.getLocalMD()
         self._memory = memory  # registered memory has to outlive the agent

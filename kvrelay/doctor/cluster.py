@@ -24,7 +24,8 @@ _LINK_ADVICE = {
     "that reach each other.",
     "timeout": "Open --nixl-ports between the nodes, and see that neither is frozen or overloaded.",
     "corrupt": "Bytes change on the way, so requests recompute their KV. Try other --nixl-devices "
-    "or UCX_TLS=tcp, and test the memory and network cards of both hosts.",
+    "or UCX_TLS=tcp (tcp,cuda_copy on a machine with a GPU), and test the memory and network "
+    "cards of both hosts.",
 }
 _STORE_ADVICE = (
     "Give every node the same --disk-cache volume or --remote-cache, and run `kvrelay doctor` "
