@@ -27,6 +27,7 @@ from tests.support.answers import prompt_of
 from tests.support.checkpoints import tiny_model
 from tests.support.cluster import free_port, kvrelay, service
 from tests.support.local_nodes import local_node, until
+from tests.support.transports import ONLY_TCP
 from transfer import ucx
 from transfer.link import Dialled, LinkError
 from transfer.probe import PROBE_PATH
@@ -90,7 +91,7 @@ async def test_each_pair_reports_its_own_transport_and_a_frozen_node_is_a_findin
         joining = {"proxy": cluster.url, "cluster_secret": SECRET, "wait": False}
         others = {
             "ranks": {"tensor_parallel_size": 2},
-            "tcp": {"env": {"UCX_TLS": "tcp"}, "kernels": "portable"},
+            "tcp": {"env": {"UCX_TLS": ONLY_TCP}, "kernels": "portable"},
         }
         for name, options in others.items():
             cluster.enter_context(

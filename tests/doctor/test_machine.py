@@ -28,6 +28,7 @@ from proxy.settings import ProxySettings
 from tests.support.checkpoints import tiny_model
 from tests.support.cluster import free_port, kvrelay
 from tests.support.servers import Valkey
+from tests.support.transports import ONLY_TCP
 from transfer import ucx
 
 PASSWORD = "the-password-of-this-test"
@@ -43,7 +44,7 @@ def test_a_whole_machine_is_checked_although_one_tier_is_broken(tmp_path):
         env = {
             "KVRELAY_REMOTE_CACHE": f"valkey://:{PASSWORD}@127.0.0.1:{store.port}",
             "KVRELAY_KV_CACHE_TOKENS": "4096",
-            "UCX_TLS": "tcp",
+            "UCX_TLS": ONLY_TCP,
         }
         options = ["--max-model-len", 512, "--cpu-cache", "8MiB", "--disk-cache", tmp_path / "kv"]
         done = kvrelay("doctor", tiny_model(), *options, "--only", "machine", "--json", env=env)
@@ -55,7 +56,9 @@ def test_a_whole_machine_is_checked_although_one_tier_is_broken(tmp_path):
     assert found["kernels"]["data"]["kernels"] == available_kernels()[0]
     assert found["memory"]["data"]["kv_cache_tokens"] == 4096
     read_over_tcp = "tcp/lo (software emulation)"  # in UCX's own table; a write is "zero-copy"
-    assert found["nixl"]["data"] == {"transport": read_over_tcp, "available": ["tcp/lo"]}
+    assert found["nixl"]["data"]["transport"] == read_over_tcp
+    offered = {name.partition("/")[0] for name in found["nixl"]["data"]["available"]}
+    assert {"tcp"} <= offered <= set(ONLY_TCP.split(","))
     assert found["host-tier"]["status"] == found["disk-tier"]["status"] == "ok"
 
 

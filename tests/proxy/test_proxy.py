@@ -160,6 +160,15 @@ async def test_a_client_cannot_choose_a_nodes_peer():
         assert (submit.handoff, submit.job.kv_transfer_params) == (None, None)
 
 
+async def test_a_web_page_cannot_change_a_fleet_that_has_no_secret():
+    async with proxy(cluster_secret=None) as front:
+        await front.join("decode-0")
+        path = "/cluster/nodes/decode-0/drain"
+        response = await front.http.post(path, headers={"Origin": "https://site.example"})
+        assert response.status_code == 403
+        assert (await front.http.post(path)).status_code == 202
+
+
 async def test_the_key_opens_the_view_and_only_the_secret_changes_the_fleet():
     async with proxy(api_key="key") as front:
         await front.join("decode-0")

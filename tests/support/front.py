@@ -26,7 +26,7 @@ async def until(condition):
 class Front:
     def __init__(self, model=None, **options):
         self.model = str(model or tiny_model(max_position_embeddings=65536))
-        settings = ProxySettings(model=self.model, cluster_secret=SECRET, **options)
+        settings = ProxySettings(model=self.model, **{"cluster_secret": SECRET, **options})
         self.files = ModelFiles.load(settings)
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
