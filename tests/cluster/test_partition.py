@@ -4,6 +4,7 @@ The scenario runs as a program in a network namespace of its own, which is the p
 holds the bridge. So it neither needs nor changes the machine's network.
 """
 
+import signal
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
@@ -109,4 +110,7 @@ def test_a_cut_link_costs_only_time_and_transfers_resume_when_it_is_back():
 
 
 if __name__ == "__main__":
+    # Before the test's time-out, so that a hang shows where it was, and the services' logs.
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.alarm(240)
     scenario(sys.argv[1])
