@@ -37,6 +37,7 @@ class Mover:
         cache.bind_thread()
         self._agent = Agent([cache, inbox], cache.gpu)
         self._links: Counter[str] = Counter()
+        self._failures: Counter[str] = Counter()
         self._tasks: queue.SimpleQueue[tuple[Task[Any], Future[Any]]] = queue.SimpleQueue()
         self.endpoint = Endpoint(
             agent=self._agent.name,
@@ -64,6 +65,7 @@ class Mover:
             for peer in peers:
                 if peer.agent not in self._links:
                     self._agent.disconnect(peer.agent)
+                    del self._failures[peer.agent]
 
         return self._call(disconnect)
 
@@ -81,11 +83,11 @@ class Mover:
             yield from self._transfer("write", blocks, peers, slots)
             return sums
 
-        return self._submit(write())
+        return self._submit_transfer(peers, write())
 
     def read(self, slots: list[int], peers: list[Endpoint], blocks: list[int]) -> Future[None]:
         """Read blocks of the peer's paged cache into slots of our inbox."""
-        return self._submit(self._transfer("read", slots, peers, blocks))
+        return self._submit_transfer(peers, self._transfer("read", slots, peers, blocks))
 
     def unpack(self, refs: list[BlockRef], slots: list[int], sums: list[list[int]]) -> Future[int]:
         """Copy slots into blocks. Gives how many leading blocks match `sums[head][block]`."""
@@ -110,7 +112,7 @@ class Mover:
                 totals = self._cache.unpack(self._inbox, refs, slots)
             return self._good(totals, sums)
 
-        return self._submit(pull())
+        return self._submit_transfer(peers, pull())
 
     def fill(self, refs: list[BlockRef]) -> Future[list[list[int]]]:
         """Put a probe's random bytes in blocks, and seal them."""
@@ -229,9 +231,11 @@ class Mover:
             finally:
                 for handle in handles:
                     self._agent.release(handle)
-        except LoadFailure:
+        except LoadFailure as failure:
             for peer in peers:  # a connection that has failed never recovers
                 self._agent.disconnect(peer.agent)
+                if failure.cause == "transport" and peer.agent in self._links:
+                    self._failures[peer.agent] += 1
             raise
 
     def _seconds_for(self, blocks: int) -> float:
@@ -250,6 +254,20 @@ class Mover:
             return function()
 
         return self._submit(task())
+
+    def _submit_transfer(self, peers: list[Endpoint], task: Task[T]) -> Future[T]:
+        """Transfers that are queued behind a failure share it, instead of each connecting anew.
+
+        The peer is most likely dead, and UCX can leak a socket when a connection is refused.
+        """
+        known = [(peer.agent, self._failures[peer.agent]) for peer in peers]
+
+        def unless_failed() -> Task[T]:
+            if any(self._failures[agent] > count for agent, count in known):
+                raise LoadFailure("transport", "the connection failed while this transfer waited")
+            return (yield from task)
+
+        return self._submit(unless_failed())
 
     def _submit(self, task: Task[T]) -> Future[T]:
         future: Future[T] = Future()

@@ -149,7 +149,7 @@ class TimedMover(Mover):
     def __init__(self, world, agent, timeout):
         cache, inbox = self._cache, self._inbox = agent.cache, agent.inbox
         self._world, self._agent, self._timeout = world, agent, timeout
-        self._links, self._queue = Counter(), deque()
+        self._links, self._failures, self._queue = Counter(), Counter(), deque()
         self.endpoint = Endpoint(
             agent=agent.name,
             metadata=b"",

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import msgspec
@@ -74,13 +75,20 @@ def meet_trouble(trouble):
         ours = mover()
         (bad, _), (good, sums) = (pipe.recv() for pipe, _ in pipes)
         transport = ours.connect([good]).result()
+        ours.connect([bad]).result()
         ours.read([2], [bad], [0]).result()
         if trouble != "outside":
             os.kill(peers[0].pid, signal.SIGSTOP if trouble == "frozen" else signal.SIGKILL)
             os.waitid(os.P_PID, peers[0].pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        gate, descriptors = threading.Event(), len(os.listdir("/proc/self/fd"))
+        ours._call(gate.wait)
         doomed = ours.read([2], [bad], [4 if trouble == "outside" else 0])
+        queued = [ours.read([3], [bad], [1]) for _ in range(20 if trouble == "killed" else 0)]
+        gate.set()
         ours.read([0, 1], [good], [0, 1]).result()
         assert trouble != "frozen" or not doomed.done()
+        assert all(read.exception().cause == "transport" for read in queued)
+        assert len(os.listdir("/proc/self/fd")) <= descriptors + 2
         verified = ours.unpack(refs, [0, 1], sums).result()
         outcome = {"cause": doomed.exception().cause, "verified": verified, "transport": transport}
         print(msgspec.json.encode(outcome).decode(), flush=True)
