@@ -8,17 +8,30 @@
 // A lane is one output, summed over the inputs in order. No shape of tile can change that sum.
 #pragma once
 
+#include <array>
+
 #include "simd.h"
 
 constexpr int PANEL = 32, STRIP = 2 * LANES;
 constexpr int CHUNK = 16;
 
+// For each row of words in a group of pages, the distance to the row that is fetched in its place.
+// That takes a row from each page in turn. The pages are out of step, so that they neither share
+// cache sets nor all begin at once.
+constexpr i64 ROW_BYTES = PANEL * sizeof(Word);
+constexpr auto DETOURS = [] {
+  std::array<int32_t, GROUP / ROW_BYTES> detours{};
+  for (i64 row = 0; row < GROUP / ROW_BYTES; row++) {
+    i64 page = row % PAGES, into = row / PAGES * ROW_BYTES + page * PAGE / PAGES;
+    detours[row] = into / PAGE * GROUP + page * PAGE + into % PAGE - row * ROW_BYTES;
+  }
+  return detours;
+}();
+
 // A tile's way down a panel, while it prefetches its share of the weights that come later.
+// SPREAD fetches the same lines in the order of DETOURS.
 template <bool SPREAD>
 struct Stream {
-  // SPREAD fetches the same lines, but takes a word from each page of a group in turn.
-  static constexpr uintptr_t WORD_BYTES = PANEL * 4, PAGE = 4096, PAGES = 8, GROUP = PAGES * PAGE;
-
   const Word* weights;
   const char* ahead;
   i64 ahead_step;
@@ -27,11 +40,7 @@ struct Stream {
 
   template <int VECTORS>
   INLINE void advance() {
-    const char* next = ahead;
-    if constexpr (SPREAD) {
-      uintptr_t word = uintptr_t(ahead) % GROUP / WORD_BYTES;
-      next += i64(word % PAGES * PAGE + word / PAGES * WORD_BYTES - word * WORD_BYTES);
-    }
+    const char* next = ahead + (SPREAD ? DETOURS[uintptr_t(ahead) % GROUP / ROW_BYTES] : 0);
     UNROLL for (int at = 0; at < VECTORS * LANES * 4; at += CACHE_LINE) prefetch(next + at);
     ahead += ahead_step;
     weights += PANEL;

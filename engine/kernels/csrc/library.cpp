@@ -12,10 +12,26 @@
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
+struct Record {
+  void (*run)(Context&, const char*, i64, const Step*);
+  i64 bytes;
+};
+
 template <class Op>
-static const char* run_record(Context& context, const char* record, i64 tokens, const Step* step) {
-  run(context, load<Op>(record), tokens, step);
-  return record + sizeof(Op);
+static constexpr Record RECORD = {
+    [](Context& context, const char* op, i64 tokens, const Step* step) {
+      run(context, load<Op>(op), tokens, step);
+    },
+    sizeof(Kind) + sizeof(Op)};
+
+static constexpr Record BY_KIND[] = {RECORD<EmbedOp>,   RECORD<LinearOp>,    RECORD<LinearHeadsOp>,
+                                     RECORD<RmsNormOp>, RECORD<AttentionOp>, RECORD<ExpertsOp>};
+
+// The weights of the first matmul from `at` on.
+static Pieces first_weights(const char* at, const char* end) {
+  for (; at < end; at += BY_KIND[load<Kind>(at)].bytes)
+    if (load<Kind>(at) == LINEAR) return panels_of(load<LinearOp>(at + sizeof(Kind)).matrix);
+  return {};
 }
 
 EXPORT i64 kernels_lanes() { return LANES; }
@@ -52,13 +68,14 @@ EXPORT void kernels_close(Context* context) { delete context; }
 // Runs a program, which is records that each follow their Kind. Returns null, or what went wrong.
 EXPORT const char* kernels_run(Context* context, const char* program, i64 bytes, i64 tokens,
                                const Step* step) {
-  static constexpr decltype(&run_record<EmbedOp>) by_kind[] = {
-      run_record<EmbedOp>,   run_record<LinearOp>,    run_record<LinearHeadsOp>,
-      run_record<RmsNormOp>, run_record<AttentionOp>, run_record<ExpertsOp>};
   [[maybe_unused]] FloatMode mode;
   try {
-    for (const char* at = program; tokens > 0 && at < program + bytes;)
-      at = by_kind[load<Kind>(at)](*context, at + sizeof(Kind), tokens, step);
+    for (const char *at = program, *end = program + bytes; tokens > 0 && at < end;) {
+      const Record& record = BY_KIND[load<Kind>(at)];
+      context->pool.upcoming = first_weights(at + record.bytes, end);
+      record.run(*context, at + sizeof(Kind), tokens, step);
+      at += record.bytes;
+    }
     return nullptr;
   } catch (const std::exception& error) {
     static thread_local std::string message;

@@ -24,6 +24,12 @@ INLINE Floats activate(Floats x, Activation activation) {
   return x / (1 + exp2(z * -LOG2_E));
 }
 
+inline Pieces panels_of(const Matrix& matrix) {
+  i64 values = matrix.scales ? Int8Format<true>::VALUES : Bf16Format::VALUES;
+  return {(const char*)matrix.data, ceil_div(matrix.outputs, matrix.activation ? PANEL / 2 : PANEL),
+          ceil_div(matrix.inputs, values) * CHUNK * ROW_BYTES};
+}
+
 template <class Format>
 class Matmul {
   static constexpr int ROWS = Format::ROWS, CHUNK_WORDS = ROWS * Format::ROW_WORDS;
@@ -32,7 +38,7 @@ class Matmul {
   // One or two rows take strips in pairs, or they would wait on their own sums.
   static constexpr int FEW_ROWS = 2, PAIR = STRIP < PANEL ? 2 : 1;
   // How far ahead weights are fetched when a single tile uses them.
-  static constexpr i64 NEAR_BYTES = PAGES_IN_TURN ? Stream<true>::GROUP : 4096;
+  static constexpr i64 NEAR_BYTES = PAGES_IN_TURN ? GROUP : PAGE;
 
   const LinearOp& op;
   const Matrix& matrix;
@@ -43,7 +49,7 @@ class Matmul {
   explicit Matmul(const Product& product)
       : op(product.op), matrix(op.matrix), sources(product.sources),
         chunks(ceil_div(matrix.inputs, Format::VALUES)), panel_words(chunks * CHUNK * PANEL),
-        panels(ceil_div(matrix.outputs, matrix.activation ? PANEL / 2 : PANEL)) {}
+        panels(panels_of(matrix).count) {}
 
   void run(Pool& pool, const std::vector<Slice>& slices) const {
     i64 tile_bytes = chunks * CHUNK_WORDS * 4;
@@ -67,7 +73,9 @@ class Matmul {
       Word* packed = worker.scratch.as<Word>();
       if (worker.holds != block) pack(blocks[block], packed, (float*)packed + packed_bytes / 4);
       worker.holds = block;
-      multiply(blocks[block], packed, task % panels);
+      // What follows a thread's last panel is another thread's to fetch.
+      const char* then = task + 1 == worker.end ? worker.head_start.take(panel_words * 4) : nullptr;
+      multiply(blocks[block], packed, task % panels, then);
     });
   }
 
@@ -96,13 +104,14 @@ class Matmul {
     }
   }
 
-  void multiply(const Slice& block, const Word* packed, i64 panel) const {
+  // `ahead` is what to fetch meanwhile, if not the next panel.
+  void multiply(const Slice& block, const Word* packed, i64 panel, const char* ahead) const {
     panel += block.index * panels;
     const Word* weights = matrix.data + panel * panel_words;
     i64 tiles = ceil_div(block.count, ROWS), width = block.count <= FEW_ROWS ? PAIR : 1;
     i64 passes = tiles * (PANEL / STRIP / width);
     // Each pass fetches its share of the next panel, so that memory and arithmetic overlap.
-    const char* ahead = (const char*)weights + (passes == 1 ? NEAR_BYTES : panel_words * 4);
+    if (!ahead) ahead = (const char*)weights + (passes == 1 ? NEAR_BYTES : panel_words * 4);
     Stream<false> stream{weights, ahead, ceil_div(PANEL * 4, passes)};
     Floats sums[2 * ROWS];
     for (i64 tile = 0; tile < tiles; tile++) {

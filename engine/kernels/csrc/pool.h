@@ -13,7 +13,7 @@
 #include <sched.h>
 #endif
 
-#include "simd.h"
+#include "head_start.h"
 
 // Memory that is reused from op to op, and grows to the largest op's need.
 class Scratch {
@@ -30,9 +30,11 @@ class Scratch {
 };
 
 struct alignas(CACHE_LINE) Worker {
-  std::atomic<i64> next{0};  // its own run of tasks; the others take from it once theirs are done
-  i64 end = 0;
+  // Its own run of tasks. Threads that are done take from the back, away from what it has fetched.
+  std::atomic<i64> left{0}, back{0};
+  i64 front = 0, end = 0;
   alignas(CACHE_LINE) Scratch scratch;
+  HeadStart head_start;
   i64 holds = -1;  // for a job to note what it left in the scratch
   std::atomic<int> core{-1};  // where it last ran
 };
@@ -53,6 +55,9 @@ class Pool {
 
   i64 size() const { return workers.size(); }
 
+  // What a later job will read. Threads fetch their shares of it while they wait.
+  Pieces upcoming;
+
   // Calls body(task, worker) once for each task. The body must not throw.
   template <class Body>
   void run(i64 tasks, i64 scratch_bytes, Body body) {
@@ -61,8 +66,10 @@ class Pool {
       Worker& worker = workers[index];
       worker.scratch.reserve(scratch_bytes);
       worker.holds = -1;
-      worker.next.store(ceil_div(tasks * index, team), std::memory_order_relaxed);
+      worker.front = ceil_div(tasks * index, team);
       worker.end = ceil_div(tasks * (index + 1), team);
+      worker.back.store(worker.end, std::memory_order_relaxed);
+      worker.left.store(worker.end - worker.front, std::memory_order_relaxed);
     }
     if (team == 1) {
       for (i64 task = 0; task < tasks; task++) body(task, workers[0]);
@@ -75,7 +82,8 @@ class Pool {
     if (sleepers) wake();
     work(0);
     epoch++;
-    for (int spins = 0; joined; spins++) relax(spins);
+    for (int spins = 0; joined;)
+      if (!workers[0].head_start.advance()) relax(spins++);
   }
 
  private:
@@ -131,12 +139,13 @@ class Pool {
   }
 
   void work(int self) {
+    auto share = [&](i64 index) { return ceil_div(upcoming.count * index, size()) * upcoming.bytes; };
+    workers[self].head_start.aim(upcoming.data + share(self), share(self + 1) - share(self));
     for (i64 offset = 0; offset < size(); offset++) {
       Worker& owner = workers[(self + offset) % size()];
-      while (owner.next.load(std::memory_order_relaxed) < owner.end) {
-        i64 task = owner.next.fetch_add(1, std::memory_order_relaxed);
-        if (task < owner.end) call(job, task, workers[self]);
-      }
+      while (owner.left.load(std::memory_order_relaxed) > 0 &&
+             owner.left.fetch_sub(1, std::memory_order_relaxed) > 0)
+        call(job, offset ? --owner.back : owner.front++, workers[self]);
     }
   }
 
@@ -146,6 +155,7 @@ class Pool {
     Clock::time_point next_spread;
     for (uint64_t seen = 0; !stopping;) {
       auto changed = [&] { return epoch != seen || stopping; };
+      while (!changed() && workers[self].head_start.advance()) continue;
       auto now = Clock::now(), bedtime = now + STAY_AWAKE;
       for (int spins = 0; !changed(); spins++) {
         relax(spins);

@@ -33,6 +33,7 @@ constexpr int LANES = 8, ACCUMULATORS = 12;
 constexpr int LANES = 4, ACCUMULATORS = 12;
 #endif
 constexpr int CACHE_LINE = 64;
+constexpr i64 PAGE = 4096, PAGES = 8, GROUP = PAGES * PAGE;  // the pages that are fetched in turn
 
 // An Ice Lake core reads memory a quarter faster from several pages in turn than in address order.
 #if defined(__AVX512F__) && !defined(__AVX512BF16__)
@@ -98,6 +99,7 @@ INLINE Ints lane_numbers() {
 }
 
 INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
+INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 #if defined(__AVX512F__)
 
