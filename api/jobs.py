@@ -63,6 +63,8 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     trace: Trace | None = None
     kv_transfer_params: dict[str, Any] | None = None
     """vLLM's hand-off object, unchecked. Only a node's own routes pass it on."""
+    pace: int | None = None
+    """Beside its answer, a step holds at most this many prompt tokens, plus one for each stream."""
 
 
 class Logprob(Struct, array_like=True, gc=False):

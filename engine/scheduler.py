@@ -157,6 +157,8 @@ class Scheduler:
             return []
         # Streams come first, but they cannot take the whole step.
         budget = max(budget, -(-self.limits.max_num_batched_tokens // 4))
+        if paces := [r.pace for r in self.active if r.pace and r.awaits_token]:
+            budget = min(budget, min(paces) + len(paces))
         shares = dict.fromkeys(prompts, 0)
         by_length = sorted(prompts, key=lambda request: request.target - request.planned)
         for request, most in [(prompts[0], -(-budget // 4)), *((r, budget) for r in by_length)]:

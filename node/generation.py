@@ -72,6 +72,7 @@ class Generation:
                     f"{job.id}/{choice.index}",
                     engine.cache.open(job.prompt + choice.output, job.cache_salt),
                     ahead_until=0 if job.sampling.grammar else longest,
+                    pace=job.pace,
                     label=job.request_id or job.id,
                     trace=job.trace,
                     prompt_len=len(job.prompt),

@@ -25,8 +25,8 @@ class Attempts:
         stage = Stage("attempt", job.request_id, job.trace)
         stage.note(number=ticket.attempts, decode_node=decode.id)
         stage.note(prefill_node=prefill.id if prefill else None)
-        if stage.trace:
-            job = replace(job, trace=stage.trace)
+        if stage.trace or route.pace:
+            job = replace(job, trace=stage.trace or job.trace, pace=route.pace)
         attempt = Attempt(ticket, job, decode, prefill, route.to_compute, ticket.context, stage)
         ticket.attempt = self.by_job[job.id] = attempt
         ticket.stranded_since = None

@@ -72,6 +72,8 @@ class Member:
         self._tokens_per_block = self.block_size / len(info.layout.get("groups") or [0])
         self.kv_tokens = max(1, int(info.kv_blocks * self._tokens_per_block))
         self.max_model_len = info.max_model_len
+        self.paces = info.kernels != "vllm"
+        """Whether it follows a job's `pace`."""
         self.seats = 2 * info.max_num_seqs
         """A running batch, and as many again whose prompts are being computed."""
         self.turn = 0

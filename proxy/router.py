@@ -9,6 +9,8 @@ from proxy.routing import costs
 from proxy.routing.policy import Demand, Policy
 from proxy.ticket import Ticket
 
+LEAST_PACE = 8
+
 
 @dataclass(slots=True, frozen=True)
 class Route:
@@ -16,6 +18,7 @@ class Route:
     prefill: Member | None
     to_compute: int
     """Prompt tokens that are expected to be computed."""
+    pace: int | None
 
 
 class Router:
@@ -46,19 +49,15 @@ class Router:
             prefillers = self._long_enough(ticket, self._fleet.prefillers)
             prefill = self._policy.prefill(demand, prefillers) if prefillers else None
         decode = self._policy.decode(demand, nodes, prefill)
-        if prefill and (
-            prefill is decode
-            or (
-                self._auto
-                and costs.staying(demand, decode) <= costs.handing_off(demand, decode, prefill)
-            )
-        ):
+        if prefill is decode:
             prefill = None
+        elif prefill and self._auto:
+            decode, prefill = self._cheapest(ticket, demand, decode, prefill)
         self._decisions += 1
         for node in (decode, prefill) if prefill else (decode,):
             node.turn = self._decisions
             self.prefixes.record(node, ticket.marks)
-        return Route(decode, prefill, demand.missing(prefill or decode))
+        return Route(decode, prefill, demand.missing(prefill or decode), self._pace(decode))
 
     def learn(self, ticket: Ticket, node: Member) -> None:
         """A finished answer is cached where it was written, and a chat's next turn holds it."""
@@ -66,6 +65,25 @@ class Router:
         self._usual_output += 0.05 * (len(output) - self._usual_output)
         marks = extended(ticket.marks, job.prompt, output[:-1], job.cache_salt)
         self.prefixes.record(node, marks)
+
+    @staticmethod
+    def _cheapest(
+        ticket: Ticket, demand: Demand, decode: Member, prefill: Member
+    ) -> tuple[Member, Member | None]:
+        """Of three ways: all on the decode node, a hand-off, or all on the prefill node."""
+        staying, moving = costs.staying(demand, decode), costs.handing_off(demand, decode, prefill)
+        has_seat = prefill.own_streams < prefill.seats
+        if prefill.paces and has_seat and prefill is not ticket.failed_on:
+            kept = costs.staying(demand, prefill) + costs.streaming(demand, prefill)
+            if kept < min(staying, moving) + costs.streaming(demand, decode):
+                return prefill, None
+        return decode, None if staying <= moving else prefill
+
+    def _pace(self, node: Member) -> int | None:
+        """`auto` puts prompts beside streams, so it lets them no more than double a step."""
+        if not (self._auto and node.paces):
+            return None
+        return max(LEAST_PACE, round(node.bare_step_seconds / node.token_seconds))
 
     def _demand(self, ticket: Ticket) -> Demand:
         sampling, context = ticket.job.sampling, ticket.context

@@ -100,6 +100,7 @@ class Node:
         stream = Stream(
             job.id,
             self.cache.open(list(job.prompt), None),
+            pace=job.pace,
             sample=sample,
             token=token,
             length=len(job.prompt) + job.sampling.max_tokens,

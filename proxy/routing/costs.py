@@ -18,14 +18,16 @@ def computing(demand: Demand, node: Member) -> float:
 
 def staying(demand: Demand, node: Member) -> float:
     """Computing the prompt beside running streams. They don't notice what fits in one step."""
+    # What a prefill node reports as running is mostly other nodes' prompts.
+    streams = node.own_streams if node.status.role == "prefill" else node.streams
     stall = demand.missing(node) * node.token_seconds - node.step_seconds
-    return computing(demand, node) + node.streams * max(0.0, stall)
+    return computing(demand, node) + streams * max(0.0, stall)
 
 
 def handing_off(demand: Demand, node: Member, prefill: Member) -> float:
     """Computing the prompt elsewhere, moving its KV, and one more step for the last token."""
     moving = demand.missing(node) * node.transfer_seconds
-    return computing(demand, prefill) + prefill.bare_step_seconds + moving + node.step_seconds
+    return staying(demand, prefill) + prefill.bare_step_seconds + moving + node.step_seconds
 
 
 def streaming(demand: Demand, node: Member) -> float:
@@ -37,4 +39,6 @@ def streaming(demand: Demand, node: Member) -> float:
     for_blocks = (needed - node.free_tokens) / node.kv_tokens
     turnovers = max(0.0, for_seats, for_blocks)
     slowing = node.streams * demand.choices * node.token_seconds
+    if node.status.role == "prefill":  # its steps are expected to be full of prompts
+        slowing += node.bare_step_seconds
     return demand.output * (node.step_seconds * (1 + turnovers) + slowing)

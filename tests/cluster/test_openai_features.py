@@ -147,19 +147,39 @@ def test_a_named_call_as_a_response(ask):
 
 def test_auto_hands_off_only_a_long_new_prompt_and_changes_no_token(rig):
     def answer(server, prompt):
-        body = {"prompt": prompt, "max_tokens": 3, "temperature": 0, "return_token_ids": True}
+        body = {"prompt": prompt, "max_tokens": 24, "temperature": 0, "return_token_ids": True}
+        body["ignore_eos"] = True
         return server.http.post(TEXT, json=body).raise_for_status().json()
 
     long = list(range(1000, 1256))
     answer(rig.front, long[::-1])
     wait_until(lambda: rig.auto.node("decode-0")["transfer_rate"], what="measured speeds")
-    endless = {"prompt": [5], "n": 8, "max_tokens": 8000, "ignore_eos": True, "stream": True}
+    endless = {"prompt": [5], "max_tokens": 8000, "ignore_eos": True, "stream": True}
     with rig.auto.http.stream("POST", TEXT, json=endless):
         short, new, cached = (answer(rig.auto, prompt) for prompt in ([7, 8], long, long))
     assert [a["kvrelay"]["prefill_node"] for a in (short, new, cached)] == [None, "prefill-0", None]
+    assert {a["kvrelay"]["decode_node"] for a in (short, new, cached)} == {"decode-0"}
     assert new["kvrelay"]["prompt_tokens"]["pushed"] == 255
     assert cached["kvrelay"]["prompt_tokens"]["local"] >= 240
     assert new["choices"] == cached["choices"] == answer(rig.colocated, long)["choices"]
+
+
+def test_auto_keeps_a_stream_running_through_a_prompt_on_its_node(rig):
+    def steps():
+        page = rig.auto.http.get(rig.auto.node("decode-0")["url"] + "/metrics").text
+        return float(re.findall(r"^kvrelay_step_seconds_count (\S+)", page, re.MULTILINE)[0])
+
+    # It wants the prompt's logprobs, so it cannot be handed off. Unpaced, it takes 3 steps.
+    scored = {"prompt": list(range(2000, 2384)), "max_tokens": 1, "prompt_logprobs": 0}
+    scored["temperature"] = 0
+    endless = {"prompt": [6], "max_tokens": 8000, "ignore_eos": True, "stream": True}
+    with rig.auto.http.stream("POST", TEXT, json=endless) as stream:
+        lines = stream.iter_lines()
+        next(lines)
+        before = steps()
+        paced = rig.auto.http.post(TEXT, json=scored).raise_for_status().json()
+        assert steps() - before >= 10
+    assert paced["choices"] == rig.colocated.http.post(TEXT, json=scored).json()["choices"]
 
 
 def test_streamed_calls_with_penalties_and_logprobs_survive_a_killed_node(rig):

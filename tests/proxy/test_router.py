@@ -3,6 +3,7 @@ import random
 import pytest
 
 from api import wire
+from api.errors import Failure
 from proxy.prefixes import extended, marks_of
 from proxy.routing import POLICIES
 from tests.support.dispatch import Rig
@@ -105,6 +106,40 @@ def test_auto_weighs_the_costs(length, streams, cached, prefill_queue, transfer_
     rig.join("p0", SPEED | {"queued_tokens": prefill_queue, "transfer_rate": None})
     decode.report(running=streams)
     assert bool(nodes_of(rig.ask(text(0, length)))[0]) == handed_off
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize(("streams", "writer"), [(8, "d0"), (60, "p0")])
+def test_auto_gives_the_prefill_node_an_answer_only_to_relieve_a_crowd(policy, streams, writer):
+    rig = fleet("p0", "d0", disaggregate="auto", routing_policy=policy)
+    rig.nodes["d0"].report(running=streams, step_seconds=0.025 + streams / 700)
+    ticket = rig.ask(text(0, 20))
+    assert nodes_of(ticket) == (None, writer)
+    assert rig.nodes[writer].sent == [wire.Submit(ticket.attempt.job)]
+
+
+def test_auto_retries_elsewhere_what_failed_on_the_prefill_node():
+    rig = fleet("p0", "d0", disaggregate="auto")
+    rig.nodes["d0"].report(running=60, step_seconds=0.025 + 60 / 700)
+    ticket = rig.ask(text(0, 20))
+    rig.nodes["p0"].say(failed=[(rig.nodes["p0"].job.id, Failure(500, "broken"))])
+    assert nodes_of(ticket)[1] == "d0"
+
+
+@pytest.mark.parametrize(
+    ("disaggregate", "prefill_rate", "kernels", "pace"),
+    [
+        ("auto", 2000, "avx2", 50),
+        ("auto", 40, "avx2", 8),
+        ("auto", 2000, "vllm", None),
+        ("always", 2000, "avx2", None),
+    ],
+)
+def test_auto_paces_prompts_to_the_time_of_a_bare_step(disaggregate, prefill_rate, kernels, pace):
+    rig = Rig(disaggregate=disaggregate)
+    node = rig.join("d0", SPEED | {"prefill_rate": prefill_rate}, kernels=kernels)
+    rig.ask()
+    assert node.job.pace == pace
 
 
 @pytest.mark.parametrize("shared", [15, 16, 1000, 5000, 150_000])
