@@ -33,6 +33,8 @@ class Step:
     sampled: list[bool] = field(default_factory=list)
     """For each row, whether its last logits yield a token."""
     pins: list[int] = field(default_factory=list)
+    paced: bool = False
+    """A stream's pace left less for prompts than the step had room for."""
 
 
 class Scheduler:
@@ -122,6 +124,7 @@ class Scheduler:
 
         step = self._next
         if not (step.plan.rows or step.plan.shares or step.plan.copies):
+            step.paced = False
             return None
         self._next = Step(StepPlan([]))
         self._under_way.append(step)
@@ -158,7 +161,8 @@ class Scheduler:
         # Streams come first, but they cannot take the whole step.
         budget = max(budget, -(-self.limits.max_num_batched_tokens // 4))
         if paces := [r.pace for r in self.active if r.pace and r.awaits_token]:
-            budget = min(budget, min(paces) + len(paces))
+            allowed = min(paces) + len(paces)
+            self._next.paced, budget = allowed < budget, min(allowed, budget)
         shares = dict.fromkeys(prompts, 0)
         by_length = sorted(prompts, key=lambda request: request.target - request.planned)
         for request, most in [(prompts[0], -(-budget // 4)), *((r, budget) for r in by_length)]:

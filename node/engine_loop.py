@@ -24,7 +24,7 @@ from node.load_path import LoadPath
 from node.metrics import NodeMetrics
 from node.ranks import Ranks
 from node.settings import EngineSettings
-from node.speed import Rate, fair_chunk
+from node.speed import PrefillRate, Rate
 from node.work import Work, work_of
 
 logger = logging.getLogger(__name__)
@@ -42,13 +42,12 @@ class EngineLoop:
     ) -> None:
         self.cache = cache
         self.sampler = sampler
-        self.prefill_rate = Rate()
+        self.prefill_rate = PrefillRate(settings.max_num_batched_tokens)
         self.step_rate = Rate()
         self._ranks = ranks
         self._metrics = metrics
         self._wake = asyncio.Event()
         self._idle = self._longest_idle = 0.0
-        self._fair_chunk = fair_chunk(settings.max_num_batched_tokens)
         self._prompt_tokens = metrics.computed_tokens.labels("prompt")
         self._output_tokens = metrics.computed_tokens.labels("output")
         self.io = BlockIO(ranks, cache.pool, self._wake.set)
@@ -157,9 +156,8 @@ class EngineLoop:
         self._output_tokens.inc(output)
         self._metrics.step_seconds.observe(seconds)
         self._count_recomputed(step)
-        if total - len(step.plan.rows) >= self._fair_chunk:
-            self.prefill_rate.add(total, seconds)
-        elif 0 < total == len(step.plan.rows):
+        self.prefill_rate.add_step(step, total, seconds)
+        if 0 < total == len(step.plan.rows):
             self.step_rate.add(1, seconds)
 
     def _count_recomputed(self, step: Step) -> None:

@@ -1,9 +1,6 @@
 """A speed as measured lately, for the proxy's routing."""
 
-
-def fair_chunk(max_num_batched_tokens: int) -> int:
-    """A step with fewer prompt tokens measures memory bandwidth, not the speed of a prefill."""
-    return max(1, min(24, max_num_batched_tokens // 2))
+from engine.scheduler import Step
 
 
 class Rate:
@@ -22,3 +19,19 @@ class Rate:
     @property
     def per_second(self) -> float | None:
         return self._amount / self._seconds if self._amount and self._seconds else None
+
+
+class PrefillRate(Rate):
+    """Prompt tokens a second, from the steps that are a fair measure of them."""
+
+    def __init__(self, max_num_batched_tokens: int) -> None:
+        super().__init__()
+        # A step with fewer prompt tokens measures memory bandwidth, not the speed of a prefill.
+        self._fair_chunk = max(1, min(24, max_num_batched_tokens // 2))
+
+    def add_step(self, step: Step, tokens: int, seconds: float) -> None:
+        if tokens - len(step.requests) < self._fair_chunk:
+            return
+        # Half of a paced step is overhead, and a lower rate would tighten the pace again.
+        if not step.paced or tokens > seconds * (self.per_second or 0.0):
+            self.add(tokens, seconds)

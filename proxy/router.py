@@ -72,7 +72,8 @@ class Router:
     ) -> tuple[Member, Member | None]:
         """Of three ways: all on the decode node, a hand-off, or all on the prefill node."""
         staying, moving = costs.staying(demand, decode), costs.handing_off(demand, decode, prefill)
-        has_seat = prefill.own_streams < prefill.seats
+        # Half of its batch stays free, or hand-offs would wait for whole answers to end.
+        has_seat = prefill.own_streams + demand.choices <= prefill.info.max_num_seqs // 2
         if prefill.paces and has_seat and prefill is not ticket.failed_on:
             kept = costs.staying(demand, prefill) + costs.streaming(demand, prefill)
             if kept < min(staying, moving) + costs.streaming(demand, decode):
@@ -81,7 +82,7 @@ class Router:
 
     def _pace(self, node: Member) -> int | None:
         """`auto` puts prompts beside streams, so it lets them no more than double a step."""
-        if not (self._auto and node.paces):
+        if not (self._auto and node.paces and node.knows_prefill_speed):
             return None
         return max(LEAST_PACE, round(node.bare_step_seconds / node.token_seconds))
 

@@ -15,7 +15,9 @@ class ProxySettings(ServiceSettings):
         "push", description="How KV reaches the decode node; store goes through a shared tier."
     )
     disaggregate: Literal["always", "auto"] = Field(
-        "always", description="When to use a prefill node; auto decides from measured costs."
+        "always",
+        description="When to use a prefill node. auto decides from measured costs, and paces "
+        "prompts beside streams.",
     )
     routing_policy: str = Field(
         "expected-time", description=f"How nodes are chosen: {', '.join(POLICIES)}."

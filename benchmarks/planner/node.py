@@ -17,7 +17,7 @@ from engine.scheduler import Limits, Scheduler, Step
 from kv_cache.keys import BlockRef
 from kv_cache.layout import KVLayout, group_layers
 from kv_cache.manager import CacheManager
-from node.speed import Rate, fair_chunk
+from node.speed import PrefillRate, Rate
 
 PEER = "peer"
 
@@ -79,8 +79,8 @@ class Node:
         self._exports: dict[Load, tuple[Node, Export]] = {}
         """Those that other nodes compute for this one."""
         self._link_free_at = 0.0
-        self._fair_chunk = fair_chunk(chunk)
-        self._prefill_rate, self._step_rate, self._transfer_rate = Rate(), StepRate(), Rate()
+        self._prefill_rate = PrefillRate(chunk)
+        self._step_rate, self._transfer_rate = StepRate(), Rate()
         # A fleet in service knows its speeds, as does one that a benchmark has warmed up.
         self._prefill_rate.add(chunk, profile.step.seconds(self._attention.shape([(0, chunk)], 0)))
         self._step_rate.add(1, profile.step.seconds(self._attention.shape([(0, 1)], 1)))
@@ -176,9 +176,8 @@ class Node:
             given = (step, tokens, seconds + late)
             self._clock.at(now + late, self._step_ended, *given, rank=self._rank)
             return
-        if tokens - len(step.requests) >= self._fair_chunk:
-            self._prefill_rate.add(tokens, seconds)
-        elif tokens == len(step.requests):
+        self._prefill_rate.add_step(step, tokens, seconds)
+        if tokens == len(step.requests):
             self._step_rate.add(1, seconds)
         scheduler.step_ended(step)
         for stream, sampled in zip(step.requests, step.sampled, strict=True):

@@ -15,7 +15,7 @@ class ExpectedTime:
 
     def prefill(self, demand: Demand, nodes: list[Member]) -> Member:
         return min(
-            _shortlist(demand, nodes), key=lambda node: (costs.computing(demand, node), node.turn)
+            _shortlist(demand, nodes), key=lambda node: (costs.staying(demand, node), node.turn)
         )
 
     def decode(self, demand: Demand, nodes: list[Member], prefill: Member | None) -> Member:

@@ -118,6 +118,26 @@ def test_auto_gives_the_prefill_node_an_answer_only_to_relieve_a_crowd(policy, s
     assert rig.nodes[writer].sent == [wire.Submit(ticket.attempt.job)]
 
 
+def test_auto_leaves_half_of_a_prefill_nodes_batch_to_hand_offs():
+    rig = Rig(disaggregate="auto")
+    rig.join("p0", SPEED, max_num_seqs=4)
+    rig.join("d0", SPEED).report(running=60, step_seconds=0.025 + 60 / 700)
+    assert [nodes_of(rig.ask(text(n, 20)))[1] for n in range(4)] == ["p0", "p0", "d0", "d0"]
+
+
+def test_a_prompt_goes_to_the_prefill_node_that_writes_no_answer():
+    rig = fleet("p0", "p1", "d0", disaggregate="auto")
+    rig.nodes["d0"].report(running=60, step_seconds=0.025 + 60 / 700)
+    writer = nodes_of(rig.ask(text(0, 20)))[1]
+    rig.nodes[writer].serve()
+    rig.nodes["d0"].report(running=2, step_seconds=0.025 + 2 / 700)
+    other = {"p0": "p1", "p1": "p0"}[writer]
+    for n in (1, 2):
+        ticket = rig.ask(text(n, 2000))
+        assert nodes_of(ticket) == (other, "d0")
+        rig.finish(ticket)
+
+
 def test_auto_retries_elsewhere_what_failed_on_the_prefill_node():
     rig = fleet("p0", "d0", disaggregate="auto")
     rig.nodes["d0"].report(running=60, step_seconds=0.025 + 60 / 700)
@@ -132,6 +152,7 @@ def test_auto_retries_elsewhere_what_failed_on_the_prefill_node():
         ("auto", 2000, "avx2", 50),
         ("auto", 40, "avx2", 8),
         ("auto", 2000, "vllm", None),
+        ("auto", None, "avx2", None),
         ("always", 2000, "avx2", None),
     ],
 )
