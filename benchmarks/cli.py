@@ -62,7 +62,9 @@ class Suites(TyperGroup):
 async def drive(
     report: "Report",
     workload: Workload,
-    base_url: Annotated[str, Option(help="The server.")] = "http://127.0.0.1:8000",
+    base_url: Annotated[str | None, Option(help="The server; or give --host and --port.")] = None,
+    host: Annotated[str | None, Option(help="Default: 127.0.0.1.")] = None,
+    port: Annotated[int | None, Option(min=1, max=65535, help="Default: 8000.")] = None,
     endpoint: Annotated[str, Option(help="Or /v1/chat/completions.")] = "/v1/completions",
     model: Annotated[str | None, Option(help="Default: the server's first model.")] = None,
     api_key: Annotated[str | None, Option(envvar="KVRELAY_API_KEY")] = None,
@@ -95,7 +97,8 @@ async def drive(
     chat = endpoint.endswith("chat/completions")
     if chat and prompt_format == "ids":
         raise BenchError("A chat route takes no token ids: use --prompt-format text.")
-    async with client.connect(base_url, _headers(header, api_key), request_timeout) as server:
+    url, title = _url(base_url, host, port), None if disable_tqdm else "requests"
+    async with client.connect(url, _headers(header, api_key), request_timeout) as server:
         server.endpoint, server.model = "/" + endpoint.lstrip("/"), model or ""
         wordy = chat or workload.dataset_name == "multi_turn"
         if prompt_format == "text" or (prompt_format == "auto" and wordy):
@@ -105,8 +108,11 @@ async def drive(
         server.body |= {"temperature": temperature, **_json_object(extra_body)}
         if not model:
             await server.find_model()
+        for _ in range(num_warmups):
+            await load.play(server, sessions[:1], title=None)
         if search:
             ladder = Ladder(report, "The server", server, workloads.pattern(workload), search_steps)
+            ladder.title = title
             await ladder.warm_up()
             rung = await ladder.goodput(targets)
             if rung is None:
@@ -118,13 +124,18 @@ async def drive(
             report.verdict = f"Goodput is {ladder.rate(rung):.3g} arrivals a second: the highest"
             report.verdict += f" rate that kept 90% of requests within {describe(targets)}."
             return
-        for _ in range(num_warmups):
-            await load.play(server, sessions[:1], title=None)
-        title = None if disable_tqdm else "requests"
         run = await load.play(server, sessions, concurrency=max_concurrency, title=title)
     if all(sample.error for sample in run.samples):
         raise BenchError(f"Every request failed: {run.samples[0].error}")
     stats.summarize(report, run, targets)
+
+
+def _url(base_url: str | None, host: str | None, port: int | None) -> str:
+    if base_url and (host or port):
+        raise BenchError("Give either --base-url, or --host and --port.")
+    if host and ":" in host and not host.startswith("["):
+        host = f"[{host}]"
+    return base_url or f"http://{host or '127.0.0.1'}:{port or 8000}"
 
 
 def _headers(given: list[str] | None, api_key: str | None) -> dict[str, str]:

@@ -25,7 +25,7 @@ class Workload:
         float | None,
         Option(help="Arrivals a second. Default: a trace's own times, else all at once."),
     ] = None
-    burstiness: Annotated[float, Option(help="1 is Poisson; less is burstier.")] = 1.0
+    burstiness: Annotated[float, Option(help="1 is Poisson, less is burstier, inf is even.")] = 1.0
     random_input_len: Annotated[
         int,
         Option(
@@ -71,9 +71,7 @@ class Workload:
     def __post_init__(self) -> None:
         for name in ("request_rate", "burstiness", "time_scale", "length_scale"):
             value = getattr(self, name)
-            if value is not None and (
-                not value > 0 or (math.isinf(value) and name != "request_rate")
-            ):
+            if value is not None and (not value > 0 or (math.isinf(value) and "scale" in name)):
                 raise BenchError(
                     f"--{name.replace('_', '-')} must be a number above 0, not {value}."
                 )

@@ -13,7 +13,7 @@ from benchmarks.workloads import Session, Turn, at_rate
 
 ATTAINMENT = 0.9
 DOUBLINGS = 5
-"""How far the search goes from its first guess, either way."""
+"""How far the search goes from its first guess. Upwards it goes on to nearly all at once."""
 
 
 def allowed_misses(requests: int) -> int:
@@ -51,6 +51,8 @@ class Ladder:
     steps: int
     trials: dict[int, Run] = field(default_factory=dict)
     guess: int = 0
+    title: str | None = "requests"
+    """Of each trial's progress bar."""
 
     def rate(self, rung: int | None) -> float:
         return 0.0 if rung is None else 2 ** (rung / self.steps)
@@ -67,7 +69,8 @@ class Ladder:
         self, targets: Targets, beat: int | None = None, start: int | None = None
     ) -> int | None:
         """The highest rung that passes, or None. With `beat`, only higher rungs are tried."""
-        low, high = (self.guess + sign * DOUBLINGS * self.steps for sign in (-1, 1))
+        low = self.guess - DOUBLINGS * self.steps
+        high = self.guess + max(DOUBLINGS, len(self.sessions).bit_length()) * self.steps
         stride = max(1, self.steps // 2)
         if beat is not None:
             low = start = beat + 1
@@ -100,7 +103,9 @@ class Ladder:
                 return missed > allowed
 
             sessions = at_rate(self.sessions, self.rate(rung))
-            run = await play(self.client, sessions, skip_idle=True, give_up=give_up)
+            run = await play(
+                self.client, sessions, skip_idle=True, give_up=give_up, title=self.title
+            )
             if len(run.samples) < requests:  # let the server drop what was cut off
                 await play(self.client, [_briefly(self.sessions[0])], title=None)
             self.trials[rung] = run

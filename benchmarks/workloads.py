@@ -66,7 +66,8 @@ def pattern(workload: Workload) -> list[Session]:
         return _from_trace(workload)
     made = _from_prompts(workload) if workload.dataset_name == "custom" else _made_up(workload)
     draw, shape = random.Random(workload.seed), workload.burstiness
-    gaps = [0.0] + [draw.gammavariate(shape, 1 / shape) for _ in made[1:]]
+    even = shape == float("inf")
+    gaps = [0.0] + [1.0 if even else draw.gammavariate(shape, 1 / shape) for _ in made[1:]]
     return [structs.replace(s, at=at) for s, at in zip(made, accumulate(gaps), strict=True)]
 
 

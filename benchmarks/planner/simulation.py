@@ -44,9 +44,10 @@ class Topology:
         return self.prefill + self.decode
 
     def __str__(self) -> str:
+        auto = ", auto" * self.auto
         if self.prefill:
-            return f"{self.prefill} prefill + {self.decode} decode{', auto' * self.auto}"
-        return f"{self.decode} colocated, chunks of {self.chunk}"
+            return f"{self.prefill} prefill + {self.decode} decode{auto}"
+        return f"{self.decode} colocated, chunks of {self.chunk}{auto}"
 
 
 @dataclass(frozen=True)

@@ -120,9 +120,16 @@ def _tabulate(
             report.at_least("goodput over the best peer's", split_rates[main] / rival[main], 2, "x")
         else:
             report.warn("No peer met the targets at any rate tried, so there is no ratio.")
-    if AUTO in rates and colocated and (better := max(split_rates[main], colocated[main])):
-        share = 100 * rates[AUTO][main] / better
-        report.at_least("auto's goodput, against the better of always and never", share, 90, "%")
+    if AUTO in rates and colocated:
+        auto, better = results[AUTO][main], max(split_rates[main], colocated[main])
+        if better:
+            share = 100 * auto.rate / better
+            report.at_least(
+                "auto's goodput, against the better of always and never", share, 90, "%"
+            )
+        if auto.rate > better * step * 1.001:
+            lead = f"Use --disaggregate auto: {auto.setting} serve {show(auto.rate)} arrivals"
+            report.verdict = f"{lead} a second. Without it: {report.verdict}"
     report.table("The best set-up", "", *names).extend(
         [family, *(best.setting or None for best in bests)] for family, bests in results.items()
     )
@@ -132,7 +139,19 @@ def _tabulate(
             for family, row in rates.items()
         }
         report.plots.append(Plot("Goodput", "token-gap target, ms", "arrivals/s", series, True))
+    report.plots.append(_attainment(report, columns[main]))
     report.data["goodput"] = rates
+
+
+def _attainment(report: Report, targets: Targets) -> Plot:
+    """A trial that was given up counts the requests that had ended by then."""
+    shares: dict[str, dict[float, float]] = {}
+    for trial in report.data["trials"]:
+        if trial["targets_ms"] == targets:
+            good = 100 * (1 - trial["missed"] / trial["finished"])
+            shares.setdefault(trial["server"], {})[trial["rate"]] = good
+    series = {server: sorted(points.items()) for server, points in shares.items()}
+    return Plot(f"Trials under {describe(targets)}", "arrivals/s", "good requests, %", series, True)
 
 
 def verdict(

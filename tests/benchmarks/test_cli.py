@@ -47,6 +47,7 @@ async def test_a_run_prints_a_table_and_saves_json_and_one_safe_page(tmp_path):
         ("", "No answer to GET /v1/models"),
         ("--model m --num-prompts 2", "Every request failed"),
         ("--goodput ttft:fast", "--goodput takes"),
+        ("--port 1", "either --base-url, or --host and --port"),
         ("--search", "--search needs --goodput"),
         ("--request-rate 0", "--request-rate must be a number above 0"),
         ("--dataset-name azure", "needs --dataset-path"),
@@ -60,6 +61,12 @@ def test_bad_input_gets_one_line_that_names_the_cause(words, message):
     result = CliRunner().invoke(app, ["--base-url", url, "--no-save-result", *words.split()])
     assert result.exit_code == 2
     assert message in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_host_and_port_name_the_server():
+    port = free_port()
+    result = CliRunner().invoke(app, f"--host 127.0.0.1 --port {port} --no-save-result".split())
+    assert f"127.0.0.1:{port}" in result.stderr
 
 
 @pytest.mark.parametrize(("ending", "status"), [("error", 2), (signal.SIGTERM, 143)])

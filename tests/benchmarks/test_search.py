@@ -6,7 +6,7 @@ from benchmarks.load import Run
 from benchmarks.options import Workload
 from benchmarks.report import Report
 from benchmarks.search import Ladder, highest
-from benchmarks.suites.compare import Best, verdict
+from benchmarks.suites.compare import Best, _tabulate, verdict
 
 
 @pytest.mark.parametrize("start", [-30, -10, 0, 3, 10])
@@ -53,6 +53,28 @@ async def test_a_trial_that_gave_up_is_not_taken_to_fail_looser_targets(ladder):
 async def test_a_set_up_that_cannot_beat_the_best_costs_one_trial(ladder):
     assert await ladder.goodput({"ttft": 5000}, beat=2) is None
     assert list(ladder.trials) == [3]
+
+
+async def test_a_large_workload_is_searched_far_above_the_first_guess(monkeypatch, ladder):
+    async def passes(rung, targets):
+        return rung <= 9
+
+    ladder.sessions = workloads.pattern(Workload(num_prompts=2000))
+    monkeypatch.setattr(ladder, "_passes", passes)
+    assert await ladder.goodput({"ttft": 1}) == 9
+    assert not ladder.report.warnings
+
+
+@pytest.mark.parametrize(("auto", "words"), [(8, "Use --disaggregate auto"), (4.5, "Disaggregate")])
+async def test_a_comparison_plots_its_trials_and_says_when_auto_wins(ladder, auto, words):
+    targets, report = {"ttft": 5000}, ladder.report
+    await ladder.goodput(targets)
+    rates = {"disaggregated": 4, "colocated": 2, "auto": auto}
+    _tabulate(
+        report, {name: [Best(0, rate, "x")] for name, rate in rates.items()}, [targets], 0, 1.19
+    )
+    assert report.verdict.startswith(words)
+    assert report.plots[0].series == {"server": [(1, 90), (2, 90), (4, 90), (8, 0)]}
 
 
 @pytest.mark.parametrize(

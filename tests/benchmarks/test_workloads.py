@@ -10,7 +10,7 @@ from benchmarks.options import Workload
 from benchmarks.workloads import Piece
 
 
-@pytest.mark.parametrize(("burstiness", "variation"), [(1, 1), (0.25, 2)])
+@pytest.mark.parametrize(("burstiness", "variation"), [(1, 1), (0.25, 2), (float("inf"), 0)])
 def test_arrivals_have_the_asked_rate_and_burstiness(burstiness, variation):
     sessions = workloads.build(Workload(num_prompts=4000, request_rate=5, burstiness=burstiness))
     gaps = [b.at - a.at for a, b in pairwise(sessions)]
