@@ -12,7 +12,11 @@ from engine.kernels.select import resolve_kernels
 def peak_arithmetic(name: str, threads: int, *, int8: bool = False) -> float:
     """Operations a second (two per product) of the instruction that a set's matmul is made of."""
     library = _library(name, threads)
-    return max(_rate(partial(library.spin, 500_000, int8)) for _ in range(25))
+    # New threads can share a core for their first tens of milliseconds, which halves the rate.
+    best, until = 0.0, time.perf_counter() + 0.25
+    while time.perf_counter() < until:
+        best = max(best, _rate(partial(library.spin, 500_000, int8)))
+    return best
 
 
 def read_bandwidth(threads: int, size: int = 512 << 20) -> float:

@@ -120,10 +120,11 @@ class Matmul {
       for (i64 column = 0; column < PANEL; column += width * STRIP) {
         stream.weights = weights + column;
         if (tiles > 1) fetch_outputs(block, first, rows, panel * PANEL + column);
-        if (Stream<true> spread{weights, ahead, PANEL * 4}; PAGES_IN_TURN && passes == 1)
-          with_constant<ROWS>(rows, [&](auto r) { sum_tile<r, 2>(sums, x, spread); });
-        else if (width > 1)
-          with_constant<FEW_ROWS>(rows, [&](auto r) { sum_tile<r, 2 * PAIR>(sums, x, stream); });
+        Stream<PAGES_IN_TURN> lone{stream.weights, stream.ahead, stream.ahead_step};
+        if (width > 1)
+          with_constant<FEW_ROWS>(rows, [&](auto r) { sum_tile<r, 2 * PAIR>(sums, x, lone); });
+        else if (tiles == 1)
+          with_constant<ROWS>(rows, [&](auto r) { sum_tile<r, 2>(sums, x, lone); });
         else
           with_constant<ROWS>(rows, [&](auto r) { sum_tile<r, 2>(sums, x, stream); });
         stream.ahead += stream.ahead_step * chunks * CHUNK;

@@ -35,8 +35,8 @@ constexpr int LANES = 4, ACCUMULATORS = 12;
 constexpr int CACHE_LINE = 64;
 constexpr i64 PAGE = 4096, PAGES = 8, GROUP = PAGES * PAGE;  // the pages that are fetched in turn
 
-// An Ice Lake core reads memory a quarter faster from several pages in turn than in address order.
-#if defined(__AVX512F__) && !defined(__AVX512BF16__)
+// Ice Lake and Zen 3 cores read memory faster from several pages in turn than in address order.
+#if defined(__AVX2__) && !defined(__AVX512BF16__)
 constexpr bool PAGES_IN_TURN = true;
 #else
 constexpr bool PAGES_IN_TURN = false;
