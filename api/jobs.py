@@ -63,8 +63,13 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     trace: Trace | None = None
     kv_transfer_params: dict[str, Any] | None = None
     """vLLM's hand-off object, unchecked. Only a node's own routes pass it on."""
-    pace: int | None = None
-    """Beside its answer, a step holds at most this many prompt tokens, plus one for each stream."""
+    pace: float | None = None
+    """The seconds that a step should take at most, while it streams and prompts are computed."""
+
+
+def room_for_prompts(pace: float, step_seconds: float) -> float:
+    """The seconds that prompts may add to a step of streams. They are never shut out."""
+    return max(pace - step_seconds, step_seconds / 4)
 
 
 class Logprob(Struct, array_like=True, gc=False):

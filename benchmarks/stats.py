@@ -8,6 +8,7 @@ from benchmarks.client import Sample
 from benchmarks.errors import BenchError
 from benchmarks.load import Run
 from benchmarks.report import Cell, Plot, Report
+from proxy.settings import ProxySettings
 
 Targets = dict[str, float]
 """Milliseconds by the name of a latency."""
@@ -18,6 +19,12 @@ LATENCIES = {
     "itl": "token gap",
     "e2el": "whole answer",
 }
+
+
+def gap_target(targets: Targets) -> float:
+    """The `--itl-target` for a server that is to meet these."""
+    given = [targets[name] for name in ("itl", "tpot") if name in targets]
+    return min(given, default=ProxySettings.model_fields["itl_target"].default)
 
 
 def percentile(values: Sequence[float], percent: float) -> float:

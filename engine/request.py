@@ -34,8 +34,8 @@ class Request:
     ahead_until: int = 0
     """Below this length, a token's row may be planned before the token is known. It must then
     be appended, or the request ended, as soon as the step that samples it has ended."""
-    pace: int | None = None
-    """While it decodes, a step holds at most this many prompt tokens, plus one for each stream."""
+    pace: float | None = None
+    """While it decodes, a step takes only the prompt tokens that fit in these seconds."""
 
     state: State = State.WAITING
     planned: int = 0

@@ -40,7 +40,8 @@ class Step:
 class Scheduler:
     """`advanced` hears when an export has more KV, `preempted` of a victim. Neither calls back.
 
-    `storing` says whether `sources` still holds blocks that it was given to store.
+    `storing` says whether `sources` still holds blocks that it was given to store, and `fitting`
+    how many prompt tokens fit beside the streams in a step of a given pace.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Scheduler:
         advanced: Callable[[Request], None] = lambda request: None,
         preempted: Callable[[Request], None] = lambda request: None,
         storing: Callable[[], bool] = lambda: False,
+        fitting: Callable[[float], int] = lambda pace: 1,
     ) -> None:
         self.cache = cache
         self.limits = limits
@@ -63,6 +65,7 @@ class Scheduler:
         self._advanced = advanced
         self._preempted = preempted
         self._storing = storing
+        self._fitting = fitting
         self._next = Step(StepPlan([]))
         self._under_way: deque[Step] = deque()
         self._starved = False
@@ -161,7 +164,7 @@ class Scheduler:
         # Streams come first, but they cannot take the whole step.
         budget = max(budget, -(-self.limits.max_num_batched_tokens // 4))
         if paces := [r.pace for r in self.active if r.pace and r.awaits_token]:
-            allowed = min(paces) + len(paces)
+            allowed = self._fitting(min(paces))
             self._next.paced, budget = allowed < budget, min(allowed, budget)
         shares = dict.fromkeys(prompts, 0)
         by_length = sorted(prompts, key=lambda request: request.target - request.planned)

@@ -24,7 +24,7 @@ from node.load_path import LoadPath
 from node.metrics import NodeMetrics
 from node.ranks import Ranks
 from node.settings import EngineSettings
-from node.speed import PrefillRate, Rate
+from node.speed import StepSpeeds
 from node.work import Work, work_of
 
 logger = logging.getLogger(__name__)
@@ -42,8 +42,7 @@ class EngineLoop:
     ) -> None:
         self.cache = cache
         self.sampler = sampler
-        self.prefill_rate = PrefillRate(settings.max_num_batched_tokens)
-        self.step_rate = Rate()
+        self.speeds = StepSpeeds(settings.max_num_batched_tokens)
         self._ranks = ranks
         self._metrics = metrics
         self._wake = asyncio.Event()
@@ -56,7 +55,13 @@ class EngineLoop:
         replicated = settings.tensor_parallel_size > layout.kv_heads
         limits = Limits(settings.max_num_seqs, settings.max_num_batched_tokens, replicated)
         self.scheduler = Scheduler(
-            cache, limits, loads, self._advanced, self._preempted, loads.storing
+            cache,
+            limits,
+            loads,
+            self._advanced,
+            self._preempted,
+            loads.storing,
+            self.speeds.fitting,
         )
         loads.scheduler = self.scheduler
 
@@ -156,9 +161,7 @@ class EngineLoop:
         self._output_tokens.inc(output)
         self._metrics.step_seconds.observe(seconds)
         self._count_recomputed(step)
-        self.prefill_rate.add_step(step, total, seconds)
-        if 0 < total == len(step.plan.rows):
-            self.step_rate.add(1, seconds)
+        self.speeds.add_step(step, total, seconds)
 
     def _count_recomputed(self, step: Step) -> None:
         """Only now is it known that no other source or cached block has supplied them."""

@@ -53,7 +53,7 @@ class Dispatcher:
         self.router = Router(
             self.fleet,
             POLICIES[settings.routing_policy](),
-            auto=settings.disaggregate == "auto",
+            gap_target=settings.itl_target / 1000 if settings.disaggregate == "auto" else None,
             prefix_entries=settings.prefix_entries,
         )
         self.line = WaitingLine(settings.max_queued_requests, settings.max_queued_tokens)

@@ -95,7 +95,6 @@ class Member:
         usual.learn(status, weight=0.05)
         # The guesses only have to be alike for all nodes, until the first request is measured.
         self.token_seconds = _estimate(own.token, usual.token, guess=1e-3)
-        self.knows_prefill_speed = bool(own.token or usual.token)
         self.bare_step_seconds = _estimate(own.step, usual.step, guess=2e-2)
         self.transfer_seconds = _estimate(own.transfer, usual.transfer, guess=1e-5)
         self.add_load()

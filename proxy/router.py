@@ -9,7 +9,8 @@ from proxy.routing import costs
 from proxy.routing.policy import Demand, Policy
 from proxy.ticket import Ticket
 
-LEAST_PACE = 8
+HEADROOM = 0.7
+"""The share of the token-gap target at which steps aim. The rest is left for jitter."""
 
 
 @dataclass(slots=True, frozen=True)
@@ -18,14 +19,18 @@ class Route:
     prefill: Member | None
     to_compute: int
     """Prompt tokens that are expected to be computed."""
-    pace: int | None
+    pace: float | None
 
 
 class Router:
-    def __init__(self, fleet: Fleet, policy: Policy, *, auto: bool, prefix_entries: int) -> None:
+    """With a `gap_target`, in seconds, it is `--disaggregate auto`."""
+
+    def __init__(
+        self, fleet: Fleet, policy: Policy, *, gap_target: float | None, prefix_entries: int
+    ) -> None:
         self._fleet = fleet
         self._policy = policy
-        self._auto = auto
+        self._pace = gap_target and HEADROOM * gap_target
         self._decisions = 0
         self._usual_output = 128.0
         self.prefixes = Prefixes(prefix_entries)
@@ -51,13 +56,13 @@ class Router:
         decode = self._policy.decode(demand, nodes, prefill)
         if prefill is decode:
             prefill = None
-        elif prefill and self._auto:
+        elif prefill and demand.may_stay:
             decode, prefill = self._cheapest(ticket, demand, decode, prefill)
         self._decisions += 1
         for node in (decode, prefill) if prefill else (decode,):
             node.turn = self._decisions
             self.prefixes.record(node, ticket.marks)
-        return Route(decode, prefill, demand.missing(prefill or decode), self._pace(decode))
+        return Route(decode, prefill, demand.missing(prefill or decode), self._pace)
 
     def learn(self, ticket: Ticket, node: Member) -> None:
         """A finished answer is cached where it was written, and a chat's next turn holds it."""
@@ -80,19 +85,13 @@ class Router:
                 return prefill, None
         return decode, None if staying <= moving else prefill
 
-    def _pace(self, node: Member) -> int | None:
-        """`auto` puts prompts beside streams, so it lets them no more than double a step."""
-        if not (self._auto and node.paces and node.knows_prefill_speed):
-            return None
-        return max(LEAST_PACE, round(node.bare_step_seconds / node.token_seconds))
-
     def _demand(self, ticket: Ticket) -> Demand:
         sampling, context = ticket.job.sampling, ticket.context
         output: float = sampling.max_tokens - (context - len(ticket.job.prompt))
         if sampling.stop_token_ids:
             output = min(output, max(self._usual_output, sampling.min_tokens))
         held = self.prefixes.held(ticket.marks)
-        return Demand(context, output, len(ticket.unfinished), held, may_stay=self._auto)
+        return Demand(context, output, len(ticket.unfinished), held, self._pace)
 
     @staticmethod
     def _can_hand_off(ticket: Ticket) -> bool:

@@ -19,6 +19,13 @@ class ProxySettings(ServiceSettings):
         description="When to use a prefill node. auto decides from measured costs, and paces "
         "prompts beside streams.",
     )
+    itl_target: float = Field(
+        100.0,
+        gt=0,
+        allow_inf_nan=False,
+        description="For --disaggregate auto: the milliseconds between a stream's tokens that it "
+        "tries not to exceed.",
+    )
     routing_policy: str = Field(
         "expected-time", description=f"How nodes are chosen: {', '.join(POLICIES)}."
     )

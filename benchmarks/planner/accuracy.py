@@ -19,7 +19,7 @@ from benchmarks.planner.simulation import Topology
 from benchmarks.planner.trials import Trials, sessions_of
 from benchmarks.report import FORMAT_VERSION, Cell, Report, show
 from benchmarks.search import Ladder, describe
-from benchmarks.stats import Targets
+from benchmarks.stats import Targets, gap_target
 from node.settings import EngineSettings
 
 TOLERANCE = 15
@@ -164,7 +164,8 @@ def saved_cases(
         if topology and (profile := _profile_for(report, profiles, cores, topology.nodes)):
             if Path(profile.model).name != Path(settings["model"]).name:
                 raise BenchError(f"{path} served {settings['model']}, not {profile.model}.")
-            topology = replace(topology, chunk=topology.chunk or profile.max_num_batched_tokens)
+            chunk = topology.chunk or profile.max_num_batched_tokens
+            topology = replace(topology, chunk=chunk, itl_target=gap_target(targets))
             fresh = Case(path.stem, topology, profile, sessions, targets)
             case = cases.setdefault((trial["server"], describe(targets)), fresh)
             if trial["passed"]:

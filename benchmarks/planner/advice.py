@@ -10,7 +10,7 @@ from benchmarks.planner.simulation import Topology
 from benchmarks.planner.trials import Trials, open_fleet, sessions_of, warn_of_failures
 from benchmarks.report import Plot, Report, show, stderr
 from benchmarks.search import describe
-from benchmarks.stats import LATENCIES, latencies, meets, percentile
+from benchmarks.stats import LATENCIES, gap_target, latencies, meets, percentile
 
 MOST_NODES = 256
 """Of one role, in a search for the fewest."""
@@ -43,6 +43,7 @@ async def advise(
     trials = Trials(report, profile, sessions, targets, steps)
     if workload.traced and not demand and sessions[-1].at:
         demand = (len(sessions) - 1) / sessions[-1].at
+    base = replace(base, itl_target=gap_target(targets))
     report.data["profile"] = profile
     if profile.source != "measured":
         report.warn(f"Everything here rests on {profile.origin}.")

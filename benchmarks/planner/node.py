@@ -17,7 +17,7 @@ from engine.scheduler import Limits, Scheduler, Step
 from kv_cache.keys import BlockRef
 from kv_cache.layout import KVLayout, group_layers
 from kv_cache.manager import CacheManager
-from node.speed import PrefillRate, Rate
+from node.speed import Rate, StepSpeeds
 
 PEER = "peer"
 
@@ -69,7 +69,11 @@ class Node:
         kind = CountingCache if fleet.unshared else CacheManager
         self.cache = kind(layout_of(profile), profile.kv_blocks, profile.max_model_len)
         limits = Limits(profile.max_num_seqs, chunk)
-        self._scheduler = Scheduler(self.cache, limits, self, self._push, self._preempted)
+        self._step_rate, self._transfer_rate = StepRate(), Rate()
+        self._speeds = speeds = StepSpeeds(chunk, self._step_rate)
+        self._scheduler = Scheduler(
+            self.cache, limits, self, self._push, self._preempted, fitting=speeds.fitting
+        )
         self._fleet = fleet
         self._clock = fleet.clock
         self._rank = len(fleet.nodes)
@@ -79,10 +83,8 @@ class Node:
         self._exports: dict[Load, tuple[Node, Export]] = {}
         """Those that other nodes compute for this one."""
         self._link_free_at = 0.0
-        self._prefill_rate = PrefillRate(chunk)
-        self._step_rate, self._transfer_rate = StepRate(), Rate()
         # A fleet in service knows its speeds, as does one that a benchmark has warmed up.
-        self._prefill_rate.add(chunk, profile.step.seconds(self._attention.shape([(0, chunk)], 0)))
+        speeds.prefill.add(chunk, profile.step.seconds(self._attention.shape([(0, chunk)], 0)))
         self._step_rate.add(1, profile.step.seconds(self._attention.shape([(0, 1)], 1)))
         self._transfer_rate.add(chunk, chunk * profile.transfer_seconds_per_token)
 
@@ -128,7 +130,7 @@ class Node:
             waiting=len(scheduler.waiting),
             queued_tokens=queued,
             kv_blocks_free=free,
-            prefill_rate=self._prefill_rate.per_second,
+            prefill_rate=self._speeds.prefill.per_second,
             step_seconds=steps and 1 / steps,
             transfer_rate=self._transfer_rate.per_second,
         )
@@ -176,9 +178,7 @@ class Node:
             given = (step, tokens, seconds + late)
             self._clock.at(now + late, self._step_ended, *given, rank=self._rank)
             return
-        self._prefill_rate.add_step(step, tokens, seconds)
-        if tokens == len(step.requests):
-            self._step_rate.add(1, seconds)
+        self._speeds.add_step(step, tokens, seconds)
         scheduler.step_ended(step)
         for stream, sampled in zip(step.requests, step.sampled, strict=True):
             if sampled:

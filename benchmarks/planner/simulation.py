@@ -17,6 +17,7 @@ from benchmarks.planner.coasting import Stream
 from benchmarks.planner.node import Node, layout_of
 from benchmarks.planner.profile import Profile, Shape
 from benchmarks.planner.unshared import NamesNeeded, share_nothing
+from benchmarks.stats import gap_target
 from benchmarks.workloads import Session
 from kv_cache.manager import blocks_to_serve
 from proxy.dispatcher import Dispatcher
@@ -38,6 +39,7 @@ class Topology:
     policy: str = "expected-time"
     one_machine: bool = False
     """The nodes have all of one machine's cores, which proxy, client and hand-offs also need."""
+    itl_target: float = gap_target({})
 
     @property
     def nodes(self) -> int:
@@ -100,6 +102,7 @@ class Simulation:
         settings = ProxySettings.model_construct(
             model=profile.model,
             disaggregate="auto" if topology.auto else "always",
+            itl_target=topology.itl_target,
             routing_policy=topology.policy,
         )
         self._proxy = Dispatcher(settings)

@@ -89,14 +89,16 @@ class Trials:
     def rate(self, rung: int | None) -> float:
         return 0.0 if rung is None else 2 ** (rung / self.steps)
 
-    def play(self, topology: Topology, rate: float) -> list[Sample]:
-        return simulate(self.profile, topology, at_rate(self.sessions, rate))
+    def play(
+        self, topology: Topology, rate: float, patience: Patience | None = None
+    ) -> list[Sample]:
+        return simulate(self.profile, topology, at_rate(self.sessions, rate), patience)
 
     async def passes(self, topology: Topology, rate: float) -> bool:
         if (topology, rate) not in self._passed:
             await asyncio.sleep(0)  # where a signal can end the search
             patience = Patience(lambda sample: meets(sample, self.targets), self._allowed)
-            samples = simulate(self.profile, topology, at_rate(self.sessions, rate), patience)
+            samples = self.play(topology, rate, patience)
             missed = sum(not patience.good(sample) for sample in samples)
             self._passed[topology, rate] = missed <= self._allowed
         return self._passed[topology, rate]

@@ -11,7 +11,7 @@ from benchmarks.options import Goodput, Steps, Workload, parse_numbers, parse_ta
 from benchmarks.peers import Contender, Peers, ours, split
 from benchmarks.report import Cell, Plot, Report, show
 from benchmarks.search import Ladder, describe
-from benchmarks.stats import Targets
+from benchmarks.stats import Targets, gap_target
 
 DISAGGREGATED, COLOCATED, AUTO = "disaggregated", "colocated", "auto"
 DEFAULT_TARGETS: Targets = {"ttft": 2000, "itl": 100}
@@ -39,7 +39,9 @@ async def run(
         str | None, Option(help="Node counts to try. Default: one, and as many as each split has.")
     ] = None,
     chunks: Annotated[str, Option(help="Colocated chunk sizes to try.")] = "128,32,512,8",
-    auto: Annotated[bool, Option(help="Also try --disaggregate auto.")] = False,
+    auto: Annotated[
+        bool, Option(help="Also try --disaggregate auto, told each gap target.")
+    ] = False,
     search_steps: Steps = 4,
     max_model_len: Annotated[int | None, Option(min=2, help="Default: from the workload.")] = None,
     serve_args: Annotated[str, Option(help="More options for `kvrelay serve`.")] = "",
@@ -58,13 +60,14 @@ async def run(
     words = [*split(serve_args), "--max-model-len", str(context)]
     pairs = [_split(text) for text in splits] if splits else _usual_splits(len(pinned))
     counts = parse_numbers("--colocated-nodes", colocated_nodes or "")
-    contenders = [
-        ours(
-            family, f"{p}+{d} nodes", model, pinned, *words, prefill=p, decode=d, disaggregate=mode
-        )
-        for family, mode in [(DISAGGREGATED, "always"), (AUTO, "auto")][: 1 + auto]
-        for p, d in pairs
-    ]
+
+    def apart(family: str, **options: object) -> list[Contender]:
+        return [
+            ours(family, f"{p}+{d} nodes", model, pinned, *words, prefill=p, decode=d, **options)
+            for p, d in pairs
+        ]
+
+    contenders = apart(DISAGGREGATED, disaggregate="always")
     for chunk in parse_numbers("--chunks", chunks):
         for nodes in counts or sorted({1, *map(sum, pairs)}, reverse=True):
             setting = f"{nodes} node{'s' * (nodes > 1)}, chunks of {chunk}"
@@ -72,9 +75,14 @@ async def run(
             contenders.append(ours(COLOCATED, setting, model, pinned, *words, **options))
     contenders += peers.contenders(report, model, pinned, 32, context)
 
-    results: dict[str, list[Best]] = {}
-    for contender in contenders:
-        await _race(report, contender, sessions, search_steps, columns, results)
+    races = [(contender, columns) for contender in contenders]
+    for targets in columns if auto else ():
+        told = apart(AUTO, disaggregate="auto", itl_target=gap_target(targets))
+        races += [(contender, [targets]) for contender in told]
+    results = {contender.family: [Best()] * len(columns) for contender, _ in races}
+    for contender, entered in races:
+        places = {columns.index(targets): targets for targets in entered}
+        await _race(report, contender, sessions, search_steps, places, results)
     _tabulate(report, results, columns, columns.index(main), 2 ** (1 / search_steps))
 
 
@@ -83,17 +91,18 @@ async def _race(
     contender: Contender,
     sessions: list[workloads.Session],
     steps: int,
-    columns: list[Targets],
+    columns: dict[int, Targets],
     results: dict[str, list[Best]],
 ) -> None:
     """Only a family's best matters, so a set-up is tried only above the best so far."""
-    bests = results.setdefault(contender.family, [Best()] * len(columns))
+    bests = results[contender.family]
     async with contender.start() as client:
         ladder = Ladder(report, contender.name, client, sessions, steps)
         await ladder.warm_up()
-        kin = contender.family in (COLOCATED, AUTO)
-        start = results[DISAGGREGATED][0].rung if kin else None
-        for index, targets in enumerate(columns):
+        kin = {COLOCATED: [DISAGGREGATED], AUTO: [DISAGGREGATED, COLOCATED]}.get(contender.family)
+        rungs = [results[family][min(columns)].rung for family in kin or () if family in results]
+        start = max((rung for rung in rungs if rung is not None), default=None)
+        for index, targets in columns.items():
             rung = await ladder.goodput(targets, beat=bests[index].rung, start=start)
             if rung is not None:
                 bests[index], start = Best(rung, ladder.rate(rung), contender.setting), rung
@@ -128,7 +137,8 @@ def _tabulate(
                 "auto's goodput, against the better of always and never", share, 90, "%"
             )
         if auto.rate > better * step * 1.001:
-            lead = f"Use --disaggregate auto: {auto.setting} serve {show(auto.rate)} arrivals"
+            options = f"--disaggregate auto --itl-target {gap_target(columns[main]):g}"
+            lead = f"Use {options}: {auto.setting} serve {show(auto.rate)} arrivals"
             report.verdict = f"{lead} a second. Without it: {report.verdict}"
     report.table("The best set-up", "", *names).extend(
         [family, *(best.setting or None for best in bests)] for family, bests in results.items()

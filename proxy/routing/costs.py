@@ -3,6 +3,7 @@
 Every figure comes from the nodes' measurements, so there is nothing to tune.
 """
 
+from api.jobs import room_for_prompts
 from proxy.member import Member
 from proxy.routing.policy import Demand
 
@@ -17,11 +18,18 @@ def computing(demand: Demand, node: Member) -> float:
 
 
 def staying(demand: Demand, node: Member) -> float:
-    """Computing the prompt beside running streams. They don't notice what fits in one step."""
+    """Computing the prompt beside running streams, which mind only gaps that are too long."""
     # What a prefill node reports as running is mostly other nodes' prompts.
     streams = node.own_streams if node.status.role == "prefill" else node.streams
-    stall = demand.missing(node) * node.token_seconds - node.step_seconds
-    return computing(demand, node) + streams * max(0.0, stall)
+    work = demand.missing(node) * node.token_seconds
+    if not (demand.pace and node.paces and streams):
+        return computing(demand, node) + streams * max(0.0, work - node.step_seconds)
+    step = node.bare_step_seconds + streams * node.token_seconds
+    room = room_for_prompts(demand.pace, step)
+    overrun = min(room, step + room - demand.pace)
+    # Each `room` of work ahead of the first token takes a step, and each of its own may overrun.
+    waiting = (node.backlog_seconds + work) * step
+    return computing(demand, node) + (waiting + streams * work * overrun) / room
 
 
 def handing_off(demand: Demand, node: Member, prefill: Member) -> float:

@@ -1,6 +1,7 @@
 """The benchmarks' own arithmetic, and small real runs. Nothing here asserts a speed."""
 
 import sys
+from collections import namedtuple
 from pathlib import Path
 
 import psutil
@@ -17,6 +18,8 @@ from benchmarks.suites import blocks, compare, routing, speed
 from engine.checkpoint import Checkpoint
 from tests.support.checkpoints import tiny_model
 from tests.support.fake_openai import fake_openai
+
+Told = namedtuple("Told", "family options")
 
 
 @pytest.fixture
@@ -44,6 +47,21 @@ async def test_compare_gives_a_verdict_and_no_goodput_to_a_peer_that_fails_reque
     assert apart > 0 and together > 0 and flaky == 0
     assert "Under ttft 600000 ms, disaggregated (1+1 nodes) serves" in report.verdict
     assert any("passed at every rate" in warning for warning in report.warnings)
+
+
+async def test_compare_tells_auto_each_gap_target_and_judges_it_under_that_one(monkeypatch):
+    races = []
+
+    async def race(report, contender, sessions, steps, columns, results):
+        races.append((contender, [targets["itl"] for targets in columns.values()]))
+
+    monkeypatch.setattr(compare, "ours", lambda *given, **options: Told(given[0], options))
+    monkeypatch.setattr(compare, "_race", race)
+    report = Report(benchmark="compare", data={"trials": []})
+    options = {"gap_targets": "40", "chunks": "", "auto": True, "splits": ["1+1"]}
+    await compare.run(report, Workload(), Peers(), **options)
+    told = [(each.options.get("itl_target"), gaps) for each, gaps in races]
+    assert told == [(None, [100, 40]), (100, [100]), (40, [40])]
 
 
 async def test_a_window_bounds_what_is_held_and_sent():

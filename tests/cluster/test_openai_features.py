@@ -45,7 +45,7 @@ def rig():
             start(role, node_id=f"{role}-0", proxy=proxies)
         nodes = {"expect_nodes": "prefill-0,decode-0"}
         front = start("proxy", port=ports[0], max_retries=999, max_failovers=999, **nodes)
-        auto = start("proxy", port=ports[1], disaggregate="auto", **nodes)
+        auto = start("proxy", port=ports[1], disaggregate="auto", itl_target=50, **nodes)
         colocated = stack.enter_context(serve(MODEL, prefill=0))
         front.wait_healthy(), auto.wait_healthy()
         yield SimpleNamespace(front=front, gate=between, auto=auto, colocated=colocated)

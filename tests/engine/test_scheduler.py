@@ -33,8 +33,8 @@ def test_prompts_keep_the_tightest_pace_of_the_streams_only_while_those_run():
     assert rows(rig.step()) == {tight: 5, loose: 5}
     long = rig.add(prompt(40, first=2), pace=1)
     assert [rows(rig.step()) for _ in range(3)] == [
-        {tight: 1, loose: 1, long: 2 + 2},
-        {loose: 1, long: 6 + 1},
+        {tight: 1, loose: 1, long: 2},
+        {loose: 1, long: 6},
         {long: 16},
     ]
 

@@ -147,20 +147,30 @@ def test_auto_retries_elsewhere_what_failed_on_the_prefill_node():
 
 
 @pytest.mark.parametrize(
-    ("disaggregate", "prefill_rate", "kernels", "pace"),
+    ("settings", "pace"),
     [
-        ("auto", 2000, "avx2", 50),
-        ("auto", 40, "avx2", 8),
-        ("auto", 2000, "vllm", None),
-        ("auto", None, "avx2", None),
-        ("always", 2000, "avx2", None),
+        ({"disaggregate": "auto"}, 0.07),
+        ({"disaggregate": "auto", "itl_target": 20}, 0.014),
+        ({"disaggregate": "always", "itl_target": 20}, None),
     ],
 )
-def test_auto_paces_prompts_to_the_time_of_a_bare_step(disaggregate, prefill_rate, kernels, pace):
-    rig = Rig(disaggregate=disaggregate)
-    node = rig.join("d0", SPEED | {"prefill_rate": prefill_rate}, kernels=kernels)
+def test_auto_paces_steps_to_below_its_target(settings, pace):
+    rig = fleet("d0", **settings)
     rig.ask()
-    assert node.job.pace == pace
+    assert rig.nodes["d0"].job.pace == pytest.approx(pace)
+
+
+@pytest.mark.parametrize(
+    ("itl_target", "kernels", "handed_off"),
+    [(200, "avx2", False), (50, "avx2", True), (200, "vllm", True)],
+)
+def test_a_decode_node_relieves_a_queue_only_if_its_streams_have_time_to_spare(
+    itl_target, kernels, handed_off
+):
+    rig = Rig(disaggregate="auto", itl_target=itl_target)
+    rig.join("p0", SPEED | {"queued_tokens": 2000}, kernels=kernels)
+    rig.join("d0", SPEED, kernels=kernels).report(running=8, step_seconds=0.025 + 8 / 700)
+    assert bool(nodes_of(rig.ask(text(0, 1000)))[0]) == handed_off
 
 
 @pytest.mark.parametrize("shared", [15, 16, 1000, 5000, 150_000])

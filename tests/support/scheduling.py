@@ -46,7 +46,15 @@ def answer(prompt, length, stop_token=None):
 
 class Rig:
     def __init__(
-        self, blocks=64, windows=(None,), seqs=8, chunk=16, sources=(), block_size=4, length=200
+        self,
+        blocks=64,
+        windows=(None,),
+        seqs=8,
+        chunk=16,
+        sources=(),
+        block_size=4,
+        length=200,
+        fitting=int,
     ):
         self.layout = layout_of(windows, block_size)
         self.size = block_size
@@ -58,6 +66,7 @@ class Rig:
             self,
             preempted=self.preempted.append,
             storing=lambda: bool(self.being_stored),
+            fitting=fitting,
         )
         self.stores_are_slow, self.being_stored = False, []
         self.sources = list(sources)
