@@ -35,9 +35,9 @@ class Relay:
         self.reset()
 
     def reset(self):
-        self.on_chunk = lambda chunk: True
-        self.mute = False
         with self._lock:
+            self.on_chunk = lambda chunk: True
+            self.mute = False
             held, self._held = self._held, []
             for socket, data in held:
                 with suppress(WebSocketException):
@@ -82,13 +82,13 @@ class Relay:
                 message = msgspec.msgpack.decode(data)
                 kind = message["type"]
                 self.latest[name, kind] = message
-                hold = name == "prefill" and (
-                    self.mute
-                    or (self.holding and kind != "Beat")
-                    or (kind == "Chunk" and self.on_chunk(message) is False)
-                )
+                hook = self.on_chunk
+                is_next = kind == "Chunk" and not (self.mute or self.holding)
+                refused = is_next and hook(message) is False
+                # Decided under the lock: one message held after a reset would hold all others.
                 with self._lock:
-                    if hold:
+                    behind = self.mute or (self.holding and kind != "Beat")
+                    if name == "prefill" and (behind or (refused and hook is self.on_chunk)):
                         self._held.append((target, data))
                     else:
                         target.send(data)
