@@ -98,8 +98,13 @@ INLINE Ints lane_numbers() {
   return load<Ints>(numbers);
 }
 
-INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
-INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
+// GCC drops a call to a function that only prefetches, unless it also holds an `asm`.
+template <int LOCALITY = 3>
+INLINE void prefetch(const void* address) {
+  __builtin_prefetch(address, 0, LOCALITY);
+  asm volatile("");
+}
+INLINE void prefetch_to_l2(const void* address) { prefetch<2>(address); }
 
 #if defined(__AVX512F__)
 
