@@ -93,7 +93,6 @@ class Node:
 
     def status(self) -> NodeStatus:
         scheduler, pool = self.engine.scheduler, self.engine.cache.pool
-        steps = self.engine.speeds.decodes.per_second
         return NodeStatus(
             role=self.role,
             draining=self.draining.is_set(),
@@ -109,7 +108,7 @@ class Node:
             kv_blocks_free=pool.free,
             inbox_set_aside=self.inbox.aside,
             prefill_rate=self.engine.speeds.prefill.per_second,
-            step_seconds=steps and 1 / steps,
+            step_seconds=self.engine.speeds.decodes.seconds_each or None,
             transfer_rate=self.transfer_rate.per_second,
             links=dict(self.transports),
         )

@@ -123,7 +123,6 @@ class Node:
             coast.pass_time(self._clock.now, self._step_rate)
             free -= coast.blocks_taken()
             queued -= len(coast.rows)
-        steps = self._step_rate.per_second
         return wire.NodeStatus(
             role=self.role,
             running=len(scheduler.active),
@@ -131,7 +130,7 @@ class Node:
             queued_tokens=queued,
             kv_blocks_free=free,
             prefill_rate=self._speeds.prefill.per_second,
-            step_seconds=steps and 1 / steps,
+            step_seconds=self._step_rate.seconds_each or None,
             transfer_rate=self._transfer_rate.per_second,
         )
 

@@ -75,14 +75,13 @@ async def run(
             contenders.append(ours(COLOCATED, setting, model, pinned, *words, **options))
     contenders += peers.contenders(report, model, pinned, 32, context)
 
-    races = [(contender, columns) for contender in contenders]
-    for targets in columns if auto else ():
+    races = [(contender, dict(enumerate(columns))) for contender in contenders]
+    for index, targets in enumerate(columns if auto else ()):
         told = apart(AUTO, disaggregate="auto", itl_target=gap_target(targets))
-        races += [(contender, [targets]) for contender in told]
+        races += [(contender, {index: targets}) for contender in told]
     results = {contender.family: [Best()] * len(columns) for contender, _ in races}
     for contender, entered in races:
-        places = {columns.index(targets): targets for targets in entered}
-        await _race(report, contender, sessions, search_steps, places, results)
+        await _race(report, contender, sessions, search_steps, entered, results)
     _tabulate(report, results, columns, columns.index(main), 2 ** (1 / search_steps))
 
 
