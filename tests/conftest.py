@@ -14,6 +14,11 @@ def pytest_configure(config):
         os.environ["TRITON_INTERPRET"] = "1"
 
 
+def pytest_make_parametrize_id(val, argname):
+    # Workers must collect the same ids, and bytes can hide a time stamp, as gzip's do.
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

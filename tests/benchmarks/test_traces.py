@@ -33,7 +33,7 @@ def saved(tmp_path):
         AZURE.replace("\n", "\r\n").encode("utf-8-sig"),
         AZURE.replace("\n", "\r"),
         AZURE.replace(",", "\t").encode("utf-16"),
-        gzip.compress(AZURE.encode()),
+        gzip.compress(AZURE.encode(), mtime=0),
         "sep=;\n" + AZURE.replace(",", ";").replace(".", ","),
         "Mesures d'été,,\n\n".encode("cp1252") + AZURE.replace("\n", "\n,,\n").encode(),
         AZURE.replace(HEADER, " timestamp , Context Tokens ,generated_tokens\n"),
@@ -71,7 +71,7 @@ def test_an_azure_trace_reads_the_same_however_it_was_saved(saved, content):
         (timed("2024-03-15 13:59:59", "2024-03-15 14:00:02 +2500"), "line 3: .*not a date"),
         (timed("45366.5833", "45366.5834"), "line 2: .*day number"),
         (b"PK\x03\x04", "workbook"),
-        (gzip.compress(b"")[:10] + b"\xff" * 20, "Cannot read .* while decompressing"),
+        (gzip.compress(b"", mtime=0)[:10] + b"\xff" * 20, "Cannot read .* while decompressing"),
         (AZURE.replace("1020", "1e30"), "line 3: .*over 2,147,483,647"),
     ],
 )
