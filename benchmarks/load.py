@@ -1,6 +1,7 @@
 """The load generator: plays sessions against a server, open loop or at a fixed concurrency."""
 
 import asyncio
+import gc
 import secrets
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -142,10 +143,13 @@ async def play(
             stop.set_result(None)
 
     arrivals = asyncio.create_task(arrive())
+    # A collection over our modules and earlier runs would show as a gap in every stream.
+    gc.freeze()
     try:
         with progress if not progress.disable else nullcontext():
             await stop
     finally:
+        gc.unfreeze()
         for task in (tasks := [arrivals, *running]):
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,3 +1,4 @@
+import gc
 import time
 from contextlib import asynccontextmanager
 
@@ -69,6 +70,18 @@ async def test_in_a_closed_loop_a_request_is_planned_when_a_place_is_free():
     async with served(delay=0.01) as (_, client):
         first, second = (await play(client, workloads.uniform(2, 4, 1), concurrency=1)).samples
     assert second.planned >= first.ended
+
+
+async def test_a_garbage_collection_in_a_run_does_not_walk_what_was_there_before():
+    old, walked = [], []
+
+    def look(sample=None):
+        walked.append(any(each is old for each in gc.get_objects()))
+
+    async with served() as (_, client):
+        await play(client, workloads.uniform(1, 4, 1), give_up=look)
+    look()
+    assert walked == [False, True]
 
 
 async def test_skipped_idle_time_still_counts_in_the_length_of_the_run():
