@@ -3,6 +3,9 @@
 from functools import cached_property
 from pathlib import Path
 
+from msgspec import UNSET
+from msgspec.structs import replace
+
 from engine.errors import StartupError
 from engine.kernels.reference import TorchKernels
 from engine.models.adapter import MergedTensors
@@ -61,12 +64,10 @@ class Checkpoint:
         tensors.check_whole()
         return checkpoint
 
-    def layout(self, block_size: int, quantization: str | None = None) -> KVLayout:
-        return self._layout(block_size, quantization, self._weights_digest)
-
-    def shape(self, block_size: int, quantization: str | None = None) -> KVLayout:
-        """The layout without the weights' digest, which reads them all. It is only for sizes."""
-        return self._layout(block_size, quantization, weights="")
+    def layout(
+        self, block_size: int, quantization: str | None = None, kv_dtype: str = "bfloat16"
+    ) -> KVLayout:
+        return replace(self.shape(block_size, quantization, kv_dtype), weights=self._weights_digest)
 
     def weight_bytes(self, ranks: int, quantization: str | None = None) -> int:
         """What all ranks hold together, before the little that the kernels pad."""
@@ -101,15 +102,22 @@ class Checkpoint:
     def _weights_digest(self) -> str:
         return self.tensors.digest()
 
-    def _layout(self, block_size: int, quantization: str | None, weights: str) -> KVLayout:
+    def shape(
+        self, block_size: int, quantization: str | None = None, kv_dtype: str = "bfloat16"
+    ) -> KVLayout:
+        """The layout without the weights' digest, which reads them all. It is only for sizes."""
         config = self.config
+        recurrent = config.delta.layers if config.delta else ()
         return KVLayout(
             block_size=block_size,
             kv_heads=config.kv_heads,
             planes=1 if config.latent else 2,
             width=config.head_dim,
-            groups=group_layers(list(config.windows)),
+            groups=group_layers(list(config.windows), recurrent),
             config=config.digest(),
-            weights=weights,
+            weights="",
+            kv_dtype=kv_dtype,
             quantization=quantization,
+            index_width=config.indexer.width if config.indexer else UNSET,
+            state=config.delta.state(config.kv_heads) if config.delta else UNSET,
         )

@@ -19,6 +19,8 @@ class Row(Struct, array_like=True, gc=False):
     """Per layer group, int32 block ids from position 0 on; NO_BLOCK where one left the window."""
     logits: int
     """For how many of the last tokens the step returns logits."""
+    state: bytes = b""
+    """The int32 ids of the blocks with the recurrent state at `start`, which the step advances."""
 
 
 class LayerSlice(Struct, array_like=True):

@@ -9,7 +9,7 @@ where the planes are K (after rope) and V, or MLA's one plane of latent vector a
 Layers that only pad a group stay zero.
 """
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 LAYOUT_VERSION = 1
 BYTES_PER_VALUE = 2
@@ -21,6 +21,17 @@ class LayerGroup(Struct, frozen=True):
     layers: tuple[int, ...]
     window: int | None = None
     """How many tokens a query sees, itself included. None is full attention."""
+
+
+class StateLayout(Struct, frozen=True):
+    """A sequence's recurrent state, over all layers that have one. Its size is fixed.
+
+    Each KV head carries an equal share of it, as `lines` lines that only the kernels interpret.
+    They fill that head's units of the state's blocks in order, and none spans two units.
+    """
+
+    lines: int
+    line_bytes: int
 
 
 class KVLayout(Struct, frozen=True, kw_only=True):
@@ -38,6 +49,10 @@ class KVLayout(Struct, frozen=True, kw_only=True):
     kv_dtype: str = "bfloat16"
     quantization: str | None = None
     layout_version: int = LAYOUT_VERSION
+    # An unset field is in no key, so the models that need none of these keep their stored KV.
+    index_width: int | UnsetType = UNSET
+    """The width of the key that a sparse attention's indexer caches for each token."""
+    state: StateLayout | UnsetType = UNSET
 
     @property
     def layers_per_group(self) -> int:
@@ -52,6 +67,13 @@ class KVLayout(Struct, frozen=True, kw_only=True):
     def unit_bytes(self) -> int:
         return self.layers_per_group * self.planes * self.block_size * self.row_bytes
 
+    @property
+    def state_blocks(self) -> int:
+        """How many blocks hold one recurrent state."""
+        if self.state is UNSET:
+            return 0
+        return -(-self.state.lines // (self.unit_bytes // self.state.line_bytes))
+
     def heads_of(self, rank: int, ranks: int) -> range:
         """The KV heads that a rank holds. With fewer heads than ranks, neighbours hold the same."""
         first = rank * self.kv_heads // ranks
@@ -64,11 +86,14 @@ class KVLayout(Struct, frozen=True, kw_only=True):
         return range(first, first + count)
 
 
-def group_layers(windows: list[int | None]) -> tuple[LayerGroup, ...]:
+def group_layers(
+    windows: list[int | None], recurrent: tuple[int, ...] = ()
+) -> tuple[LayerGroup, ...]:
     """Split layers, given each one's window, into groups of one type and (padded) equal size."""
     by_window: dict[int | None, list[int]] = {}
     for layer, window in enumerate(windows):
-        by_window.setdefault(window, []).append(layer)
+        if layer not in recurrent:
+            by_window.setdefault(window, []).append(layer)
     size = min(len(layers) for layers in by_window.values())
     return tuple(
         LayerGroup(tuple(layers[start : start + size]), window)

@@ -31,11 +31,13 @@ class Batch:
     """All block tables, end to end."""
     table_starts: NDArray[np.int64]
     """[rows, groups]: where each table begins in `tables`."""
+    states: NDArray[np.int32]
+    """[rows, the layout's state_blocks]: the blocks that hold each row's recurrent state."""
 
     @cached_property
     def addresses(self) -> tuple[int, ...]:
-        """The addresses of the four arrays, in order."""
-        arrays = self.tokens, self.rows, self.tables, self.table_starts
+        """The addresses of the five arrays, in order."""
+        arrays = self.tokens, self.rows, self.tables, self.table_starts, self.states
         return tuple(array.ctypes.data for array in arrays)
 
     @classmethod
@@ -60,4 +62,5 @@ class Batch:
             np.array(spans, np.int64),
             np.frombuffer(b"".join(tables), np.int32),
             np.array(starts, np.int64).reshape(len(rows), -1),
+            np.frombuffer(b"".join(row.state for row in rows), np.int32).reshape(len(rows), -1),
         )

@@ -5,10 +5,12 @@ import json
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from engine.errors import StartupError
 from engine.kernels.interface import Activation
+from engine.models.delta_config import DeltaConfig
+from engine.models.indexer_config import IndexerConfig
 from engine.models.rope import RopeConfig
 
 Size = Annotated[int, Meta(gt=0)]
@@ -84,6 +86,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     """What is added to every stored norm weight."""
     experts: ExpertConfig | None = None
     latent: LatentConfig | None = None
+    # An unset field is not in the digest, so the families that need none keep their stored KV.
+    rotary: int | UnsetType = UNSET
+    """For partial rope: how many of a head's first values are rotated."""
+    indexer: IndexerConfig | UnsetType = UNSET
+    delta: DeltaConfig | UnsetType = UNSET
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -96,7 +103,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def rope_dim(self) -> int:
-        return self.latent.rope_dim if self.latent else self.head_dim
+        return self.latent.rope_dim if self.latent else self.rotary or self.head_dim
 
     def digest(self) -> str:
         return hashlib.sha256(json.dumps(msgspec.to_builtins(self)).encode()).hexdigest()

@@ -39,7 +39,7 @@ class Loader:
         self.bytes = 0
         """The size of the weights loaded so far."""
         self._tensors = tensors
-        self._layout = layout
+        self.layout = layout
         self._max_model_len = max_model_len
         self._ropes: dict[RopeConfig, Rope] = {}
 
@@ -79,7 +79,7 @@ class Loader:
 
     def attention(self, layer: int, q_norm: Norm | None, k_norm: Norm | None) -> Attention:
         """Where a layer's KV lies, and how the layer attends over it."""
-        config, groups = self.config, self._layout.groups
+        config, groups = self.config, self.layout.groups
         group = next(index for index, group in enumerate(groups) if layer in group.layers)
         return Attention(
             group=group,
@@ -102,7 +102,7 @@ class Loader:
             else:
                 self.lazy_ropes.append(table)
             cos, sin = table.rope.cos.to(device), table.rope.sin.to(device)
-            self._ropes[kind] = Rope(cos, sin, interleaved)
+            self._ropes[kind] = Rope(cos, sin, interleaved, leading=bool(self.config.rotary))
         return self._ropes[kind]
 
     def _pack(
@@ -114,7 +114,7 @@ class Loader:
                 len(matrices),
                 bias=bias,
                 activation=activation,
-                quantization=self._layout.quantization if quantize else None,
+                quantization=self.layout.quantization if quantize else None,
             )
         self.bytes += matrix.nbytes - (0 if bias is None else bias.nbytes)
         return matrix
@@ -135,7 +135,7 @@ class Survey(Loader):
     def _pack(
         self, matrices: Stack, bias: Tensor | None, activation: Activation | None, quantize: bool
     ) -> Matrix:
-        int8 = quantize and self._layout.quantization
+        int8 = quantize and self.layout.quantization
         for parts in matrices:
             for part in parts:
                 self._tensors.check(part)

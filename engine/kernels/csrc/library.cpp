@@ -5,6 +5,8 @@
 #include "attention.h"
 #include "experts.h"
 #include "probes.h"
+#include "recurrence.h"
+#include "sparse.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -25,7 +27,8 @@ static constexpr Record RECORD = {
     sizeof(Kind) + sizeof(Op)};
 
 static constexpr Record BY_KIND[] = {RECORD<EmbedOp>,   RECORD<LinearOp>,    RECORD<LinearHeadsOp>,
-                                     RECORD<RmsNormOp>, RECORD<AttentionOp>, RECORD<ExpertsOp>};
+                                     RECORD<RmsNormOp>, RECORD<AttentionOp>, RECORD<ExpertsOp>,
+                                     RECORD<SelectOp>,  RECORD<GateOp>,      RECORD<DeltaOp>};
 
 // The weights of the first matmul from `at` on.
 static Pieces first_weights(const char* at, const char* end) {

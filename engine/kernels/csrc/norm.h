@@ -1,7 +1,7 @@
 // RMS normalization.
 #pragma once
 
-#include "ops.h"
+#include "product_ops.h"
 
 constexpr i64 TOKENS_PER_TASK = 32;
 

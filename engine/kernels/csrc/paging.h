@@ -3,6 +3,7 @@
 
 #include <stdexcept>
 
+#include "attention_ops.h"
 #include "norm.h"
 
 // One layer's KV of one head of one sequence.

@@ -75,6 +75,7 @@ def to_device(
         batch.rows,
         batch.tables,
         batch.table_starts,
+        batch.states,
         ids=array[:tokens],
         positions=array[at[0] :][:tokens],
         owners=array[at[1] :][:tokens],

@@ -41,7 +41,12 @@ class DecodeGraphs:
         self._replays: dict[int, Callable[[], Tensor]] = {}
         nothing = np.empty(0, np.int32)
         empty = Batch(
-            cache, nothing, np.empty((0, 3), np.int64), nothing, np.empty((0, groups), np.int64)
+            cache,
+            nothing,
+            np.empty((0, 3), np.int64),
+            nothing,
+            np.empty((0, groups), np.int64),
+            np.empty((0, 0), np.int32),
         )
         record = _Recorder(cache.device) if cache.is_cuda else partial
         # The largest first, so that the others fit into the memory that it leaves in the pool.

@@ -1,7 +1,4 @@
-"""The ops in plain float32 torch: their definition, the tests' reference, and the fallback.
-
-It is slow, and it is not batch-invariant, because torch's matmul is not.
-"""
+"""Embeddings, matrices, norms and experts, in torch."""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,16 +7,14 @@ from torch import Tensor
 from torch.nn.functional import gelu, silu
 
 from engine.kernels.batch import Batch
-from engine.kernels.interface import Activation, Attention, Kernels, Matrix, Norm, Rope, Routing
+from engine.kernels.interface import Activation, Kernels, Matrix, Norm, Routing
 from engine.kernels.weights import matrix_shape, quantize
 
 # Weights are widened, and scores computed, in pieces of at most this many values.
 PIECE = 1 << 22
 
 
-class TorchKernels(Kernels):
-    name = "torch"
-
+class TorchProducts(Kernels):
     def pack_stack(
         self,
         weights: Iterable[Sequence[Tensor]],
@@ -55,7 +50,7 @@ class TorchKernels(Kernels):
         norm: Norm | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        y = _multiply(_normalize(x, norm), matrix, 0)
+        y = _multiply(normalize(x, norm), matrix, 0)
         return y if residual is None else residual + y
 
     def linear_heads(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -65,42 +60,8 @@ class TorchKernels(Kernels):
         return torch.cat(pieces, 1)
 
     def rms_norm(self, x: Tensor, norm: Norm, *, residual: Tensor | None = None) -> Tensor:
-        y = _normalize(x, norm)
+        y = normalize(x, norm)
         return y if residual is None else residual + y
-
-    def attention(
-        self, q: Tensor, k: Tensor, v: Tensor | None, layer: Attention, batch: Batch
-    ) -> Tensor:
-        cache = batch.cache[:, :, layer.slot]  # [blocks, kv_heads, planes, block_size, width]
-        _, kv_heads, _, block_size, width = cache.shape
-        results = []
-        for (first, start, count), starts in zip(batch.rows, batch.table_starts, strict=True):
-            own, end = slice(first, first + count), start + count
-            table = torch.tensor(
-                batch.tables[starts[layer.group] :][: -(-end // block_size)]
-            ).long()
-            positions = torch.arange(start, end)
-            queries = _normalize(q[own].reshape(count, -1, width), layer.q_norm)
-            queries = _rotate(queries, layer.rope, positions)
-            keys = _normalize(k[own].reshape(count, kv_heads, width), layer.k_norm)
-            planes = [_rotate(keys, layer.rope, positions)]
-            if v is not None:
-                planes.append(v[own].reshape(count, kv_heads, width))
-            written = torch.stack(planes, 2).to(cache.dtype)
-            cache[table[positions // block_size], :, :, positions % block_size] = written
-
-            seen = torch.arange(max(0, start + 1 - layer.window) if layer.window else 0, end)
-            # [seen, kv_heads, planes, width]
-            stored = cache[table[seen // block_size], :, :, seen % block_size].float()
-            values = stored[:, :, -1, : layer.latent]
-            piece = max(1, PIECE // (len(seen) * queries.shape[1]))
-            for at in range(0, count, piece):
-                grouped = torch.unflatten(queries[at : at + piece], 1, (kv_heads, -1))
-                scores = torch.einsum("thgd,shd->hgts", grouped, stored[:, :, 0]) * layer.scale
-                age = positions[at : at + piece, None] - seen
-                scores.masked_fill_((age < 0) | (age >= (layer.window or end)), -torch.inf)
-                results.append(torch.einsum("hgts,shd->thgd", scores.softmax(-1), values))
-        return torch.cat(results).flatten(1)
 
     def experts(
         self,
@@ -132,21 +93,12 @@ def _multiply(x: Tensor, matrix: Matrix, index: int) -> Tensor:
     return y if matrix.bias is None else y + matrix.bias
 
 
-def _normalize(x: Tensor, norm: Norm | None) -> Tensor:
+def normalize(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x
     covered, rest = x[..., : len(norm.weight)], x[..., len(norm.weight) :]
     factor = (covered.square().mean(-1, keepdim=True) + norm.eps).rsqrt()
     return torch.cat([covered * factor * norm.weight, rest], -1)
-
-
-def _rotate(heads: Tensor, rope: Rope, positions: Tensor) -> Tensor:
-    cos, sin = rope.cos[positions, None], rope.sin[positions, None]
-    kept = heads.shape[-1] - 2 * cos.shape[-1]
-    tail = heads[..., kept:]
-    a, b = (tail[..., 0::2], tail[..., 1::2]) if rope.interleaved else tail.chunk(2, -1)
-    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if rope.interleaved else -2)
-    return torch.cat([heads[..., :kept], turned.flatten(-2)], -1)
 
 
 def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:

@@ -1,22 +1,18 @@
-"""The handful of ops that every model is written over, and that every back end implements.
+"""The ops that read weights: embeddings, matrices, norms and experts."""
 
-Activations are float32 `[tokens, width]`, with heads side by side. An op accepts column slices
-(`qkv[:, :n]`), never changes an argument, and returns a new tensor. Any dimensions work.
-"""
-
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from engine.kernels.batch import Batch
-from kv_cache.layout import KVLayout
-from kv_cache.memory import BlockMemory, Memory
+from engine.kernels.interface.base import Backend, Norm
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
+"""The last is gpt-oss's: g * sigmoid(1.702 g) * (u + 1), with g at most 7 and u within 7."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,43 +36,6 @@ class Matrix:
         return sum(part.nbytes for part in (self.data, self.scales, self.bias) if part is not None)
 
 
-@dataclass(frozen=True, eq=False)
-class Norm:
-    """x / sqrt(mean(x^2) + eps) * weight."""
-
-    weight: Tensor  # float32 [width], contiguous
-    eps: float
-
-
-@dataclass(frozen=True, eq=False)
-class Rope:
-    """Rotates the last `2 * pairs` values of each head."""
-
-    cos: Tensor  # float32 [positions, pairs], contiguous
-    sin: Tensor
-    interleaved: bool = False
-    """Whether pair i is values (2i, 2i + 1) rather than (i, i + pairs)."""
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Attention:
-    """The constants of one layer's attention. Head counts and widths follow from the cache."""
-
-    group: int
-    """The layer's group in the KV layout, which picks its block table."""
-    slot: int
-    """The layer's index within that group."""
-    scale: float
-    rope: Rope
-    window: int | None = None
-    """How many tokens a query sees, itself included."""
-    q_norm: Norm | None = None
-    k_norm: Norm | None = None
-    """Both come before rope, and cover the first `len(weight)` values of each head."""
-    latent: int | None = None
-    """For MLA: the cache has one plane, and the first `latent` values of a key are its value."""
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Routing:
     """How a token's router logits choose and weigh its experts. Ties go to the lower index."""
@@ -95,38 +54,7 @@ class Routing:
     scale: float = 1.0
 
 
-class Graphs(Protocol):
-    """Recorded forward passes for batches of certain shapes."""
-
-    def covers(self, batch: Batch) -> bool: ...
-
-    def run(self, batch: Batch, previous: Tensor | None) -> Tensor:
-        """Like `forward(prepare(batch, previous))`. The result is valid until the next call."""
-
-
-class Kernels(ABC):
-    """A back end: all that differs between devices. One thread uses it at a time.
-
-    The methods that are not abstract do what suits the CPU.
-    """
-
-    name: str
-    device = torch.device("cpu")
-    asynchronous = False
-    """Whether an op is only enqueued, and ends on the device after the call has returned."""
-
-    def allocate(self, layout: KVLayout, heads: range, blocks: int) -> Memory:
-        """Zeroed blocks on the device, for a paged cache or an inbox."""
-        return BlockMemory(layout, heads, blocks)
-
-    def prepare(self, batch: Batch, previous: Tensor | None) -> Batch:
-        """The batch as the ops take it. A token t < 0 becomes `previous[-1 - t]`."""
-        if previous is None:
-            return batch
-        tokens, unknown = batch.tokens.copy(), batch.tokens < 0
-        tokens[unknown] = previous.numpy()[-1 - tokens[unknown]]
-        return replace(batch, tokens=tokens)
-
+class Products(Backend):
     @abstractmethod
     def pack_stack(
         self,
@@ -191,16 +119,6 @@ class Kernels(ABC):
         """residual + norm(x)."""
 
     @abstractmethod
-    def attention(
-        self, q: Tensor, k: Tensor, v: Tensor | None, layer: Attention, batch: Batch
-    ) -> Tensor:
-        """Normalize and rotate q and k, write k and v to the cache, and attend causally over it.
-
-        q is `[tokens, heads * width]`; k and v are `[tokens, kv_heads * width]`, and v is None for
-        MLA. The result is `[tokens, heads * (latent or width)]`.
-        """
-
-    @abstractmethod
     def experts(
         self,
         x: Tensor,
@@ -212,19 +130,3 @@ class Kernels(ABC):
         residual: Tensor | None = None,
     ) -> Tensor:
         """residual + the weighted sum of down(gate_up(x)) over the experts that `logits` choose."""
-
-    def capture(
-        self, forward: Callable[[Batch], Tensor], max_tokens: int
-    ) -> Callable[[Batch], Tensor]:
-        """An equivalent function, which a back end may record once and replay without Python.
-
-        `forward` must run the same ops on every batch, and do nothing to activations but pass them,
-        or column slices of them, to ops. A result is valid until the next call.
-        """
-        return forward
-
-    def capture_decode(
-        self, forward: Callable[[Batch], Tensor], cache: Tensor, groups: int, rows: int, length: int
-    ) -> Graphs | None:
-        """Graphs for up to `rows` rows of one token each, in contexts of up to `length` tokens."""
-        return None

@@ -1,0 +1,70 @@
+"""What every back end has beside its ops: its device, its memory, and how it replays a step."""
+
+from abc import ABC
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from engine.kernels.batch import Batch
+from kv_cache.layout import KVLayout
+from kv_cache.memory import BlockMemory, Memory
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """x / sqrt(mean(x^2) + eps) * weight."""
+
+    weight: Tensor  # float32 [width], contiguous
+    eps: float
+
+
+class Graphs(Protocol):
+    """Recorded forward passes for batches of certain shapes."""
+
+    def covers(self, batch: Batch) -> bool: ...
+
+    def run(self, batch: Batch, previous: Tensor | None) -> Tensor:
+        """Like `forward(prepare(batch, previous))`. The result is valid until the next call."""
+
+
+class Backend(ABC):
+    """A back end: all that differs between devices. One thread uses it at a time.
+
+    The methods that are not abstract do what suits the CPU.
+    """
+
+    name: str
+    device = torch.device("cpu")
+    asynchronous = False
+    """Whether an op is only enqueued, and ends on the device after the call has returned."""
+
+    def allocate(self, layout: KVLayout, heads: range, blocks: int) -> Memory:
+        """Zeroed blocks on the device, for a paged cache or an inbox."""
+        return BlockMemory(layout, heads, blocks)
+
+    def prepare(self, batch: Batch, previous: Tensor | None) -> Batch:
+        """The batch as the ops take it. A token t < 0 becomes `previous[-1 - t]`."""
+        if previous is None:
+            return batch
+        tokens, unknown = batch.tokens.copy(), batch.tokens < 0
+        tokens[unknown] = previous.numpy()[-1 - tokens[unknown]]
+        return replace(batch, tokens=tokens)
+
+    def capture(
+        self, forward: Callable[[Batch], Tensor], max_tokens: int
+    ) -> Callable[[Batch], Tensor]:
+        """An equivalent function, which a back end may record once and replay without Python.
+
+        `forward` must run the same ops on every batch, and do nothing to activations but pass them,
+        or column slices of them, to ops. A result is valid until the next call.
+        """
+        return forward
+
+    def capture_decode(
+        self, forward: Callable[[Batch], Tensor], cache: Tensor, groups: int, rows: int, length: int
+    ) -> Graphs | None:
+        """Graphs for up to `rows` rows of one token each, in contexts of up to `length` tokens."""
+        return None

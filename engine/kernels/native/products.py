@@ -1,0 +1,125 @@
+"""The records of csrc/matmul.h, csrc/norm.h and csrc/experts.h."""
+
+from collections.abc import Iterable, Sequence
+from struct import Struct
+
+import torch
+from torch import Tensor
+
+from engine.kernels import packing
+from engine.kernels.batch import Batch
+from engine.kernels.interface import Activation, Matrix, Norm, Routing
+from engine.kernels.native.records import (
+    NORM,
+    VIEW,
+    Fields,
+    Recorder,
+    address,
+    norm_fields,
+    require,
+)
+from engine.kernels.weights import matrix_shape
+
+MATRIX = "7q"
+EMBED = 0, Struct(f"q{VIEW}{MATRIX}d")
+LINEAR = 1, Struct(f"q{VIEW * 3}{MATRIX}{NORM}")
+LINEAR_HEADS = 2, Struct(f"q{VIEW * 2}{MATRIX}q")
+RMS_NORM = 3, Struct(f"q{VIEW * 3}{NORM}")
+EXPERTS = 5, Struct(f"q{VIEW * 4}{MATRIX * 2}7qd")
+
+ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2}
+
+
+class NativeProducts(Recorder):
+    def pack_stack(
+        self,
+        weights: Iterable[Sequence[Tensor]],
+        count: int,
+        *,
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
+        quantization: str | None = None,
+    ) -> Matrix:
+        gated, int8 = activation is not None, quantization is not None
+        require(count == 1 or (count > 1 and bias is None), "a stack of matrices without a bias")
+        for index, parts in zip(range(count), weights, strict=True):
+            shape = matrix_shape(parts, bias, activation, quantization)
+            if index == 0:
+                outputs, inputs = shape
+                data, scales = packing.allocate(
+                    self._arena, count, *shape, self._library.lanes, gated=gated, int8=int8
+                )
+            require(shape == (outputs, inputs), "matrices of one shape")
+            packing.fill(data[index], None if scales is None else scales[index], parts, gated=gated)
+        bias = None if bias is None else bias.to(torch.float32, copy=True).contiguous()
+        return Matrix(outputs, inputs, data, count, scales, bias, activation)
+
+    def embed(self, batch: Batch, matrix: Matrix, scale: float = 1.0) -> Tensor:
+        require(matrix.activation is None, "an embedding without a gate")
+        fields = (*self._matrix(matrix), scale)
+        return self._run(EMBED, self._tokens(batch), matrix.inputs, fields, matrix, batch)
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        *,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        tokens = x.shape[0]
+        fields = (
+            *self._view(x, tokens, matrix.inputs),
+            *self._view(residual, tokens, matrix.outputs),
+            *self._matrix(matrix),
+            *norm_fields(norm, matrix.inputs, matrix.inputs),
+        )
+        return self._run(LINEAR, tokens, matrix.outputs, fields, (matrix, norm))
+
+    def linear_heads(self, x: Tensor, matrix: Matrix) -> Tensor:
+        tokens, rest = x.shape[0], max(0, x.shape[1] // matrix.count - matrix.inputs)
+        view = self._view(x, tokens, matrix.count * (matrix.inputs + rest))
+        width = matrix.count * (matrix.outputs + rest)
+        return self._run(LINEAR_HEADS, tokens, width, (*view, *self._matrix(matrix), rest), matrix)
+
+    def rms_norm(self, x: Tensor, norm: Norm, *, residual: Tensor | None = None) -> Tensor:
+        tokens, width = x.shape
+        fields = (
+            *self._view(x, tokens, width),
+            *self._view(residual, tokens, width),
+            *norm_fields(norm, width, width),
+        )
+        return self._run(RMS_NORM, tokens, width, fields, norm)
+
+    def experts(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        routing: Routing,
+        gate_up: Matrix,
+        down: Matrix,
+        *,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        tokens, count, groups = x.shape[0], down.count, routing.groups
+        require((gate_up.count, gate_up.outputs) == (count, down.inputs), "stacks that match")
+        require(routing.bias is None or routing.bias.shape == (count,), "a bias per expert")
+        require(0 < routing.top_groups <= groups and count % groups == 0, "equal expert groups")
+        require(0 < routing.top_k <= count // groups * routing.top_groups, "top_k experts to pick")
+        fields = (
+            *self._view(x, tokens, gate_up.inputs),
+            *self._view(logits, tokens, count),
+            *self._view(residual, tokens, down.outputs),
+            *self._matrix(gate_up),
+            *self._matrix(down),
+            *(address(routing.bias), routing.top_k, routing.scoring == "sigmoid"),
+            *(groups, routing.top_groups, routing.group_top, routing.normalize, routing.scale),
+        )
+        return self._run(EXPERTS, tokens, down.outputs, fields, (routing, gate_up, down))
+
+    def _matrix(self, matrix: Matrix) -> Fields:
+        data = matrix.data
+        require(data.shape[4:] == (self._library.lanes,), "a matrix that this set packed")
+        addresses = data.data_ptr(), address(matrix.scales), address(matrix.bias)
+        sizes = matrix.outputs, matrix.inputs, matrix.count
+        return *addresses, *sizes, ACTIVATIONS[matrix.activation]
