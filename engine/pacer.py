@@ -8,7 +8,8 @@ goes in this order to:
 3. *late* prompts, which cannot meet their deadline, or only at the cost of several others;
 4. *surplus* streams, which are past their request's fair share (`engine/fairness.py`).
 
-So that late prompts cannot starve, the oldest is owed a tenth of the time.
+So that late prompts cannot starve, the oldest is owed a tenth of the time. While prompts that
+are on time keep coming, late ones get only short steps, since the next one must wait for a step.
 """
 
 import heapq
@@ -19,7 +20,7 @@ from typing import Generic
 
 from engine.request import R
 from engine.stream_gate import StreamGate
-from protocol.jobs import LATE_SHARE
+from protocol.jobs import LATE_SHARE, PATIENCE
 from protocol.step_cost import StepCost
 
 _FEWEST_LATE_TOKENS = 8
@@ -61,6 +62,8 @@ class Pacer(Generic[R]):
         self._cost = cost
         self._gate = StreamGate[R]()
         self._owed_to_late = 0.0
+        self._last_on_time = -inf, 0.0
+        """When a step last had a prompt that was on time, and that prompt's target."""
 
     def longest_step(self, streams: list[R], others: list[R]) -> float:
         """Infinite if no request has targets."""
@@ -97,9 +100,13 @@ class Pacer(Generic[R]):
                 draft.add(request, 1)
         if late and (on_time or reserve):
             self._pay_late(draft, late[0])
-        for prompt in on_time if reserve else on_time + late:
-            if draft.budget and prompt not in draft.shares:
-                self._add_prompt(draft, prompt, prompt in surplus)
+        self._add_prompts(draft, on_time, surplus)
+        if late and not reserve:
+            if not streams:
+                draft.room = min(draft.room, self._longest_late_step(now) - draft.seconds)
+            self._add_prompts(draft, late, surplus)
+        if on_time and (targets := on_time[-1].targets):
+            self._last_on_time = now, targets.first_token
         # Those that sat out the last step go first, so that they take turns.
         for stream in sorted((r for r in one_left if r in surplus), key=lambda r: r.awaits_token):
             if draft.budget and draft.cost.of_stream(stream.planned) <= draft.room:
@@ -160,6 +167,15 @@ class Pacer(Generic[R]):
         if self._owed_to_late >= row and draft.budget:
             tokens = min(most, max(1, draft.fitting(oldest, self._owed_to_late)))
             self._owed_to_late -= draft.add(oldest, tokens)
+
+    def _longest_late_step(self, now: float) -> float:
+        seen, target = self._last_on_time
+        return max(target / 20, 3 * self._cost().step) if now - seen < PATIENCE * target else inf
+
+    def _add_prompts(self, draft: _Draft[R], prompts: list[R], surplus: Container[R]) -> None:
+        for prompt in prompts:
+            if draft.budget and prompt not in draft.shares:
+                self._add_prompt(draft, prompt, prompt in surplus)
 
     def _add_prompt(self, draft: _Draft[R], prompt: R, is_surplus: bool) -> None:
         # However full the step is, it takes one token, so that prompts cannot stand still.

@@ -40,8 +40,8 @@ class Attempts:
 
     def start(self, tracked: TrackedJob, route: Route, now: float) -> None:
         """Send what is left of a job on its route."""
-        decode, prefill, demand = route.decode, route.prefill, self._router.demand(tracked)
-        to_compute = self._router.take(tracked, route, demand, now)
+        decode, prefill, demand = route.decode, route.prefill, route.demand
+        to_compute = self._router.take(tracked, route, now)
         job = tracked.begin_attempt(decode, prefill, to_compute, now)
         stage = Stage("attempt", job.request_id, job.trace)
         prefill_id = prefill.id if prefill else None

@@ -49,7 +49,7 @@ class Router:
         if prefill is decode:
             prefill = None
         if self.targets is None:
-            return Route(decode, prefill)
+            return Route(demand, decode, prefill)
 
         # A job that has lost its node has a whole target again.
         waited = 0.0 if tracked.log.attempts else now - tracked.arrived
@@ -60,14 +60,14 @@ class Router:
         prefillers = [node for node in shortlist(demand, prefillers) if node not in nodes]
         spare = [node for node in prefillers if may_answer(node, tracked)]
         route = routes.best(decoders, prefillers, spare, eager)
-        if route.late and self._has_peer_links and self._can_hand_off(tracked):
+        if not route.is_safe and self._has_peer_links and self._can_hand_off(tracked):
             others = self._long_enough(tracked, self.fleet.prefillers + self.fleet.decoders)
             return routes.shared(route, [n for n in others if n is not tracked.failed_on]) or route
         return route
 
-    def take(self, tracked: TrackedJob, route: Route, demand: Demand, now: float) -> int:
+    def take(self, tracked: TrackedJob, route: Route, now: float) -> int:
         """Note that a job goes this way. Returns the tokens that its first node has to compute."""
-        decode, first = route.decode, route.prefill or route.decode
+        demand, decode, first = route.demand, route.decode, route.prefill or route.decode
         to_compute = demand.missing(first)
         start = demand.tokens - min(to_compute, demand.missing(decode))
         ranges = (

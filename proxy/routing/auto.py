@@ -5,6 +5,7 @@ others are taken only as the load demands: a decode node computes the prompt its
 also writes the answer, or idle nodes share a long prompt.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from protocol.jobs import Targets
@@ -16,6 +17,11 @@ from proxy.routing.route import Route
 
 BUSY = 0.5
 """A node is busy while its prompts will take more than this share of the first-token target."""
+SAFE = 0.8
+"""Forecasts err, so a route is safe only if it needs at most this share of the time that is left."""
+REDOING = 8
+"""How many more times the work counts that computes again what some node holds. A wait within the
+target costs nothing, whereas that work is lost to every later job."""
 
 
 class Option(NamedTuple):
@@ -27,12 +33,15 @@ class Option(NamedTuple):
     backlog: float
     """How long the prompts will take that its node already has."""
     computing: float
+    redoing: float
+    """The part of `computing` that some other node has already done."""
     stream_wait: float
 
     @property
     def price(self) -> float:
         """Its own computing counts twice, since the next job waits for that too."""
-        return max(self.backlog + self.computing, self.stream_wait) + self.computing
+        waiting = max(self.backlog + self.computing, self.stream_wait)
+        return waiting + self.computing + REDOING * self.redoing
 
 
 class AutoRoutes:
@@ -43,6 +52,8 @@ class AutoRoutes:
         self._left = left
         self._now = now
         self._busy = BUSY * targets.first_token
+        self._holder = next(iter(demand.held), None)
+        """The node that has the most of the prompt cached."""
 
     def usual(self, decode: Member, prefill: Member | None) -> Route | None:
         """The route over the policy's nodes, unless the load speaks against it."""
@@ -50,8 +61,8 @@ class AutoRoutes:
             option = self._option(decode, None)
         else:
             option = self._option(decode, prefill)
-        is_easy = option.backlog <= self._busy and not option.stream_wait
-        return option.route if is_easy and option.first_token <= self._left else None
+        is_easy = option.backlog <= self._busy and not (option.stream_wait or option.redoing)
+        return option.route if is_easy and option.route.is_safe else None
 
     def best(
         self, decoders: list[Member], prefillers: list[Member], spare: list[Member], eager: bool
@@ -64,6 +75,11 @@ class AutoRoutes:
         if self._stream_wait(decode):
             decode = min(decoders, key=self._stream_wait)
         options = [self._option(decode, prefill) for prefill in prefillers]
+        if prefillers and (holder := self._holder) and holder in decoders[1:]:
+            # It lends its prefix to a prefill node, or if it is crowded, hands the prompt off.
+            options += [self._option(holder, prefill) for prefill in prefillers]
+            if holder.info.follows_targets and holder is not decode and self._stream_wait(holder):
+                options.append(self._option(decode, holder))
         # A node that does not pace its steps would stall its streams for the whole prompt.
         able = (n for n in decoders if n.info.follows_targets or not (n.streams and prefillers))
         options += [self._option(node, None) for node in able]
@@ -71,7 +87,7 @@ class AutoRoutes:
         is_crowded = self._stream_wait(decode) > 0
         options += [self._option(n, None) for n in spare if is_crowded or n.forecast.streams]
         if in_time := [option for option in options if option.first_token <= self._left]:
-            return min(in_time, key=self._price).route
+            return min([o for o in in_time if o.route.is_safe] or in_time, key=self._price).route
         # Waiting jobs are looked at with each report, and a node must not run dry in between.
         busy = max(self._busy, BEAT_SECONDS)
         with_room = [each for each in options if each.backlog <= busy and not each.stream_wait]
@@ -94,13 +110,15 @@ class AutoRoutes:
         # Unlike a prefill node, the first node of a split borrows nothing from the decode node.
         end = self._demand.tokens - 1
         start = self._demand.tokens - self._demand.missing(nodes[0])
-        ranges, seconds = split(nodes, last, start, end, 0.8 * self._left)
+        if start < self._cached(first, decode):
+            return None
+        ranges, seconds = split(nodes, last, start, end, SAFE * self._left)
         if not last:  # Between its streams' tokens, the decode node takes in a layer a step.
             seconds = max(seconds, 1.5 * decode.layers * decode.forecast.present_step)
         if len(ranges) < 2 or seconds >= self._option(decode, route.prefill).computing:
             return None
         own = tuple((node, stop) for node, stop in ranges if node is not decode)
-        return Route(decode, own[0][0], own, late=True, has_room=route.has_room)
+        return replace(route, prefill=own[0][0], ranges=own)
 
     def _is_idle(self, node: Member) -> bool:
         is_busy = node.forecast.streams or node.forecast.backlog(self._now)[1]
@@ -134,7 +152,10 @@ class AutoRoutes:
         moving = self._demand.missing(decode) * decode.transfer_seconds if prefill else 0.0
         wait = self._stream_wait(decode)
         first_token = max(on_time + max(computing, moving), wait) + steps
-        return Option(Route(decode, prefill), first_token, backlog, computing, wait)
+        route = Route(self._demand, decode, prefill, is_safe=first_token <= SAFE * self._left)
+        held = self._cached(self._holder or decode, decode)
+        redoing = computing * max(0, held - start) / (self._demand.tokens - start)
+        return Option(route, first_token, backlog, computing, redoing, wait)
 
     def _price(self, option: Option) -> float:
         """The hand-off wins unless another route is clearly better, not by noise alone."""

@@ -3,14 +3,18 @@
 from dataclasses import dataclass
 
 from proxy.fleet.member import Member
+from proxy.routing.policy import Demand
 
 
 @dataclass(slots=True)
 class Route:
+    demand: Demand
     decode: Member
     prefill: Member | None = None
     ranges: tuple[tuple[Member, int], ...] = ()
     """If the prompt is split: each node and where its range ends. The first is `prefill`."""
+    is_safe: bool = True
+    """The job is expected to meet its first-token target with time to spare."""
     late: bool = False
     """The job is expected to miss its first-token target."""
     has_room: bool = True
