@@ -19,8 +19,9 @@ async def calibrate(
     async def timed(tokens: int) -> float:
         blocks = -(-tokens // layout.block_size)
         tables = [array("i", [group] * blocks).tobytes() for group in range(len(layout.groups))]
+        state = array("i", range(len(tables), len(tables) + layout.state_blocks)).tobytes()
         began = time.monotonic()
-        await ranks.run(StepPlan([Row([0] * tokens, 0, tables, 1)]), None)
+        await ranks.run(StepPlan([Row([0] * tokens, 0, tables, 1, state)]), None)
         return time.monotonic() - began
 
     step = min([await timed(1) for _ in range(3)])
