@@ -35,12 +35,13 @@ class Bench:
         block_size=16,
         threads=1,
         quantization=None,
+        kv_dtype="bfloat16",
     ):
         parallel = parallel or Parallel.single()
         checkpoint = Checkpoint.open(str(model), None)
-        self.layout = checkpoint.layout(block_size, quantization)
+        self.layout = checkpoint.layout(block_size, quantization, kv_dtype)
         groups, per_table = len(self.layout.groups), -(-length // block_size)
-        blocks = list(range(sequences * groups * per_table))
+        blocks = list(range(sequences * (groups * per_table + self.layout.state_blocks)))
         random.Random(0).shuffle(blocks)
         heads = self.layout.heads_of(parallel.rank, parallel.ranks)
         self.memory = BlockMemory(self.layout, heads, len(blocks))
@@ -48,13 +49,15 @@ class Bench:
             [[blocks.pop() for _ in range(per_table)] for _ in range(groups)]
             for _ in range(sequences)
         ]
+        self.states = [blocks[sequence::sequences] for sequence in range(sequences)]
         ops = select_kernels(kernels, threads)
         self.runner = Runner(checkpoint, self.layout, ops, parallel, length)
         self.runner.attach(torch.from_numpy(self.memory.data), sequences)
 
     def row(self, sequence, tokens, start=0, logits=None):
         tables = [array("i", table).tobytes() for table in self.tables[sequence]]
-        return Row(tokens, start, tables, len(tokens) if logits is None else logits)
+        state = array("i", self.states[sequence]).tobytes()
+        return Row(tokens, start, tables, len(tokens) if logits is None else logits, state)
 
     def run(self, *rows, **plan):
         return self.runner.run(StepPlan(list(rows), **plan))
@@ -68,6 +71,10 @@ class Bench:
     def kv(self, sequence):
         """A copy of a sequence's blocks, as bytes [groups, blocks, local heads, unit]."""
         return torch.from_numpy(self.memory.data[self.tables[sequence]])
+
+    def state(self, sequence):
+        """A copy of a sequence's recurrent state, as bytes [blocks, local heads, unit]."""
+        return torch.from_numpy(self.memory.data[self.states[sequence]])
 
 
 def reference_logits(model, tokens, dtype=torch.float32):
