@@ -83,6 +83,14 @@ class Parallel:
         """
         if self.ranks == 1:
             return part
+        first, second, *later = self.gather_all(part)
+        total = first + second
+        for term in later:
+            total += term
+        return total
+
+    def gather_all(self, part: torch.Tensor) -> list[torch.Tensor]:
+        """Every rank's part, in rank order, on each. The parts must have one shape."""
         part = part.contiguous()
         parts = [
             part if peer == self.rank else torch.empty_like(part) for peer in range(self.ranks)
@@ -92,10 +100,7 @@ class Parallel:
         receives = [self._group.recv([parts[peer]], peer, 0) for peer in peers]
         self.send([part], peers)
         _wait(receives)
-        total = parts[0] + parts[1]
-        for later in parts[2:]:
-            total += later
-        return total
+        return parts
 
     def gather_columns(self, part: torch.Tensor, columns: int) -> torch.Tensor:
         """Rank 0 gets [rows, columns] from each rank's `share_of` them; the others, their part."""
@@ -110,7 +115,7 @@ class Parallel:
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
         """Overwrite a contiguous tensor with rank 0's, and return it."""
-        # As in `sum`, plain sends avoid the hand-over to gloo's worker thread.
+        # As in `gather_all`, plain sends avoid the hand-over to gloo's worker thread.
         if self.rank == 0:
             self.send([tensor], list(range(1, self.ranks)))
         else:
@@ -136,16 +141,16 @@ class CollectiveParallel(Parallel):
 
     def sum(self, part: torch.Tensor) -> torch.Tensor:
         """It may overwrite `part`."""
+        if self.ranks > 2 and self.in_rank_order:  # with two, a + b is b + a
+            return super().sum(part)
         part = part.contiguous()
-        if self.ranks == 2 or not self.in_rank_order:  # a + b is b + a
-            self._group.allreduce([part]).wait()
-            return part
+        self._group.allreduce([part]).wait()
+        return part
+
+    def gather_all(self, part: torch.Tensor) -> list[torch.Tensor]:
         parts = part.new_empty(self.ranks, *part.shape)
-        self._group._allgather_base(parts.flatten(0, 1), part).wait()
-        total = parts[0] + parts[1]
-        for later in parts[2:]:
-            total += later
-        return total
+        self._group._allgather_base(parts.flatten(0, 1), part.contiguous()).wait()
+        return list(parts)
 
 
 def lasting_store(path: Path, ranks: int) -> Any:

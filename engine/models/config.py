@@ -14,8 +14,8 @@ from engine.models.indexer_config import IndexerConfig
 from engine.models.rope import RopeConfig
 
 Size = Annotated[int, Meta(gt=0)]
+Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[float, Meta(gt=0)]
-LayerType = Literal["full_attention", "sliding_attention"]
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -89,6 +89,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     # An unset field is not in the digest, so the families that need none keep their stored KV.
     rotary: int | UnsetType = UNSET
     """For partial rope: how many of a head's first values are rotated."""
+    qk_norm: bool | UnsetType = UNSET
+    """Whether query and key heads are normalised, in a family where only some models do that."""
     indexer: IndexerConfig | UnsetType = UNSET
     delta: DeltaConfig | UnsetType = UNSET
 
@@ -117,10 +119,10 @@ class ConfigFile(Struct, kw_only=True):
 
     ARCHITECTURE: ClassVar[str]
     ONLY: ClassVar[dict[str, tuple[object, ...]]] = {
+        "quantization_config": (),
         "quantization": (),
         "compression_config": (),
         "per_layer_config": ({},),
-        "partial_rotary_factor": (1,),
         "mlp_bias": (False,),
         "attn_logit_softcapping": (),
         "final_logit_softcapping": (),
@@ -131,6 +133,11 @@ class ConfigFile(Struct, kw_only=True):
         "use_mrope": (False,),
     }
     """Entries that must be missing, null or one of these values. No other value is supported."""
+    LAYER_TYPES: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
+    PARTIAL_ROPE: ClassVar[float | None] = None
+    """The default `partial_rotary_factor`, in a family that may rotate only part of a head."""
+    ROPE_NOTES: ClassVar[tuple[str, ...]] = ()
+    """Rope parameters that have no effect on text."""
 
     model_type: str
     vocab_size: Size
@@ -145,19 +152,15 @@ class ConfigFile(Struct, kw_only=True):
     rms_norm_eps: Positive = 1e-6
     tie_word_embeddings: bool = False
     attention_bias: bool = False
-    layer_types: list[LayerType] | None = None
+    layer_types: list[str] | None = None
     rope_parameters: dict[str, Any] | None = None
     # The older spelling of rope_parameters.
     rope_scaling: dict[str, Any] | None = None
     rope_theta: float = 10_000.0
+    partial_rotary_factor: float | None = None
 
     @classmethod
     def read(cls, entries: dict[str, Any]) -> "ConfigFile":
-        if entries.get("quantization_config") is not None:
-            raise StartupError(
-                "quantized checkpoints (quantization_config) are not supported. "
-                "Serve the unquantized model, with --quantization int8 to halve its memory"
-            )
         for key, allowed in cls.ONLY.items():
             if entries.get(key) not in (None, *allowed):
                 raise StartupError(f"{key} = {json.dumps(entries[key])} is not supported")
@@ -190,6 +193,7 @@ class ConfigFile(Struct, kw_only=True):
             windows=self.windows(),
             ropes=tuple(self.rope(window is not None) for window in self.windows()),
             attention_bias=self.attention_bias,
+            rotary=self.rotary(head_dim),
         )
 
     def max_model_len(self) -> int:
@@ -202,8 +206,27 @@ class ConfigFile(Struct, kw_only=True):
         return self.hidden_act
 
     def rope(self, sliding: bool) -> RopeConfig:
-        parameters = self.rope_scaling or self.rope_parameters
+        skipped = ("partial_rotary_factor", *self.ROPE_NOTES)
+        parameters = {k: v for k, v in self.rope_entries().items() if k not in skipped}
         return RopeConfig.read(parameters, self.rope_theta, self.max_position_embeddings)
+
+    def rope_entries(self) -> dict[str, Any]:
+        return self.rope_scaling or self.rope_parameters or {}
+
+    def rotary(self, head_dim: int) -> int | UnsetType:
+        """How many of a head's values are rotated, unless all are."""
+        nested = self.rope_entries().get("partial_rotary_factor")
+        spellings = (nested, self.partial_rotary_factor, self.default_rotary_factor(), 1)
+        factor = next(factor for factor in spellings if factor is not None)
+        if factor == 1:
+            return UNSET
+        fits = isinstance(factor, float) and 1 <= head_dim * factor < head_dim
+        if self.PARTIAL_ROPE is None or not fits:
+            raise StartupError(f"partial_rotary_factor = {factor!r} is not supported")
+        return int(head_dim * factor)
+
+    def default_rotary_factor(self) -> float | None:
+        return self.PARTIAL_ROPE
 
     def window(self) -> int | None:
         """The size of the sliding window, for the layers that use one."""
@@ -219,6 +242,9 @@ class ConfigFile(Struct, kw_only=True):
             return tuple(window if self.slides(layer) else None for layer in range(layers))
         if len(self.layer_types) != layers:
             raise StartupError(f"layer_types has {len(self.layer_types)} entries, not {layers}")
+        for kind in self.layer_types:
+            if kind not in self.LAYER_TYPES:
+                raise StartupError(f"layer_types has {kind!r}, which this family does not have")
         if window is None and "sliding_attention" in self.layer_types:
             raise StartupError("layer_types has sliding_attention, but no sliding_window applies")
         return tuple(window if kind == "sliding_attention" else None for kind in self.layer_types)

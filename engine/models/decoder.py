@@ -2,19 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from torch import Tensor
 
 from engine.kernels.batch import Batch
-from engine.models.attention import SelfAttention
 from engine.models.loader import Loader
 from engine.models.mlp import Experts, Mlp
 from engine.models.tensors import Slice
 
 
+class Mixer(Protocol):
+    """The half of a layer in which a token sees earlier ones: attention, or a recurrence."""
+
+    def __call__(self, hidden: Tensor, batch: Batch, residual: Tensor | None) -> Tensor: ...
+
+    def write_kv(self, hidden: Tensor, batch: Batch) -> None:
+        """Only leave in the cache what later tokens need."""
+
+
 @dataclass
 class Layer:
-    attention: SelfAttention
+    attention: Mixer
     mlp: Mlp | Experts
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:

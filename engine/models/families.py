@@ -3,7 +3,16 @@
 from typing import Any, NamedTuple
 
 from engine.errors import StartupError
-from engine.models import deepseek_v2, deepseek_v3, gemma3, llama, mistral, qwen2, qwen3, qwen3_moe
+from engine.models import (
+    deepseek_v2,
+    deepseek_v3,
+    gemma3,
+    llama,
+    mistral,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+)
 from engine.models.config import ConfigFile
 from engine.models.decoder import LayerBuilder
 
@@ -11,6 +20,8 @@ from engine.models.decoder import LayerBuilder
 class Family(NamedTuple):
     config: type[ConfigFile]
     build_layer: LayerBuilder
+    alias: str | None = None
+    """Another name for the config's ARCHITECTURE."""
 
 
 FAMILIES = {
@@ -23,17 +34,41 @@ FAMILIES = {
     "deepseek_v2": Family(deepseek_v2.Config, deepseek_v2.build_layer),
     "deepseek_v3": Family(deepseek_v3.Config, deepseek_v3.build_layer),
 }
+WRAPPERS = {
+    "gemma3": "gemma3_text",
+}
+"""Multimodal types, each with the type of its language model where `text_config` names none."""
 
 
 def read_config(entries: dict[str, Any]) -> tuple[ConfigFile, LayerBuilder]:
-    entries = gemma3.text_part(entries)
+    entries = _language_model(entries)
     model_type, architectures = entries.get("model_type"), entries.get("architectures")
     family = FAMILIES.get(str(model_type))
-    # The architecture tells a language model from, say, a classifier of the same type.
-    if family is None or architectures not in (None, [], [family.config.ARCHITECTURE]):
-        supported = ", ".join(family.config.ARCHITECTURE for family in FAMILIES.values())
+    if family is None:
         raise StartupError(
             f"the architecture {architectures or ''} (model_type {model_type!r}) is not supported. "
-            f"These are: {supported}"
+            f"These types are: {', '.join(sorted([*FAMILIES, *WRAPPERS]))}"
+        )
+    # The architecture tells a language model from, say, a classifier of the same type.
+    if architectures not in (None, [], [family.config.ARCHITECTURE], [family.alias]):
+        raise StartupError(
+            f"the architecture {architectures} is not supported. "
+            f"With model_type {model_type!r}, only {family.config.ARCHITECTURE} is"
         )
     return family.config.read(entries), family.build_layer
+
+
+def _language_model(entries: dict[str, Any]) -> dict[str, Any]:
+    """Of a multimodal model only the language model is served, and its entries take precedence."""
+    usual_type = WRAPPERS.get(str(entries.get("model_type")))
+    if usual_type is None:
+        return entries
+    text = entries.get("text_config") or {}
+    if not isinstance(text, dict):
+        raise StartupError("config.json is not valid: text_config is not an object")
+    architectures = entries.get("architectures")
+    match architectures:
+        case [str(name)] if name.endswith("ForConditionalGeneration"):
+            architectures = None
+    model_type = text.get("model_type") or usual_type
+    return entries | text | {"model_type": model_type, "architectures": architectures}

@@ -1,7 +1,5 @@
 """Gemma 3 text: sliding and full layers, each with its own rope, and norms around both halves."""
 
-from typing import Any
-
 from msgspec.structs import replace
 from torch import Tensor
 
@@ -13,14 +11,6 @@ from engine.models.decoder import Layer
 from engine.models.loader import Loader
 from engine.models.mlp import Mlp
 from engine.models.rope import RopeConfig
-
-
-def text_part(entries: dict[str, Any]) -> dict[str, Any]:
-    """The larger Gemma 3 models come with a vision tower. Only their language model is served."""
-    text = entries.get("text_config")
-    if entries.get("model_type") != "gemma3" or not isinstance(text, dict):
-        return entries
-    return entries | text | {"model_type": "gemma3_text", "architectures": None}
 
 
 class Config(ConfigFile, kw_only=True):

@@ -4,6 +4,8 @@ A rank holds a share of the inner width of every MLP, experts included, so that 
 equally busy wherever tokens are routed.
 """
 
+from typing import NamedTuple
+
 from torch import Tensor
 
 from engine.kernels.interface import Routing
@@ -12,25 +14,42 @@ from engine.models.loader import Loader
 from engine.models.tensors import Slice
 
 
-def _gate_up(loader: Loader, prefix: str, size: int) -> list[Slice]:
-    shape, own = (size, loader.config.hidden_size), loader.share(size)
-    return [Slice(f"{prefix}.{name}_proj.weight", shape, own) for name in ("gate", "up")]
+class MlpNames(NamedTuple):
+    """Which tensors a family's mixture of experts has, and what it calls them."""
+
+    block: str = "mlp"
+    router: str = "gate"
+    choice_bias: str = "gate.e_score_correction_bias"
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    shared: str = "shared_experts"
+    shared_gate: str | None = None
+    """A projection to one value, whose sigmoid weighs the shared expert."""
+    biases: bool = False
+    """Whether the router and the routed experts' projections have biases."""
 
 
-def _down(loader: Loader, prefix: str, size: int) -> Slice:
-    shape = (loader.config.hidden_size, size)
-    return Slice(f"{prefix}.down_proj.weight", shape, columns=loader.share(size))
+_USUAL = MlpNames()
+
+
+def _slices(
+    loader: Loader, prefix: str, size: int, names: MlpNames = _USUAL
+) -> tuple[list[Slice], Slice]:
+    """This rank's share of one MLP: its gate and up projections, and its down projection."""
+    gate, up, down = (f"{prefix}.{name}.weight" for name in names.projections)
+    hidden, own = loader.config.hidden_size, loader.share(size)
+    gate_up = [Slice(name, (size, hidden), own) for name in (gate, up)]
+    return gate_up, Slice(down, (hidden, size), columns=own)
 
 
 class Mlp:
     def __init__(self, loader: Loader, layer: int, norm: str = "post_attention_layernorm") -> None:
-        config, prefix = loader.config, f"model.layers.{layer}.mlp"
+        config = loader.config
         self.kernels = loader.kernels
         self.parallel = loader.parallel
         self.norm = loader.norm(f"model.layers.{layer}.{norm}")
-        gate_up = _gate_up(loader, prefix, config.mlp_size)
+        gate_up, down = _slices(loader, f"model.layers.{layer}.mlp", config.mlp_size)
         self.gate_up = loader.matrix(*gate_up, activation=config.activation)
-        self.down = loader.matrix(_down(loader, prefix, config.mlp_size))
+        self.down = loader.matrix(down)
 
     def __call__(self, hidden: Tensor, residual: Tensor | None) -> Tensor:
         inner = self.kernels.linear(hidden, self.gate_up, norm=self.norm)
@@ -38,53 +57,75 @@ class Mlp:
         return self.parallel.sum(part)
 
 
-class Experts:
-    """Routed experts, and perhaps shared ones that every token passes through."""
+class SharedExpert:
+    """An MLP that every token passes through. A call gives this rank's part of the sum."""
 
-    def __init__(self, loader: Loader, layer: int, experts: ExpertConfig) -> None:
-        config, prefix = loader.config, f"model.layers.{layer}.mlp"
+    def __init__(self, loader: Loader, prefix: str, size: int, names: MlpNames) -> None:
+        config = loader.config
+        self.kernels = loader.kernels
+        gate_up, down = _slices(loader, f"{prefix}.{names.shared}", size, names)
+        self.gate_up = loader.matrix(*gate_up, activation=config.activation)
+        self.down = loader.matrix(down)
+        self.gate = None
+        if names.shared_gate:
+            gate = Slice(f"{prefix}.{names.shared_gate}.weight", (1, config.hidden_size))
+            self.gate = loader.matrix(gate, quantize=False)
+
+    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        kernels = self.kernels
+        inner = kernels.linear(x, self.gate_up)
+        if self.gate is None:
+            return kernels.linear(inner, self.down, residual=residual)
+        part, gates = kernels.linear(inner, self.down), kernels.linear(x, self.gate)
+        return kernels.gate(part, gates, residual=residual)
+
+
+class Experts:
+    """Routed experts, and perhaps a shared one."""
+
+    def __init__(self, loader: Loader, layer: int, experts: ExpertConfig, names: MlpNames) -> None:
+        config, prefix = loader.config, f"model.layers.{layer}.{names.block}"
         self.kernels = loader.kernels
         self.parallel = loader.parallel
         self.norm = loader.norm(f"model.layers.{layer}.post_attention_layernorm")
-        router = Slice(f"{prefix}.gate.weight", (experts.count, config.hidden_size))
-        self.router = loader.matrix(router, quantize=False)  # a small error picks another expert
-        bias = Slice(f"{prefix}.gate.e_score_correction_bias", (experts.count,))
+        router = Slice(f"{prefix}.{names.router}.weight", (experts.count, config.hidden_size))
+        # The router is not quantized, because a small error picks another expert.
+        self.router = loader.matrix(router, bias=names.biases, quantize=False)
+        choice_bias = Slice(f"{prefix}.{names.choice_bias}", (experts.count,))
         self.routing = Routing(
             top_k=experts.top_k,
             scoring=experts.scoring,
-            bias=loader.vector(bias) if experts.biased else None,
+            bias=loader.vector(choice_bias) if experts.biased else None,
             groups=experts.groups,
             top_groups=experts.top_groups,
             group_top=experts.group_top,
             normalize=experts.normalize,
             scale=experts.scale,
         )
-        names = [f"{prefix}.experts.{expert}" for expert in range(experts.count)]
-        gate_ups = [_gate_up(loader, name, experts.size) for name in names]
+        mlps = [
+            _slices(loader, f"{prefix}.experts.{expert}", experts.size, names)
+            for expert in range(experts.count)
+        ]
+        gate_ups, downs = [gate_up for gate_up, _ in mlps], [[down] for _, down in mlps]
         self.gate_up = loader.stack(gate_ups, config.activation)
-        self.down = loader.stack([[_down(loader, name, experts.size)] for name in names])
+        self.down = loader.stack(downs)
         self.shared = None
-        if size := experts.shared_size:
-            name = f"{prefix}.shared_experts"
-            self.shared = (
-                loader.matrix(*_gate_up(loader, name, size), activation=config.activation),
-                loader.matrix(_down(loader, name, size)),
-            )
+        if experts.shared_size:
+            self.shared = SharedExpert(loader, prefix, experts.shared_size, names)
 
     def __call__(self, hidden: Tensor, residual: Tensor | None) -> Tensor:
         kernels = self.kernels
         x = kernels.rms_norm(hidden, self.norm)
         part = self.parallel.once(residual)
         if self.shared is not None:
-            gate_up, down = self.shared
-            part = kernels.linear(kernels.linear(x, gate_up), down, residual=part)
+            part = self.shared(x, residual=part)
         logits = kernels.linear(x, self.router)
         part = kernels.experts(x, logits, self.routing, self.gate_up, self.down, residual=part)
         return self.parallel.sum(part)
 
 
-def feed_forward(loader: Loader, layer: int) -> Mlp | Experts:
+def feed_forward(loader: Loader, layer: int, names: MlpNames = _USUAL) -> Mlp | Experts:
     experts = loader.config.experts
     if experts is not None and layer in experts.layers:
-        return Experts(loader, layer, experts)
+        return Experts(loader, layer, experts, names)
     return Mlp(loader, layer)

@@ -1,6 +1,7 @@
 """Every family against transformers in fp32, and against itself in other company."""
 
 from functools import cache
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests.support.runners import (
     Bench,
     assert_close,
     errors,
+    makes_choices,
     mixed_schedule,
     random_tokens,
     reference_logits,
@@ -23,8 +25,7 @@ from tests.support.runners import (
 TOLERANCE = 0.05
 REAL_TOLERANCE = 0.08  # over 30 layers
 INT8_TOLERANCE = 0.15
-TOKENS = random_tokens(100)  # well past the window of 40
-ROUTED = ("qwen3_moe", "deepseek_v2", "deepseek_v3")
+TOKENS = random_tokens(100, vocab_size=301)  # well past each window and top-k
 
 YARN = {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
 LLAMA3 = {
@@ -89,28 +90,69 @@ VARIANTS = {
 }
 
 
+def variant_model(name):
+    family, overrides = VARIANTS[name]
+    return tiny_model(family, **overrides)
+
+
 @cache
-def expected(model):
-    return reference_logits(model, TOKENS)
+def expected(model, dtype=torch.float32):
+    return reference_logits(model, TOKENS, dtype)
+
+
+class Computed(NamedTuple):
+    logits: torch.Tensor
+    kv: torch.Tensor
+    state: torch.Tensor
+    bench: Bench
+
+
+@cache
+def alone(model, kernels, quantization):
+    """All tokens in one row, on one thread. Loading costs more than this, so tests share it."""
+    bench = Bench(model, kernels, quantization=quantization)
+    return Computed(bench.logits(TOKENS), bench.kv(0), bench.state(0), bench)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def release_the_benches():
+    yield
+    alone.cache_clear()
 
 
 @pytest.mark.parametrize("kernels", available_kernels())
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_agrees_with_transformers(family, kernels):
     model = tiny_model(family)
-    logits = mixed_schedule(Bench(model, kernels), TOKENS)
-    assert_close(logits, expected(model), TOLERANCE, share=0.5 if family in ROUTED else 1.0)
+    logits = alone(model, kernels, None).logits
+    if kernels == "torch":  # the other sets give the same bits in any chunks, as is tested below
+        logits = alone(model, kernels, None).bench.logits(TOKENS, chunk=33, sequence=1)
+    assert_close(logits, expected(model), TOLERANCE, share=0.5 if makes_choices(model) else 1.0)
+
+
+def shortfall(logits, reference):
+    """Per token: how far the greedy choice lies below the best, by the reference's logits."""
+    return reference.amax(-1) - reference.gather(-1, logits.argmax(-1, keepdim=True))[:, 0]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_is_nearer_to_fp32_than_transformers_own_bf16(family):
+    model = tiny_model(family)
+    reference, theirs = expected(model), expected(model, torch.bfloat16)
+    for kernels in NATIVE_KERNELS:
+        ours = alone(model, kernels, None).logits
+        assert errors(ours, reference).median() < errors(theirs, reference).median(), kernels
+        # A few tipped ties decide the largest shortfalls, on either side.
+        allowed = shortfall(theirs, reference).quantile(0.9) + 0.1
+        assert shortfall(ours, reference).quantile(0.9) <= allowed, kernels
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_config_feature_agrees_with_transformers(variant):
-    family, overrides = VARIANTS[variant]
-    model = tiny_model(family, **overrides)
-    tokens = [token % 300 for token in TOKENS]
-    reference = reference_logits(model, tokens)
+    model = variant_model(variant)
     share = 0.9 if variant.endswith("routing") else 1.0
     for kernels in available_kernels():
-        assert_close(Bench(model, kernels).logits(tokens, 37), reference, TOLERANCE, share)
+        assert_close(Bench(model, kernels).logits(TOKENS, 37), expected(model), TOLERANCE, share)
 
 
 def test_the_tolerance_would_not_hide_a_window_that_is_one_token_too_long():
@@ -138,32 +180,38 @@ def test_the_real_model_agrees_with_transformers():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_int8_stays_near_the_model(family):
-    model = tiny_model(family)
-    logits = Bench(model, quantization="int8").logits(TOKENS)
+    model, kernels = tiny_model(family), NATIVE_KERNELS[0]
+    logits = alone(model, kernels, "int8").logits
     assert errors(logits, expected(model)).median() < INT8_TOLERANCE
-    assert not torch.equal(logits, Bench(model).logits(TOKENS))
+    assert not torch.equal(logits, alone(model, kernels, None).logits)
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_and_kv_do_not_depend_on_batch_chunks_or_threads(family, quantization):
     assert NATIVE_KERNELS, "the native kernels are not built"
-    for kernels in NATIVE_KERNELS:
-        alone = Bench(tiny_model(family), kernels, quantization=quantization)
-        logits = alone.logits(TOKENS)
-        mixed = Bench(tiny_model(family), kernels, quantization=quantization, threads=2)
-        assert torch.equal(mixed_schedule(mixed, TOKENS), logits), kernels
-        assert torch.equal(mixed.kv(1), alone.kv(0)), kernels
+    model = tiny_model(family)
+    # int8 changes only the products, and these two families have every kind of product.
+    every_set = not quantization or family in ("deepseek_v3", "gpt_oss")
+    for kernels in NATIVE_KERNELS if every_set else NATIVE_KERNELS[:1]:
+        one = alone(model, kernels, quantization)
+        mixed = Bench(model, kernels, quantization=quantization, threads=2)
+        assert torch.equal(mixed_schedule(mixed, TOKENS), one.logits), kernels
+        assert torch.equal(mixed.kv(1), one.kv), kernels
+        assert torch.equal(mixed.state(1), one.state), kernels
 
         # As in a hand-off: the prompt without logits, then its last token.
         mixed.run(mixed.row(0, TOKENS[:-1], logits=0))
-        assert torch.equal(mixed.run(mixed.row(0, TOKENS[-1:], start=99)), logits[-1:]), kernels
+        last = mixed.run(mixed.row(0, TOKENS[-1:], start=99))
+        assert torch.equal(last, one.logits[-1:]), kernels
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_tiny_model_gives_varied_text_that_depends_on_its_kv(family):
+    bench = alone(tiny_model(family), NATIVE_KERNELS[0], None).bench
+
     def continuation(damage):
-        bench, tokens = Bench(tiny_model(family)), TOKENS[:32]
+        tokens = TOKENS[:32]
         bench.run(bench.row(0, tokens[:-1], logits=0))
         if damage:
             bench.memory.data[bench.tables[0][0][0]] = 0

@@ -5,6 +5,7 @@ import os
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from datetime import timedelta
+from functools import cache
 
 import numpy as np
 import psutil
@@ -15,7 +16,7 @@ from benchmarks.random_model import FAMILIES
 from engine.errors import StartupError
 from engine.parallel import Parallel, lasting_store
 from tests.support.checkpoints import tiny_model
-from tests.support.runners import Bench, assert_close, mixed_schedule, random_tokens
+from tests.support.runners import Bench, assert_close, makes_choices, mixed_schedule, random_tokens
 
 TOLERANCE = 0.02  # docs/models.md states it
 TOKENS = random_tokens(70, vocab_size=301)
@@ -55,20 +56,31 @@ def compute(parallel, model):
         "alone": bench.logits(TOKENS).numpy(),
         "mixed": mixed_schedule(bench, TOKENS).numpy(),
         "kv": bench.kv(0).numpy(),
+        "state": bench.state(0).numpy(),
         "heads": bench.memory.heads,
         "layout": bench.layout,
         "weight_bytes": bench.runner.weight_bytes,
     }
 
 
+@cache
+def on_one_rank(model):
+    return compute(Parallel.single(), model)
+
+
 def first_layers_kv(result):
+    """[groups, blocks, heads, bytes], with one group, or none if the first layer is recurrent."""
     layout = result["layout"]
-    group = next(index for index, group in enumerate(layout.groups) if 0 in group.layers)
-    return result["kv"][group, :, :, : layout.unit_bytes // layout.layers_per_group]
+    groups = [index for index, group in enumerate(layout.groups) if 0 in group.layers]
+    return result["kv"][groups, :, :, : layout.unit_bytes // layout.layers_per_group]
 
 
-def as_values(kv):
-    return torch.from_numpy(np.ascontiguousarray(kv)).view(torch.bfloat16).float()
+def assert_near(cached, expected, dtype):
+    values, expected = (
+        torch.from_numpy(np.ascontiguousarray(data)).view(dtype).float()
+        for data in (cached, expected)
+    )
+    assert (values - expected).abs().mean() < TOLERANCE * expected.abs().mean()
 
 
 MODELS = {family: (family, {}) for family in FAMILIES} | {
@@ -84,33 +96,25 @@ MODELS = {family: (family, {}) for family in FAMILIES} | {
 def test_ranks_together_compute_what_one_does(on_ranks, name, ranks):
     family, overrides = MODELS[name]
     model = tiny_model(family, **overrides)
-    single = compute(Parallel.single(), model)
+    single = on_one_rank(model)
     results = on_ranks(ranks, compute, model)
-    routed = family in ("qwen3_moe", "deepseek_v2", "deepseek_v3")
 
     # At one size, company changes nothing.
     assert np.array_equal(results[0]["mixed"], results[0]["alone"])
     # Between sizes, sums are split differently from the first output projection on.
     logits, expected = (torch.from_numpy(result["alone"]) for result in (results[0], single))
-    assert_close(logits, expected, TOLERANCE, share=0.5 if routed else 1.0)
+    assert_close(logits, expected, TOLERANCE, share=0.5 if makes_choices(model) else 1.0)
     for rank, result in enumerate(results):
         heads = list(result["heads"])
-        assert np.array_equal(first_layers_kv(result), first_layers_kv(single)[:, heads])
-        kv, expected_kv = as_values(result["kv"]), as_values(single["kv"][:, :, heads])
-        assert (kv - expected_kv).abs().mean() < TOLERANCE * expected_kv.abs().mean()
-        first_replica = single["layout"].replicas_of(rank, ranks)[0]
-        assert np.array_equal(result["kv"], results[first_replica]["kv"])
-
-
-def weight_bytes(parallel, model):
-    return Bench(model, parallel=parallel).runner.weight_bytes
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_one_of_two_ranks_holds_at_most_60_percent_of_the_weights(on_ranks, family):
-    model = tiny_model(family)
-    whole = weight_bytes(Parallel.single(), model)
-    assert max(on_ranks(2, weight_bytes, model)) <= 0.6 * whole
+        assert np.array_equal(first_layers_kv(result), first_layers_kv(single)[:, :, heads])
+        assert_near(result["kv"], single["kv"][:, :, heads], torch.bfloat16)
+        if single["layout"].state:
+            assert_near(result["state"], single["state"][:, heads], torch.float32)
+        first_replica = results[single["layout"].replicas_of(rank, ranks)[0]]
+        assert np.array_equal(result["kv"], first_replica["kv"])
+        assert np.array_equal(result["state"], first_replica["state"])
+        if name in FAMILIES:  # padding is a large part of the uneven model
+            assert result["weight_bytes"] <= 0.6 * single["weight_bytes"]
 
 
 def continue_from_shared_blocks(parallel, model):

@@ -13,7 +13,8 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def tiny_model(family="llama", **overrides) -> Path:
     """`overrides` are entries of config.json, or the writer's `seed` and `shards`."""
-    writer = Path(find_spec("benchmarks.random_model").origin).read_bytes()
+    package = Path(find_spec("benchmarks.random_model").origin).parent
+    writer = b"".join(file.read_bytes() for file in sorted(package.glob("*.py")))
     key = hashlib.sha256(writer + json.dumps(overrides, sort_keys=True).encode()).hexdigest()
     root = Path(tempfile.gettempdir()) / f"kvrelay-test-models-{os.getuid()}"
     folder = root / f"{family}-{key[:16]}"

@@ -1,12 +1,15 @@
 """Drives a runner without a scheduler, and asks transformers for the same logits."""
 
+import json
 import random
+import re
 from array import array
 
 import torch
 
 from engine.checkpoint import Checkpoint
 from engine.kernels.select import available_kernels, select_kernels
+from engine.models.families import read_config
 from engine.parallel import Parallel
 from engine.parcels import PackingList
 from engine.plan import LayerSlice, Row, StepPlan
@@ -15,6 +18,8 @@ from kv_cache.keys import BlockRef
 from kv_cache.memory import BlockMemory
 
 NATIVE_KERNELS = [name for name in available_kernels() if name != "torch"]
+# Tiny models hold only a piece of their vision tower or multi-token head.
+_NOT_SERVED = re.compile(r"vision_tower|visual|projector|mtp|eh_proj")
 
 
 def random_tokens(count, seed=0, vocab_size=512):
@@ -78,15 +83,25 @@ class Bench:
 
 
 def reference_logits(model, tokens, dtype=torch.float32):
-    """From transformers, which must find exactly the tensors that it expects."""
-    from transformers import AutoModelForCausalLM
+    """From transformers, which must find exactly the language model's tensors that it expects."""
+    import transformers
 
-    reference, report = AutoModelForCausalLM.from_pretrained(
-        model, dtype=dtype, output_loading_info=True
-    )
-    assert not any(report.values()), report
+    entries, _ = transformers.PreTrainedConfig.get_config_dict(model)
+    kind = transformers.AutoModelForCausalLM
+    if "text_config" in entries:
+        kind = transformers.AutoModelForImageTextToText
+    elif entries["model_type"] == "kimi_k2":  # its own code is a copy of DeepSeek's
+        kind = transformers.DeepseekV3ForCausalLM
+    reference, report = kind.from_pretrained(model, dtype=dtype, output_loading_info=True)
+    assert all(_NOT_SERVED.search(str(name)) for names in report.values() for name in names), report
     with torch.no_grad():
-        return reference(torch.tensor([tokens])).logits[0].float()
+        return reference(input_ids=torch.tensor([tokens])).logits[0].float()
+
+
+def makes_choices(model):
+    """Whether it picks experts or tokens by their scores, so that rounding can tip a near tie."""
+    config = read_config(json.loads((model / "config.json").read_text()))[0].normalise()
+    return bool(config.experts or config.indexer)
 
 
 def errors(logits, expected):

@@ -1,0 +1,46 @@
+"""Writes model folders with seeded random weights, in each family's real on-disk layout.
+
+It needs no network and no transformers. The weights are scaled so that attention is sharp and
+every layer matters: a wrong KV block changes the output, and greedy text does not repeat one token.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.random_model import deepseek, gemma3, llama, mistral, qwen
+from benchmarks.random_model.files import write_json, write_tokenizer, write_weights
+
+FAMILIES: dict[str, type[llama.Llama]] = {
+    "llama": llama.Llama,
+    "mistral": mistral.Mistral,
+    "gemma3": gemma3.Gemma3,
+    "qwen2": qwen.Qwen2,
+    "qwen3": qwen.Qwen3,
+    "qwen3_moe": qwen.Qwen3Moe,
+    "deepseek_v2": deepseek.DeepseekV2,
+    "deepseek_v3": deepseek.DeepseekV3,
+}
+
+
+def write_model(
+    folder: Path,
+    family: str = "llama",
+    *,
+    seed: int = 0,
+    shards: int = 1,
+    **overrides: Any,
+) -> Path:
+    """Write a complete model into `folder`. `overrides` replace entries of a tiny config.json."""
+    model = FAMILIES[family](overrides)
+    config = model.config
+    folder.mkdir(parents=True, exist_ok=True)
+    write_json(folder / "config.json", model.stored_config())
+    write_json(
+        folder / "generation_config.json",
+        {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id")},
+    )
+    write_tokenizer(folder, config["vocab_size"])
+    write_weights(folder, model.tensors(torch.Generator().manual_seed(seed)), shards)
+    return folder

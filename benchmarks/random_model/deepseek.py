@@ -1,0 +1,76 @@
+"""Random models with latent attention: DeepSeek's, and Kimi K2, which has V3's layers."""
+
+from benchmarks.random_model.llama import Llama, Shapes, linear
+
+
+class SharedExperts(Llama):
+    """DeepSeek's feed-forward half: dense layers first, then routed and shared experts."""
+
+    CONFIG = Llama.CONFIG | {
+        "num_hidden_layers": 3,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 128,
+        "n_routed_experts": 8,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 2,
+    }
+    CHOICE_BIAS: str | None = "gate.e_score_correction_bias"
+
+    def feed_forward(self, prefix: str, layer: int) -> Shapes:
+        config = self.config
+        if layer < config["first_k_dense_replace"]:
+            yield from super().feed_forward(prefix, layer)
+            return
+        size = config["moe_intermediate_size"]
+        yield from self.experts(prefix, config["n_routed_experts"], size, self.CHOICE_BIAS)
+        if shared := config["n_shared_experts"]:
+            yield from self.mlp(f"{prefix}.shared_experts", shared * size)
+
+
+class Latent(SharedExperts):
+    CONFIG = SharedExperts.CONFIG | {
+        "num_key_value_heads": 8,
+        "q_lora_rank": 64,
+        "kv_lora_rank": 64,
+        "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 32,
+    }
+
+    def attention(self, prefix: str, layer: int) -> Shapes:
+        config, hidden, heads = self.config, self.hidden, self.heads
+        plain, rope, value = (config[f"{part}_head_dim"] for part in ("qk_nope", "qk_rope", "v"))
+        q_rank, kv_rank = config["q_lora_rank"], config["kv_lora_rank"]
+        bias = config.get("attention_bias", False)
+        if q_rank is None:
+            yield from linear(f"{prefix}.q_proj", heads * (plain + rope), hidden)
+        else:
+            yield from linear(f"{prefix}.q_a_proj", q_rank, hidden, bias)
+            yield f"{prefix}.q_a_layernorm.weight", (q_rank,)
+            yield from linear(f"{prefix}.q_b_proj", heads * (plain + rope), q_rank)
+        yield from linear(f"{prefix}.kv_a_proj_with_mqa", kv_rank + rope, hidden, bias)
+        yield f"{prefix}.kv_a_layernorm.weight", (kv_rank,)
+        yield from linear(f"{prefix}.kv_b_proj", heads * (plain + value), kv_rank)
+        yield from linear(f"{prefix}.o_proj", hidden, heads * value, bias)
+
+
+class DeepseekV2(Latent):
+    ARCHITECTURE = "DeepseekV2ForCausalLM"
+    CONFIG = Latent.CONFIG | {
+        "model_type": "deepseek_v2",
+        "q_lora_rank": None,
+        "n_shared_experts": 2,
+        "topk_method": "greedy",
+    }
+    CHOICE_BIAS = None
+
+
+class DeepseekV3(Latent):
+    ARCHITECTURE = "DeepseekV3ForCausalLM"
+    CONFIG = Latent.CONFIG | {
+        "model_type": "deepseek_v3",
+        "n_group": 4,
+        "topk_group": 2,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 1.5,
+    }
