@@ -7,7 +7,7 @@ ARG TORCH_INDEX_URL=
 COPY constraints.txt .
 RUN /opt/kvrelay/bin/pip install --no-cache-dir ${TORCH_INDEX_URL:+--index-url $TORCH_INDEX_URL} \
     "$(grep '^torch==' constraints.txt)"
-ARG EXTRAS=valkey,s3,otel
+ARG EXTRAS=mistral,otel,s3,tiktoken,valkey
 COPY . .
 RUN /opt/kvrelay/bin/pip install --no-cache-dir -c constraints.txt ".[$EXTRAS]"
 

@@ -80,9 +80,10 @@ class Preparer:
             except ValueError as error:
                 logger.warning("Grammars are tried on single bytes, not on tokens: %s", error)
                 self._trial_tokenizer = LLTokenizer("byte")
+        reserved = [*files.end_tokens, *files.control_tokens]
         self._prompters = {
             template: Prompter(
-                template, self._format, self.vocabulary, files.end_tokens, files.tool_template
+                template, self._format, self.vocabulary, reserved, files.tool_template
             )
             for template in {files.chat_template, files.tool_template}
             if template

@@ -36,10 +36,19 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True
+
+
 _SANDBOX = ImmutableSandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
 )
 _SANDBOX.filters["tojson"] = _to_json
+_SANDBOX.tests["json"] = _is_json
 _SANDBOX.globals["raise_exception"] = _refuse
 _SANDBOX.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 

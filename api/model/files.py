@@ -1,6 +1,5 @@
 """All that the OpenAI layer needs of a model: everything but its weights."""
 
-import hashlib
 import logging
 import os
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from api.model import hub
 from api.model.chat_template import ChatTemplate, TemplateError
 from api.model.sampling_defaults import SamplingDefaults, read_generation_config
 from api.model.source import ModelSource
+from api.model.tokenizer_file import TOKENIZER, TokenizerFile
 
 if TYPE_CHECKING:  # The sandbox loads this module, and starts much sooner without pydantic.
     from api.settings import ServiceSettings
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 _FILES = [
     "generation_config.json",
-    "tokenizer.json",
+    TOKENIZER,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.json",
@@ -53,10 +53,12 @@ class _NamedTemplate(msgspec.Struct):
 class ModelFiles:
     tokenizer: Tokenizer
     digest: str
-    """A hash of tokenizer.json."""
+    """A hash of the tokenizer."""
     vocab_size: int
     max_model_len: int
     end_tokens: list[int]
+    control_tokens: list[int]
+    """Tokens that a message's text never becomes, whether or not the chat template writes them."""
     chat_template: ChatTemplate | None
     tool_template: ChatTemplate | None
     """The template for conversations with tools. For most models it is the same one."""
@@ -71,16 +73,13 @@ class ModelFiles:
         config = _IMPLIED.get(str(config.get("model_type")), {}) | config
         vocab_size = _size(config, "vocab_size")
 
-        tokenizer_path = _find(source, "tokenizer.json")
-        if not os.path.lexists(tokenizer_path):
-            raise ModelError(f"{source.name} has no tokenizer.json.")
-        tokenizer_text = hub.read_text(tokenizer_path, ModelError)
-        tokenizer = _load_tokenizer(tokenizer_text, tokenizer_path)
-        if tokenizer_path.parent != source.own.folder:
+        shipped = TokenizerFile.load(source, ModelError)
+        tokenizer = shipped.tokenizer
+        if shipped.path.parent != source.own.folder:
             source.own.fetch(["added_tokens.json"])
             _check_added_tokens(source.own.folder, tokenizer)
         folders = [repository.folder for repository in source.repositories]
-        special: dict[str, str] = {}
+        special = dict(shipped.special_tokens)
         for folder in reversed(folders):
             for name in ("special_tokens_map.json", "tokenizer_config.json"):
                 special |= _special_tokens(_read_json(folder / name))
@@ -93,17 +92,18 @@ class ModelFiles:
         if "eos_token" in special:
             named.append(tokenizer.token_to_id(special["eos_token"]))
         ends = [token for ids in named for token in (ids if isinstance(ids, list) else [ids])]
-        templates = _templates(settings.chat_template, folders, special)
+        templates = _templates(settings.chat_template, folders, shipped, special)
         if source.adapter:
             logger.info("%s is a LoRA adapter, merged into %s.", settings.model, source.base.model)
         return cls(
             tokenizer=tokenizer,
-            digest=hashlib.sha256(tokenizer_text.encode()).hexdigest()[:16],
+            digest=shipped.digest,
             vocab_size=vocab_size,
             max_model_len=_max_model_len(config, settings.max_model_len),
             end_tokens=list(
                 dict.fromkeys(t for t in ends if isinstance(t, int) and 0 <= t < vocab_size)
             ),
+            control_tokens=shipped.control_tokens,
             chat_template=templates.get("default"),
             tool_template=templates.get("tool_use", templates.get("default")),
             sampling_defaults=defaults,
@@ -119,18 +119,6 @@ def _read_json(path: Path) -> dict[str, Any]:
     """The file's fields that are not null; none if there is no such file."""
     content = hub.read_json(path, ModelError) if os.path.lexists(path) else {}
     return {name: value for name, value in content.items() if value is not None}
-
-
-def _load_tokenizer(text: str, path: Path) -> Tokenizer:
-    # We encode one prompt at a time, so the library's thread pool would only take cores.
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    try:
-        tokenizer: Tokenizer = Tokenizer.from_str(text)
-    except Exception as error:  # tokenizers raises plain Exceptions.
-        raise ModelError(f"{path} is not a valid tokenizer: {error}") from error
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
 
 
 def _check_added_tokens(adapter: Path, tokenizer: Tokenizer) -> None:
@@ -191,11 +179,13 @@ def _max_model_len(config: dict[str, Any], wanted: int | None) -> int:
 
 
 def _templates(
-    override: str | None, folders: list[Path], special: dict[str, str]
+    override: str | None, folders: list[Path], shipped: TokenizerFile, special: dict[str, str]
 ) -> dict[str, ChatTemplate]:
     if override is None:
         # All come from one folder, so an adapter's template is never paired with its base's.
         sources = next(filter(None, map(_template_sources, folders)), {})
+        if not sources and shipped.chat_template:
+            sources = {"default": _TemplateText(shipped.chat_template, str(shipped.path))}
     elif os.path.isfile(path := Path(os.path.expanduser(override))):
         if path.suffix.lower() != ".json":
             sources = {"default": _TemplateText(hub.read_text(path, ModelError), str(path))}

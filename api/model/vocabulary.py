@@ -28,7 +28,7 @@ def _byte_level_alphabet() -> dict[str, int]:
     return {chr(b): b for b in visible} | {chr(256 + i): b for i, b in enumerate(others)}
 
 
-_ALPHABET = _byte_level_alphabet()
+BYTE_OF_LETTER = _byte_level_alphabet()
 
 
 class Vocabulary:
@@ -115,8 +115,8 @@ class Vocabulary:
             name = self._tokenizer.id_to_token(token) or ""
             if byte := _BYTE_TOKEN.fullmatch(name):
                 return bytes.fromhex(byte[1])
-            if all(letter in _ALPHABET for letter in name):
-                return bytes(_ALPHABET[letter] for letter in name)
+            if all(letter in BYTE_OF_LETTER for letter in name):
+                return bytes(BYTE_OF_LETTER[letter] for letter in name)
         return text.encode()
 
 
@@ -128,7 +128,7 @@ def _drop_late_breaks(tokenizer: Tokenizer) -> None:
         return
     # This tokenizer puts a space before each part of a text, so the break must go after its own
     # steps. That is slower, and a byte-level step has spelled the break as bytes by then.
-    letters = {byte: letter for letter, byte in _ALPHABET.items()}
+    letters = {byte: letter for letter, byte in BYTE_OF_LETTER.items()}
     as_bytes = "".join(letters[byte] for byte in LATE_BREAK.encode())
     if any(as_bytes in word for word, _ in own[0].pre_tokenize_str(LATE_BREAK)):
         drop = pre_tokenizers.Split(as_bytes, "removed")

@@ -30,10 +30,10 @@ class Prompter:
         template: ChatTemplate,
         format: ToolFormat,
         vocabulary: Vocabulary,
-        end_tokens: Iterable[int] = (),
+        reserved: Iterable[int] = (),
         tool_template: ChatTemplate | None = None,
     ) -> None:
-        """The markers of `tool_template` are escaped too, even in a request without tools."""
+        """The `reserved` tokens and the markers of `tool_template` are escaped in every request."""
         self._template = template
         self._layout = PromptLayout(template, format)
         self.thinks = THINK in template.source or END_THINK in template.source
@@ -45,7 +45,7 @@ class Prompter:
             *(RESULT_TAGS + format.triggers + format.punctuation),
             *((THINK, END_THINK) if self.thinks else ()),
         ]
-        self._framing = Framing(vocabulary, written, end_tokens)
+        self._framing = Framing(vocabulary, written, reserved)
 
     def reads(self, variable: str) -> bool:
         return variable in self._template.source

@@ -6,6 +6,7 @@ DeepSeek's role markers lack it, and a fine-tune's `[PII]` often has it.
 
 import re
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Any
 
 from api.model.vocabulary import BREAK, LATE_BREAK, Vocabulary
@@ -21,13 +22,18 @@ CUT = f"{_PREFIX}2"
 
 
 class Framing:
-    def __init__(self, vocabulary: Vocabulary, written: Iterable[str], ends: Iterable[int]) -> None:
-        """`written` is the text that the template may put around messages; `ends`, the EOS ids."""
-        around, end_ids = "\0".join(written), set(ends)
+    def __init__(
+        self, vocabulary: Vocabulary, written: Iterable[str], reserved: Iterable[int]
+    ) -> None:
+        """`written` is the text that the template may put around messages.
+
+        The `reserved` tokens, such as those that end an answer, are escaped even if it lacks them.
+        """
+        around, always = "\0".join(written), set(reserved)
         names = [
             name
             for name, id in vocabulary.added.items()
-            if id in end_ids or (name in around and (id in vocabulary.special or _is_marker(name)))
+            if id in always or (name in around and (id in vocabulary.special or _is_marker(name)))
         ]
         # A client's own BREAK would be deleted, and could join two halves into a marker.
         early = [BREAK, *(name for name in names if name not in vocabulary.matched_late)]
@@ -62,7 +68,11 @@ def with_breaks(rendered: str) -> str:
 
 def _first_letters(names: Iterable[str]) -> re.Pattern[str]:
     """Matches the first letter of each name in a text, also where names overlap."""
-    patterns = (f"{re.escape(name[0])}(?={re.escape(name[1:])})" for name in names if name[1:])
+    # Mistral has a thousand names. Grouped by their start, most are ruled out by one comparison.
+    patterns = []
+    for lead, group in groupby(sorted(name for name in names if name[1:]), lambda name: name[:2]):
+        rests = "|".join(re.escape(name[2:]) for name in group)
+        patterns.append(f"{re.escape(lead[0])}(?={re.escape(lead[1])}(?:{rests}))")
     return re.compile("|".join(patterns) or "(?!)")
 
 
