@@ -15,8 +15,14 @@ class EngineSettings(TierSettings):
     max_num_batched_tokens: int = Field(
         512, ge=1, description="The most tokens in one step. A GPU takes more, by its memory."
     )
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = Field(
+        "auto", description="How KV is stored: `auto` is bf16, and `fp8` takes about half of that."
+    )
     kv_cache_tokens: int | None = Field(
-        None, ge=1, description="Size of each node's paged cache. Default: from free memory."
+        None,
+        ge=1,
+        description="Size of each node's paged cache, recurrent states included. "
+        "Default: from free memory.",
     )
     inbox_tokens: int | None = Field(
         None, ge=1, description="Size of each node's inbox. Default: a quarter of the paged cache."
@@ -55,3 +61,8 @@ class EngineSettings(TierSettings):
         "Default: the one that has the node's address.",
     )
     require_rdma: bool = Field(False, description="Refuse to move KV over anything but RDMA.")
+
+    @property
+    def kv_dtype(self) -> str:
+        """`kv_cache_dtype`, as a KV layout spells it."""
+        return "bfloat16" if self.kv_cache_dtype == "auto" else "fp8"

@@ -3,16 +3,26 @@
 A block holds `block_size` tokens of one group of layers. A rank keeps it as one *unit* per local
 KV head, side by side. A unit is what gets checksummed, moved and stored, and its bytes are
 
-    bf16 little-endian [layers_per_group, planes, block_size, width]
+    [layers_per_group, planes, block_size, row_bytes]
 
 where the planes are K (after rope) and V, or MLA's one plane of latent vector and rope part.
-Layers that only pad a group stay zero.
+Layers that only pad a group stay zero. A row holds one token's vector of `width` values. With
+sparse attention, the indexer's key follows it, or zeros in a layer that has no indexer.
+
+A vector is little-endian bf16. In fp8 it is e4m3 codes, zeros up to a multiple of 4 bytes, and a
+float32 scale that maps the largest value to 448. No code is subnormal. MLA's rope part can be far
+larger than its latent, so it has a second scale. A row depends on no other token, so its bytes are
+the same however a prompt was chunked.
 """
 
 from msgspec import UNSET, Struct, UnsetType
 
 LAYOUT_VERSION = 1
 BYTES_PER_VALUE = 2
+
+
+def vector_bytes(width: int, fp8: bool, latent: bool = False) -> int:
+    return width + -width % 4 + (8 if latent else 4) if fp8 else width * BYTES_PER_VALUE
 
 
 class LayerGroup(Struct, frozen=True):
@@ -47,6 +57,7 @@ class KVLayout(Struct, frozen=True, kw_only=True):
     weights: str
     """Digest of the weight files."""
     kv_dtype: str = "bfloat16"
+    """Or "fp8"."""
     quantization: str | None = None
     layout_version: int = LAYOUT_VERSION
     # An unset field is in no key, so the models that need none of these keep their stored KV.
@@ -59,9 +70,14 @@ class KVLayout(Struct, frozen=True, kw_only=True):
         return max(len(group.layers) for group in self.groups)
 
     @property
+    def fp8(self) -> bool:
+        return self.kv_dtype == "fp8"
+
+    @property
     def row_bytes(self) -> int:
         """One token's bytes in one plane."""
-        return self.width * BYTES_PER_VALUE
+        index = vector_bytes(self.index_width, self.fp8) if self.index_width else 0
+        return vector_bytes(self.width, self.fp8, latent=self.planes == 1) + index
 
     @property
     def unit_bytes(self) -> int:

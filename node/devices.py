@@ -73,8 +73,6 @@ def has_python_headers() -> bool:
 def _objection(settings: EngineSettings, count: int) -> str | None:
     if settings.kernels not in ("auto", "triton"):
         return f"--kernels {settings.kernels} runs only on the CPU"
-    if settings.quantization:
-        return f"--quantization {settings.quantization} runs only on the CPU"
     if not count:
         return "NVIDIA's driver is missing or shows no GPU"
     if not torch_has_cuda():

@@ -57,7 +57,7 @@ async def start_node(
         logger.warning(UNPROVEN)
     checkpoint = Checkpoint.open(settings.model, settings.revision)
     checkpoint.check_parallel(size)
-    layout = checkpoint.layout(settings.block_size, settings.quantization)
+    layout = checkpoint.layout(settings.block_size, settings.quantization, settings.kv_dtype)
     if gpus:
         settings = _with_gpu_step_size(settings, gpus[0])
         claim_beside_gpu(settings, layout)
@@ -87,6 +87,9 @@ async def start_node(
     described = await ranks.while_whole(ranks.ask(GetEndpoint()))
     endpoints = [reply.endpoint for reply in described if reply.endpoint]
 
+    # A range runs one layer at a time, and keeps only hidden states and KV between layers.
+    indexer = checkpoint.config.indexer
+    splittable = not (layout.state or (indexer and indexer.shared))
     info = NodeInfo(
         id=node_id,
         incarnation=uuid.uuid4().hex,
@@ -103,7 +106,7 @@ async def start_node(
         tensor_parallel_size=size,
         tiers=settings.tier_names,
         follows_targets=True,
-        computes_ranges=True,
+        computes_ranges=splittable,
         reports_holdings=True,
     )
     heads = len(layout.heads_of(0, size))

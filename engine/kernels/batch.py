@@ -10,13 +10,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engine.plan import Row
-from kv_cache.layout import KVLayout
+from kv_cache.layout import KVLayout, vector_bytes
 
 
 def paged_cache(layout: KVLayout, data: Tensor) -> Tensor:
-    """The same bytes as bf16 `[blocks, kv_heads, layers_per_group, planes, block_size, width]`."""
-    unit = (layout.layers_per_group, layout.planes, layout.block_size, layout.width)
-    return data.view(torch.bfloat16).view(*data.shape[:2], *unit)
+    """The same bytes as `[blocks, kv_heads, layers_per_group, planes, block_size, row]`.
+
+    They are typed as bf16, or for fp8 as uint8, since its rows hold scales too.
+    """
+    unit = (layout.layers_per_group, layout.planes, layout.block_size, -1)
+    return data.view(torch.uint8 if layout.fp8 else torch.bfloat16).view(*data.shape[:2], *unit)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +36,28 @@ class Batch:
     """[rows, groups]: where each table begins in `tables`."""
     states: NDArray[np.int32]
     """[rows, the layout's state_blocks]: the blocks that hold each row's recurrent state."""
+
+    @property
+    def fp8(self) -> bool:
+        return self.cache.dtype == torch.uint8
+
+    @property
+    def row_bytes(self) -> int:
+        return self.cache.shape[-1] * self.cache.itemsize
+
+    @property
+    def units(self) -> Tensor:
+        """The cache as uint8 `[blocks, kv_heads, unit_bytes]`."""
+        return self.cache.flatten(2).view(torch.uint8)
+
+    def index_start(self, width: int) -> int:
+        """The column of the cache at which an indexer's key of this width begins."""
+        return (self.row_bytes - vector_bytes(width, self.fp8)) // self.cache.itemsize
+
+    @cached_property
+    def carried(self) -> dict[str, Tensor]:
+        """The activations, beside the hidden states, that a layer leaves for later ones."""
+        return {}
 
     @cached_property
     def addresses(self) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from engine.kernels.batch import Batch
@@ -55,31 +56,56 @@ class GroupedAttention(SelfAttention):
     """
 
     def __init__(
-        self, loader: Loader, layer: int, *, qkv_bias: bool = False, qk_norm: bool = False
+        self,
+        loader: Loader,
+        layer: int,
+        *,
+        qkv_bias: bool = False,
+        qk_norm: bool = False,
+        sinks: bool = False,
     ) -> None:
         config = loader.config
         width = config.head_dim
         super().__init__(loader, layer, width, config.attention_bias and not qkv_bias)
 
-        def projection(name: str, heads: int, own: range) -> Slice:
-            shape = (heads * width, config.hidden_size)
-            return Slice(f"{self.prefix}.{name}.weight", shape, values_of(own, width))
-
+        queries = self.query_slices(loader)
         self.qkv = loader.matrix(
-            projection("q_proj", config.heads, loader.heads),
-            projection("k_proj", config.kv_heads, loader.kv_heads),
-            projection("v_proj", config.kv_heads, loader.kv_heads),
+            *queries,
+            self._projection(loader, "k_proj", config.kv_heads, loader.kv_heads),
+            self._projection(loader, "v_proj", config.kv_heads, loader.kv_heads),
             bias=qkv_bias or config.attention_bias,
         )
-        self.k_start = len(loader.heads) * width
+        self.k_start = sum(part.size[0] for part in queries)
         self.v_start = self.k_start + len(loader.kv_heads) * width
         self.attention = loader.attention(
             layer,
             q_norm=loader.norm(f"{self.prefix}.q_norm", width) if qk_norm else None,
             k_norm=loader.norm(f"{self.prefix}.k_norm", width) if qk_norm else None,
         )
+        if sinks:
+            logits = loader.vector(Slice(f"{self.prefix}.sinks", (config.heads,), loader.heads))
+            self.attention = replace(self.attention, sinks=logits)
+        if (rope := config.ropes[layer]).llama_4_scaling_beta:
+            gains = torch.tensor(rope.query_gains(len(self.attention.rope.cos)))
+            self.attention = replace(
+                self.attention,
+                query_gains=gains.to(self.kernels.device),
+                gain_span=rope.original_max_position_embeddings,
+            )
 
-    def attend(self, hidden: Tensor, attention: Attention, batch: Batch) -> Tensor:
+    def query_slices(self, loader: Loader) -> list[Slice]:
+        """The rows of the one projection that come before the keys' and the values'."""
+        return [self._projection(loader, "q_proj", loader.config.heads, loader.heads)]
+
+    def project(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         qkv = self.kernels.linear(hidden, self.qkv, norm=self.norm)
         k, v = self.k_start, self.v_start
-        return self.kernels.attention(qkv[:, :k], qkv[:, k:v], qkv[:, v:], attention, batch)
+        return qkv[:, :k], qkv[:, k:v], qkv[:, v:]
+
+    def attend(self, hidden: Tensor, attention: Attention, batch: Batch) -> Tensor:
+        return self.kernels.attention(*self.project(hidden), attention, batch)
+
+    def _projection(self, loader: Loader, name: str, heads: int, own: range) -> Slice:
+        width = loader.config.head_dim
+        shape = (heads * width, loader.config.hidden_size)
+        return Slice(f"{self.prefix}.{name}.weight", shape, values_of(own, width))

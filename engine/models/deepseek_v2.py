@@ -120,12 +120,20 @@ class LatentAttention(SelfAttention):
     def attend(self, hidden: Tensor, attention: Attention, batch: Batch) -> Tensor:
         kernels = self.kernels
         latent = kernels.linear(hidden, self.compress, norm=self.norm)
+        query_latent = hidden
         if self.query_down is not None:
-            hidden = kernels.linear(hidden, self.query_down, norm=self.norm)
-        queries = kernels.linear(hidden, self.query, norm=self.query_norm)
+            query_latent = kernels.linear(hidden, self.query_down, norm=self.norm)
+        chosen = self.choose(hidden, query_latent, attention, batch)
+        queries = kernels.linear(query_latent, self.query, norm=self.query_norm)
         queries = kernels.linear_heads(queries, self.into_latent)
-        attended = kernels.attention(queries, latent, None, attention, batch)
+        attended = kernels.attention(queries, latent, None, attention, batch, chosen)
         return kernels.linear_heads(attended, self.out_of_latent)
+
+    def choose(
+        self, hidden: Tensor, query_latent: Tensor, attention: Attention, batch: Batch
+    ) -> Tensor | None:
+        """The tokens that each query sees, or None for all."""
+        return None
 
 
 def build_layer(loader: Loader, layer: int) -> Layer:

@@ -7,3 +7,7 @@ class IndexerConfig(Struct, frozen=True, kw_only=True):
     heads: int
     width: int
     top_k: int
+    interleaved: bool
+    """How the indexer's rope pairs values, which may differ from the attention's."""
+    shared: tuple[int, ...] = ()
+    """The layers that have no indexer, and reuse the choice of the last one that has."""

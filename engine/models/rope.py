@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from numpy.typing import NDArray
 
 from engine.errors import StartupError
@@ -33,6 +33,8 @@ class RopeConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     mscale_all_dim: float = 0.0
     attention_factor: float | None = None
     truncate: bool = True
+    # Ministral 3. An unset field is not in the model's digest.
+    llama_4_scaling_beta: float | UnsetType = UNSET
 
     @classmethod
     def read(
@@ -47,7 +49,7 @@ class RopeConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise StartupError(f"partial_rotary_factor = {part!r} is not supported")
         fields.pop("finetuned", None)  # a note on how the model was trained
         fields.setdefault("rope_theta", theta)
-        if kind in ("llama3", "yarn"):
+        if kind in ("llama3", "yarn") or "llama_4_scaling_beta" in fields:
             fields.setdefault("original_max_position_embeddings", max_positions)
         if kind != "default" and "factor" not in fields:
             raise StartupError(f"rope type {kind!r} needs a factor")
@@ -74,6 +76,12 @@ class RopeConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         if self.mscale and self.mscale_all_dim:
             return self.yarn_gain(self.mscale) / self.yarn_gain(self.mscale_all_dim)
         return self.yarn_gain(1.0)
+
+    def query_gains(self, positions: int) -> list[float]:
+        """What queries are multiplied by, in each stretch as long as the original context."""
+        stretches = -(-positions // self.original_max_position_embeddings)
+        beta = self.llama_4_scaling_beta or 0.0
+        return [1 + beta * math.log1p(stretch) for stretch in range(stretches)]
 
     def frequencies(self, width: int) -> NDArray[np.float64]:
         """[width / 2]: each pair's angle per position."""

@@ -11,7 +11,7 @@ from engine.streams import upload
 
 
 def pack(cache: Tensor, parcels: list[Parcel]) -> None:
-    """The cache is [blocks, heads, layers, planes, block_size, width]."""
+    """The cache is [blocks, heads, layers, planes, block_size, row]."""
     for parcel in parcels:
         layer, count = cache[:, :, parcel.slot], len(parcel.contents)
         packed = cache[parcel.ref.block].transpose(0, 1)  # [layers, heads, ...]

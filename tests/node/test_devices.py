@@ -43,7 +43,6 @@ def machine(monkeypatch):
         ((1, True, True, False), {}, "needs a C compiler"),
         ((1, True, True, True, False), {}, "needs Python's C headers"),
         ((1,), {"kernels": "avx2"}, "--kernels avx2 runs only on the CPU"),
-        ((1,), {"quantization": "int8"}, "int8 runs only on the CPU"),
     ],
 )
 def test_cuda_is_refused_with_the_cause_and_auto_says_why_it_leaves_a_gpu_unused(

@@ -27,14 +27,17 @@ struct Row {
 };
 
 struct Batch {
-  bf16* cache;
-  i64 blocks, kv_heads, layers, planes, block_size, width;
+  char* cache;
+  i64 blocks, kv_heads, layers, planes, block_size, row_bytes, fp8;
   const int32_t* tokens;
   const Row* rows;
   const int32_t* tables;
   const i64* table_starts;
   const int32_t* states;
   i64 row_count, groups, state_blocks;
+
+  i64 unit_bytes() const { return layers * planes * block_size * row_bytes; }
+  char* unit(i64 block, i64 head) const { return cache + (block * kv_heads + head) * unit_bytes(); }
 };
 
 enum Kind : i64 { EMBED, LINEAR, LINEAR_HEADS, RMS_NORM, ATTENTION, EXPERTS, SELECT, GATE, DELTA };

@@ -1,40 +1,43 @@
-// Where a token's K and V lie in the paged cache, and how they get there.
+// Where a token's rows lie in the paged cache, and how they get there.
 #pragma once
 
 #include <stdexcept>
 
 #include "attention_ops.h"
+#include "kv_rows.h"
 #include "norm.h"
 
-// One layer's KV of one head of one sequence.
+namespace kv {
+
+// One layer's rows of one head of one sequence.
 class Pages {
-  bf16* base;
+  char* base;
   const int32_t* table;
-  i64 block_size, width, block_values;
+  i64 block_size, row_bytes, block_bytes;
 
  public:
   i64 value_offset;  // from a key to its value
 
-  Pages(const AttentionOp& op, const Batch& batch, i64 row, i64 head)
-      : table(batch.tables + batch.table_starts[row * batch.groups + op.group]),
-        block_size(batch.block_size), width(batch.width) {
-    i64 layer_values = batch.planes * block_size * width;
-    base = batch.cache + (head * batch.layers + op.slot) * layer_values;
-    block_values = batch.kv_heads * batch.layers * layer_values;
-    value_offset = (batch.planes - 1) * block_size * width;
+  Pages(Place place, const Batch& batch, i64 row, i64 head)
+      : table(batch.tables + batch.table_starts[row * batch.groups + place.group]),
+        block_size(batch.block_size), row_bytes(batch.row_bytes) {
+    base = batch.unit(0, head) + place.slot * batch.planes * block_size * row_bytes;
+    block_bytes = batch.kv_heads * batch.unit_bytes();
+    value_offset = (batch.planes - 1) * block_size * row_bytes;
   }
 
-  bf16* key(i64 position) const {
-    return base + table[position / block_size] * block_values + position % block_size * width;
+  char* key(uint32_t position) const {
+    uint32_t size = block_size;  // dividing 64 bits takes several times as long
+    return base + table[position / size] * block_bytes + position % size * row_bytes;
   }
 
   // Calls visit(first key, count) for each block's share of the positions.
   template <class Visit>
   INLINE void for_runs(i64 position, i64 end, Visit visit) const {
-    const int32_t* block = table + position / block_size;
-    for (i64 slot = position % block_size; position < end; slot = 0, block++) {
+    const int32_t* block = table + uint32_t(position) / uint32_t(block_size);
+    for (i64 slot = uint32_t(position) % uint32_t(block_size); position < end; slot = 0, block++) {
       i64 count = std::min(block_size - slot, end - position);
-      visit(base + *block * block_values + slot * width, count);
+      visit(base + *block * block_bytes + slot * row_bytes, count);
       position += count;
     }
   }
@@ -45,61 +48,72 @@ class Pages {
   }
 };
 
-inline i64 first_visible(const AttentionOp& op, i64 position) {
-  return op.window ? std::max<i64>(0, position + 1 - op.window) : 0;
+inline i64 first_visible(i64 window, i64 position) {
+  return window ? std::max<i64>(0, position + 1 - window) : 0;
 }
 
 // A wrong plan is an error, never a stray read or write.
-inline void check_rows(const AttentionOp& op, const Batch& batch) {
-  if (op.group >= batch.groups) throw std::out_of_range("a row has no table for a layer's group");
+inline void check_rows(Place place, const Rope& rope, i64 window, const Batch& batch) {
+  if (place.group >= batch.groups) throw std::out_of_range("a row has no table for a layer's group");
   for (i64 index = 0; index < batch.row_count; index++) {
     const Row& row = batch.rows[index];
     i64 end = row.start + row.count;
-    if (row.start < 0 || end > op.positions)
+    if (row.start < 0 || end > rope.positions)
       throw std::out_of_range("a position is outside the rope table");
-    if (!Pages(op, batch, index, 0).holds(first_visible(op, row.start), end, batch.blocks))
+    if (!Pages(place, batch, index, 0).holds(first_visible(window, row.start), end, batch.blocks))
       throw std::out_of_range("a row needs a block that is not in the cache");
   }
 }
 
-// Copies one head of q or k, normalized and rotated.
-inline void prepare_head(float* y, const float* x, i64 width, const Norm& norm,
-                         const AttentionOp& op, i64 position) {
-  std::copy_n(x, width, y);
-  if (norm.weight) normalize(y, y, norm);
-  i64 pairs = op.pairs;
-  const float *cos = op.cos + position * pairs, *sin = op.sin + position * pairs;
-  float* tail = y + width - 2 * pairs;
+inline void rotate(float* head, i64 width, const Rope& rope, i64 position) {
+  i64 pairs = rope.pairs;
+  const float *cos = rope.cos + position * pairs, *sin = rope.sin + position * pairs;
+  float* part = rope.leading ? head : head + width - 2 * pairs;
   auto turn = [&](float& a, float& b, i64 i) {
     float turned = a * cos[i] - b * sin[i];
     b = b * cos[i] + a * sin[i];
     a = turned;
   };
-  if (op.interleaved)
-    for (i64 i = 0; i < pairs; i++) turn(tail[2 * i], tail[2 * i + 1], i);
+  if (rope.interleaved)
+    for (i64 i = 0; i < pairs; i++) turn(part[2 * i], part[2 * i + 1], i);
   else
-    for (i64 i = 0; i < pairs; i++) turn(tail[i], tail[pairs + i], i);
+    for (i64 i = 0; i < pairs; i++) turn(part[i], part[pairs + i], i);
 }
 
-inline void write_kv(Context& context, const AttentionOp& op, i64 tokens, const Batch& batch) {
-  i64 width = batch.width;
-  auto write = [=](bf16* to, const float* from) {
-    for (i64 at = 0; at < width; at += LANES)
-      store_some(to + at, narrow(load_some(from + at, width - at)), width - at);
-  };
+// Copies one head of q or k, normalized and rotated.
+inline void prepare_head(float* y, const float* x, i64 width, const Norm& norm, const Rope& rope,
+                         i64 position) {
+  std::copy_n(x, width, y);
+  if (norm.weight) normalize(y, y, norm);
+  rotate(y, width, rope, position);
+}
+
+// Calls body(token, its row, its position, room for `width` floats) for each token.
+template <class Body>
+void for_positions(Context& context, i64 tokens, const Batch& batch, i64 width, Body body) {
   context.pool.run(ceil_div(tokens, TOKENS_PER_TASK), width * 4, [&](i64 task, Worker& worker) {
-    float* key = worker.scratch.as<float>();
     i64 index = 0, first = task * TOKENS_PER_TASK;
     for (i64 token = first; token < std::min(tokens, first + TOKENS_PER_TASK); token++) {
       while (token >= batch.rows[index].first + batch.rows[index].count) index++;
       i64 position = batch.rows[index].start + token - batch.rows[index].first;
-      for (i64 head = 0; head < batch.kv_heads; head++) {
-        Pages pages(op, batch, index, head);
-        bf16* slot = pages.key(position);
-        prepare_head(key, op.k[token] + head * width, width, op.k_norm, op, position);
-        write(slot, key);
-        if (op.v.data) write(slot + pages.value_offset, op.v[token] + head * width);
-      }
+      body(token, index, position, worker.scratch.as<float>());
     }
   });
 }
+
+inline void write_kv(Context& context, const AttentionOp& op, i64 tokens, const Batch& batch) {
+  i64 width = op.width;
+  for_positions(context, tokens, batch, width, [&](i64 token, i64 row, i64 position, float* key) {
+    for (i64 head = 0; head < batch.kv_heads; head++) {
+      Pages pages(op.place, batch, row, head);
+      char* slot = pages.key(position);
+      prepare_head(key, op.k[token] + head * width, width, op.k_norm, op.rope, position);
+      write_vector(slot, key, width, op.value_width, batch.fp8);
+      if (op.v.data)
+        write_vector(slot + pages.value_offset, op.v[token] + head * width, width, width, batch.fp8);
+      std::fill_n(slot + batch.row_bytes - op.blank_bytes, op.blank_bytes, 0);
+    }
+  });
+}
+
+}  // namespace kv

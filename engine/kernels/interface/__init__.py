@@ -4,12 +4,22 @@ Activations are float32 `[tokens, width]`, with heads side by side. An op accept
 (`qkv[:, :n]`), never changes an argument, and returns a new tensor. Any dimensions work.
 """
 
-from engine.kernels.interface.attention import Attention, PagedAttention, Rope
+from engine.kernels.interface.attention import Attention, Indexer, PagedAttention, Rope
 from engine.kernels.interface.base import Graphs, Norm
 from engine.kernels.interface.products import Activation, Matrix, Products, Routing
 from engine.kernels.interface.recurrence import Recurrence
 
-__all__ = ["Activation", "Attention", "Graphs", "Kernels", "Matrix", "Norm", "Rope", "Routing"]
+__all__ = [
+    "Activation",
+    "Attention",
+    "Graphs",
+    "Indexer",
+    "Kernels",
+    "Matrix",
+    "Norm",
+    "Rope",
+    "Routing",
+]
 
 
 class Kernels(Products, PagedAttention, Recurrence):

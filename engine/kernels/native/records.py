@@ -13,7 +13,7 @@ from engine.kernels.library import Library
 from engine.kernels.recording import Recording
 
 VIEW, NORM = "2q", "2qd"
-BATCH = Struct("15q")
+BATCH = Struct("16q")
 
 Fields = tuple[float, ...]
 
@@ -30,11 +30,11 @@ class Recorder(Kernels):
     def capture(
         self, forward: Callable[[Batch], Tensor], max_tokens: int
     ) -> Callable[[Batch], Tensor]:
-        # Recordings are keyed by the cache's shape: nothing else of a batch is in the records.
-        recorded: dict[torch.Size, tuple[bytes, Tensor, Recording]] = {}
+        # Recordings are keyed by the blocks' shape: nothing else of a batch is in the records.
+        recorded: dict[tuple[int, ...], tuple[bytes, Tensor, Recording]] = {}
 
         def replay(batch: Batch) -> Tensor:
-            tokens, shape = len(batch.tokens), batch.cache.shape[1:]
+            tokens, shape = len(batch.tokens), (*batch.cache.shape[1:], batch.fp8)
             if tokens > max_tokens:
                 raise ValueError(f"a step of {tokens} tokens exceeds the captured {max_tokens}")
             if shape not in recorded:
@@ -120,6 +120,8 @@ def norm_fields(norm: Norm | None, least: int, most: int) -> Fields:
 
 def _batch_record(batch: Batch) -> bytes:
     cache = batch.cache
-    require(cache.dtype == torch.bfloat16 and cache.is_contiguous(), "a contiguous bf16 cache")
+    known = cache.dtype == torch.bfloat16 or batch.fp8
+    require(known and cache.is_contiguous(), "a contiguous cache of bf16 or fp8")
+    shape = *cache.shape[:-1], batch.row_bytes, batch.fp8
     sizes = *batch.table_starts.shape, batch.states.shape[1]
-    return BATCH.pack(cache.data_ptr(), *cache.shape, *batch.addresses, *sizes)
+    return BATCH.pack(cache.data_ptr(), *shape, *batch.addresses, *sizes)

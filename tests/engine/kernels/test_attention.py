@@ -22,6 +22,10 @@ class Case:
     window: int | None = None
     latent: int | None = None
     normed: bool = False
+    rotary: int | None = None
+    sinks: bool = False
+    gain_span: int | None = None
+    kv_dtype: str = "bfloat16"
 
 
 CASES = {
@@ -33,6 +37,12 @@ CASES = {
     "long_window": Case(2, 1, 16, window=129),
     "window_of_one": Case(2, 1, 8, window=1),
     "mla": Case(16, 1, 56, latent=40),
+    "sinks": Case(4, 2, 32, window=70, sinks=True),
+    "partial_rope_and_gains": Case(2, 1, 32, normed=True, rotary=8, gain_span=70),
+    "fp8": Case(6, 2, 64, kv_dtype="fp8"),
+    "fp8_odd": Case(1, 1, 23, normed=True, kv_dtype="fp8"),
+    "fp8_window": Case(2, 2, 48, window=37, sinks=True, kv_dtype="fp8"),
+    "fp8_mla": Case(4, 1, 56, latent=48, kv_dtype="fp8"),
 }
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
@@ -42,17 +52,20 @@ class Sequences:
 
     def __init__(self, case):
         self.case = case
-        angles = torch.randn(LENGTH, (case.width - (case.latent or 0)) // 2)
+        angles = torch.randn(LENGTH, (case.rotary or case.width - (case.latent or 0)) // 2)
         norm = Norm(torch.rand(case.latent or case.width) + 0.5, 1e-3)
         self.layer = Attention(
             group=1,
             slot=1,
             scale=case.width**-0.5,
-            rope=Rope(angles.cos(), angles.sin(), interleaved=case.latent is not None),
+            rope=Rope(angles.cos(), angles.sin(), bool(case.latent), leading=bool(case.rotary)),
             window=case.window,
             q_norm=norm if case.normed else None,
             k_norm=norm if case.normed or case.latent else None,
             latent=case.latent,
+            sinks=2 * torch.randn(case.heads) + 2 if case.sinks else None,
+            query_gains=torch.rand(LENGTH // case.gain_span + 1) + 0.5 if case.gain_span else None,
+            gain_span=case.gain_span or 1,
         )
         self.widths = [n * case.width for n in (case.heads, case.kv_heads, case.kv_heads)]
         self.qkv = torch.randn(2, LENGTH, sum(self.widths))
@@ -68,6 +81,7 @@ class Sequences:
             groups=(LayerGroup((0, 1, 2)),),
             config="",
             weights="",
+            kv_dtype=case.kv_dtype,
         )
         self.memory = BlockMemory(layout, range(case.kv_heads), 2 * per_sequence)
         self.memory.data.fill(0xFF)
@@ -132,6 +146,29 @@ def test_the_cache_holds_the_documented_bytes_and_nothing_else_is_written(kernel
         block = sequences.tables[i, position // 16]
         expected[block, :, 1, :, position % 16] = kv[i, position].swapaxes(0, 1)
     assert data.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("case", [Case(1, 1, 22), Case(1, 1, 24, latent=16)], ids=["kv", "mla"])
+def test_fp8_rows_are_torch_s_e4m3_with_a_scale_for_each_part(kernels, case):
+    sequences = Sequences(replace(case, kv_dtype="fp8"))
+    identity = Rope(torch.ones(LENGTH, 4), torch.zeros(LENGTH, 4))
+    sequences.layer = replace(sequences.layer, rope=identity, k_norm=None)
+    sequences.qkv *= torch.exp(3 * torch.randn(sequences.qkv.shape))  # some are too small to keep
+    sequences.qkv[0, 5] = 0
+    assert sequences.run(kernels, (100, 100)).isfinite().all()
+    layout = sequences.memory.layout
+    blocks = torch.from_numpy(sequences.memory.data[sequences.tables[0]])
+    rows = blocks.view(-1, 3, layout.planes, 16, layout.row_bytes)[:, 1, 0].flatten(0, 1)[:LENGTH]
+    keys = sequences.qkv[0, :, case.width : 2 * case.width]
+    codes, scales = rows[:, :24].view(torch.float8_e4m3fn).float(), rows[:, 24:].view(torch.float32)
+    parts = [slice(16), slice(16, 24)] if case.latent else [slice(22)]
+    assert not codes[:, case.width :].any()
+    for part, scale in zip(parts, scales.T, strict=True):
+        top = keys[:, part].abs().amax(1, keepdim=True).clamp(min=2**-40)
+        scaled = keys[:, part] * (torch.tensor(448.0) / top)
+        expected = scaled.to(torch.float8_e4m3fn).float() * (scaled.abs() >= 2**-6)
+        assert torch.equal(codes[:, part], expected)
+        torch.testing.assert_close(scale, top[:, 0] / 448, rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize(

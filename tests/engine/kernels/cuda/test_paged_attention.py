@@ -13,6 +13,7 @@ from engine.kernels.cuda.ops import TritonKernels
 from engine.kernels.interface import Attention, Norm, Rope
 from engine.kernels.reference import TorchKernels
 from engine.plan import NO_BLOCK, Row
+from kv_cache.layout import vector_bytes
 
 LENGTH = 208
 
@@ -26,6 +27,9 @@ class Case:
     latent: int | None = None
     normed: bool = False
     block: int = 16
+    rotary: int | None = None
+    sinks: bool = False
+    gain_span: int | None = None
 
 
 CASES = {
@@ -37,6 +41,7 @@ CASES = {
     "window of one": Case(2, 1, 8, window=1),
     "mla": Case(40, 1, 56, latent=40),
     "deepseek": Case(2, 1, 576, latent=512),
+    "sinks, partial rope, gains": Case(4, 2, 32, window=70, sinks=True, rotary=8, gain_span=64),
 }
 # (start, count), on and around the edges of blocks and of key tiles.
 SPANS = [(0, 1), (127, 19), (207, 1), (0, 17), (64, 1), (63, 2)]
@@ -58,7 +63,7 @@ class Scene:
             self.cache[table[past // case.block], :, 1, :, past % case.block] = values
         self.widths = [n * case.width for n in (case.heads, case.kv_heads, case.kv_heads)]
         self.qkv = torch.randn(len(spans), LENGTH, sum(self.widths))
-        self.angles = torch.randn(LENGTH, (case.width - (case.latent or 0)) // 2)
+        self.angles = torch.randn(LENGTH, (case.rotary or case.width - (case.latent or 0)) // 2)
         self.weight = torch.rand(case.latent or case.width) + 0.5
 
     def oldest(self, start):
@@ -68,15 +73,19 @@ class Scene:
         """`spans` maps sequences to (start, count)."""
         case, device = self.case, cache.device
         norm = Norm(self.weight.to(device), 1e-3)
+        cos, sin = self.angles.cos().to(device), self.angles.sin().to(device)
         layer = Attention(
             group=1,
             slot=1,
             scale=2 * case.width**-0.5,
-            rope=Rope(*(f(self.angles).to(device) for f in (torch.cos, torch.sin)), case.heads > 8),
+            rope=Rope(cos, sin, case.heads > 8, leading=bool(case.rotary)),
             window=case.window,
             q_norm=norm if case.normed else None,
             k_norm=norm if case.normed or case.latent else None,
             latent=case.latent,
+            sinks=torch.linspace(-1, 6, case.heads).to(device) if case.sinks else None,
+            query_gains=torch.linspace(1, 0.4, 4).to(device) if case.gain_span else None,
+            gain_span=case.gain_span or 1,
         )
         rows, pieces = [], []
         for sequence, (start, count) in spans.items():
@@ -107,6 +116,25 @@ def test_a_ragged_step_agrees_with_the_reference(device, case):
     assert_near(result, scene.run(TorchKernels(), scene.cache, spans))
     torch.testing.assert_close(cache.cpu(), scene.cache, rtol=2**-7, atol=1e-5, equal_nan=True)
     assert (cache.cpu().view(torch.int16) != scene.cache.view(torch.int16)).float().mean() < 1e-4
+
+
+@pytest.mark.parametrize(
+    "case", [Case(6, 2, 23, window=70, sinks=True), Case(4, 1, 56, latent=40)], ids=["kv", "mla"]
+)
+def test_fp8_agrees_with_the_reference_and_is_batch_invariant(device, case):
+    scene, spans = Scene(case, [(0, 0)] * 2, device), {0: (120, 12), 1: (70, 1)}
+    row = vector_bytes(case.width, fp8=True, latent=bool(case.latent))
+    past = torch.full((*scene.cache.shape[:-1], row), 0xFF, dtype=torch.uint8)
+    scene.run(TorchKernels(), past, {0: (0, 120), 1: (0, 70)})
+    cache, expected = past.to(device, copy=True), past.clone()
+    result = scene.run(TritonKernels(device), cache, spans)
+    assert_near(result, scene.run(TorchKernels(), expected, spans))
+    assert (cache.cpu() != expected).sum() < 0.03 * (expected != past).sum()  # scales' last bits
+
+    kernels, cache = TritonKernels(device, batch_invariant=True), past.to(device, copy=True)
+    whole = scene.run(kernels, past.to(device, copy=True), {0: (120, 12)})
+    pieces = [scene.run(kernels, cache, {0: span}) for span in [(120, 1), (121, 11)]]
+    assert torch.equal(torch.cat(pieces), whole)
 
 
 @pytest.mark.parametrize("window", [None, 150])
