@@ -1,6 +1,7 @@
 """The indexer, and attention over the tokens that it chooses."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -32,7 +33,7 @@ def test_a_token_ignores_chunking_company_block_size_and_threads(kernels, thread
     cuts = [0, 1, 68, 69, 73, 74, 75, 127, 129, 150]
     for ops, block_size in [(kernels, 7), (threaded, 1)]:
         scene.use(ops, block_size)
-        pieces = [scene.run({0: span}) for span in zip(cuts, cuts[1:], strict=False)]
+        pieces = [scene.run({0: span}) for span in pairwise(cuts)]
         assert torch.equal(torch.cat(pieces), whole)
         assert torch.equal(scene.rows(0), rows)
 
