@@ -88,6 +88,8 @@ class KVLayout(Struct, frozen=True, kw_only=True):
         """How many blocks hold one recurrent state."""
         if self.state is UNSET:
             return 0
+        if self.unit_bytes < self.state.line_bytes:
+            raise ValueError("--block-size is too small to hold a line of the recurrent state")
         return -(-self.state.lines // (self.unit_bytes // self.state.line_bytes))
 
     def heads_of(self, rank: int, ranks: int) -> range:
