@@ -72,7 +72,8 @@ def test_attention_reads_only_the_chosen_tokens(kernels, kv_dtype):
 def test_a_layer_without_an_indexer_leaves_no_old_bytes_in_its_rows(kernels, kv_dtype):
     scene, spans = SparseScene(20, 8, kv_dtype), {0: (0, 20)}
     for ops in (kernels, TorchKernels()):
-        scene.use(ops).layer = replace(scene.layer, indexer=None)
+        scene.use(ops)
+        scene.layer = replace(scene.layer, indexer=None)
         scene.attend(spans, None)
         assert not scene.rows(0)[:, 64 if kv_dtype == "fp8" else 112 :].any()
 
