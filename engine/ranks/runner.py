@@ -74,8 +74,9 @@ class Runner:
         if not fits or data.device != self.device or not data.is_contiguous():
             raise ValueError(f"the cache must be blocks of {self._block_shape} on {self.device}")
         self._blocks, self._cache = data, paged_cache(self.layout, data)
+        groups, state_blocks = len(self.layout.groups), self.layout.state_blocks
         self._graphs = self._kernels.capture_decode(
-            self._model.forward, self._cache, len(self.layout.groups), max_rows, self.max_model_len
+            self._model.forward, self._cache, groups, state_blocks, max_rows, self.max_model_len
         )
 
     def run(self, plan: StepPlan, previous: Tensor | None = None) -> Tensor:

@@ -31,6 +31,12 @@ class TritonBackend(Kernels):
         return to_device(batch, previous)
 
     def capture_decode(
-        self, forward: Callable[[Batch], Tensor], cache: Tensor, groups: int, rows: int, length: int
+        self,
+        forward: Callable[[Batch], Tensor],
+        cache: Tensor,
+        groups: int,
+        state_blocks: int,
+        rows: int,
+        length: int,
     ) -> DecodeGraphs:
-        return DecodeGraphs(forward, cache, groups, rows, length)
+        return DecodeGraphs(forward, cache, groups, state_blocks, rows, length)

@@ -11,7 +11,7 @@ from engine.kernels.batch import Batch
 from engine.kernels.cuda.launch import ceil_div, launch, upload
 
 PADDING = -1
-"""The position of a token that only fills a bucket. It writes no KV and attends to nothing."""
+"""The position of a token that only fills a bucket. It reads and writes no KV and no state."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +23,7 @@ class DeviceBatch(Batch):
     owners: Tensor
     """These three are per token. An owner is an index into `records`."""
     records: Tensor
-    """[rows, 3 + groups]: `rows` beside `table_starts`, with the rows of one token first."""
+    """`rows`, `table_starts` and `states` side by side, with the rows of one token first."""
     blocks: Tensor
     """`tables`. In a fixed buffer, it runs on to that buffer's end."""
     singles: int
@@ -32,9 +32,9 @@ class DeviceBatch(Batch):
     """The most tokens in a row."""
 
 
-def buffer_size(rows: int, groups: int, blocks_per_table: int) -> int:
+def buffer_size(rows: int, groups: int, state_blocks: int, blocks_per_table: int) -> int:
     """The length of a buffer that holds any batch of this many rows of one token."""
-    return _sections(rows, rows, groups)[-1] + rows * groups * blocks_per_table
+    return _sections(rows, rows, 3 + groups + state_blocks)[-1] + rows * groups * blocks_per_table
 
 
 def to_device(
@@ -44,17 +44,17 @@ def to_device(
 
     Where each array lies in `into` depends only on the counts of tokens and rows.
     """
-    real, groups = len(batch.tokens), batch.table_starts.shape[1]
+    real, given = len(batch.tokens), np.hstack([batch.rows, batch.table_starts, batch.states])
     extra = max(0, pad_to - real)
     tokens, rows = real + extra, len(batch.rows) + extra
-    records = np.zeros((rows, 3 + groups), np.int32)
-    records[: rows - extra] = np.hstack([batch.rows, batch.table_starts])
+    records = np.zeros((rows, given.shape[1]), np.int32)
+    records[: rows - extra] = given
     records[rows - extra :, 0] = np.arange(real, tokens)
     records[rows - extra :, 1:3] = PADDING, 1
     firsts, starts, counts = records[:, :3].T
     order = np.argsort(counts > 1, kind="stable")
 
-    at = _sections(tokens, rows, groups)
+    at = _sections(tokens, *records.shape)
     packed = np.zeros(at[-1] + len(batch.tables), np.int32)
     packed[:real] = batch.tokens
     packed[at[0] :][:tokens] = np.arange(tokens) + np.repeat(starts - firsts, counts)
@@ -86,9 +86,9 @@ def to_device(
     )
 
 
-def _sections(tokens: int, rows: int, groups: int) -> list[int]:
+def _sections(tokens: int, rows: int, record: int) -> list[int]:
     """Where each later array begins. All are 16-byte aligned, as Triton compiles per alignment."""
-    sizes = np.array([tokens, tokens, tokens, rows * (3 + groups)])
+    sizes = np.array([tokens, tokens, tokens, rows * record])
     return [int(end) for end in np.cumsum((sizes + 3) // 4 * 4)]
 
 

@@ -32,11 +32,12 @@ class DecodeGraphs:
         forward: Callable[[Batch], Tensor],
         cache: Tensor,
         groups: int,
+        state_blocks: int,
         max_rows: int,
         max_model_len: int,
     ) -> None:
         self.sizes = buckets(max_rows)
-        size = buffer_size(max_rows, groups, -(-max_model_len // cache.shape[4]))
+        size = buffer_size(max_rows, groups, state_blocks, -(-max_model_len // cache.shape[4]))
         self._buffer = cache.new_zeros(size, dtype=torch.int32)
         self._replays: dict[int, Callable[[], Tensor]] = {}
         nothing = np.empty(0, np.int32)
@@ -46,7 +47,7 @@ class DecodeGraphs:
             np.empty((0, 3), np.int64),
             nothing,
             np.empty((0, groups), np.int64),
-            np.empty((0, 0), np.int32),
+            np.empty((0, state_blocks), np.int32),
         )
         record = _Recorder(cache.device) if cache.is_cuda else partial
         # The largest first, so that the others fit into the memory that it leaves in the pool.

@@ -7,11 +7,13 @@ Activations are float32 `[tokens, width]`, with heads side by side. An op accept
 from engine.kernels.interface.attention import Attention, Indexer, PagedAttention, Rope
 from engine.kernels.interface.base import Graphs, Norm
 from engine.kernels.interface.products import Activation, Matrix, Products, Routing
-from engine.kernels.interface.recurrence import Recurrence
+from engine.kernels.interface.recurrence import Delta, DeltaHead, Recurrence
 
 __all__ = [
     "Activation",
     "Attention",
+    "Delta",
+    "DeltaHead",
     "Graphs",
     "Indexer",
     "Kernels",

@@ -64,7 +64,13 @@ class Backend(ABC):
         return forward
 
     def capture_decode(
-        self, forward: Callable[[Batch], Tensor], cache: Tensor, groups: int, rows: int, length: int
+        self,
+        forward: Callable[[Batch], Tensor],
+        cache: Tensor,
+        groups: int,
+        state_blocks: int,
+        rows: int,
+        length: int,
     ) -> Graphs | None:
         """Graphs for up to `rows` rows of one token each, in contexts of up to `length` tokens."""
         return None
