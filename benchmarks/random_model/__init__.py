@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.random_model import deepseek, gemma3, llama, mistral, qwen
+from benchmarks.random_model import deepseek, gemma3, llama, mistral, qwen, qwen3_next
 from benchmarks.random_model.files import write_json, write_tokenizer, write_weights
 
 FAMILIES: dict[str, type[llama.Llama]] = {
@@ -19,6 +19,9 @@ FAMILIES: dict[str, type[llama.Llama]] = {
     "qwen2": qwen.Qwen2,
     "qwen3": qwen.Qwen3,
     "qwen3_moe": qwen.Qwen3Moe,
+    "qwen3_next": qwen3_next.Qwen3Next,
+    "qwen3_5": qwen3_next.Qwen35,
+    "qwen3_5_moe": qwen3_next.Qwen35Moe,
     "deepseek_v2": deepseek.DeepseekV2,
     "deepseek_v3": deepseek.DeepseekV3,
 }

@@ -11,7 +11,10 @@ from engine.models import (
     mistral,
     qwen2,
     qwen3,
+    qwen3_5,
+    qwen3_5_moe,
     qwen3_moe,
+    qwen3_next,
 )
 from engine.models.config import ConfigFile
 from engine.models.decoder import LayerBuilder
@@ -31,10 +34,15 @@ FAMILIES = {
     "qwen2": Family(qwen2.Config, qwen2.build_layer),
     "qwen3": Family(qwen3.Config, qwen3.build_layer),
     "qwen3_moe": Family(qwen3_moe.Config, qwen3_moe.build_layer),
+    "qwen3_next": Family(qwen3_next.Config, qwen3_next.build_layer),
+    "qwen3_5_text": Family(qwen3_5.Config, qwen3_5.build_layer),
+    "qwen3_5_moe_text": Family(qwen3_5_moe.Config, qwen3_5_moe.build_layer),
     "deepseek_v2": Family(deepseek_v2.Config, deepseek_v2.build_layer),
     "deepseek_v3": Family(deepseek_v3.Config, deepseek_v3.build_layer),
 }
 WRAPPERS = {
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
     "gemma3": "gemma3_text",
 }
 """Multimodal types, each with the type of its language model where `text_config` names none."""

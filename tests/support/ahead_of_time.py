@@ -38,6 +38,14 @@ MODELS = {
         "head_dim": 256,
         "sliding_window": 1024,
     },
+    "Qwen3.5-9B": LLAMA_3_8B
+    | {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 2,
+        "full_attention_interval": 2,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+    },
     "DeepSeek-V3": _ONE_LAYER
     | {
         "model_type": "deepseek_v3",
@@ -75,6 +83,7 @@ def main(arch):
         layout, kernels = checkpoint.layout(16), TritonKernels(META)
         kernels.tuning = Tuning(invariant, shared_bytes=SHARED_BYTES[arch])
         runner = Runner(checkpoint, layout, kernels, Parallel.single(), 4096)
+        state = bytes(4 * layout.state_blocks)
         data = torch.empty(4, layout.kv_heads, layout.unit_bytes, dtype=torch.uint8, device=META)
         runner.attach(data, 2)
         runner.rehearse(4096, 4096)
@@ -82,10 +91,10 @@ def main(arch):
         runner.rehearse(4001, 3000)
         assert len(seen) == compiled, "another count of tokens compiled a kernel anew"
         previous = torch.empty(1, dtype=torch.int64, device=META)
-        runner.run(StepPlan([Row([-1], 0, [bytes(4)], 1)]), previous)
+        runner.run(StepPlan([Row([-1], 0, [bytes(4)], 1, state)]), previous)
         compiled = len(seen)
         # Prompts of which the last layer skips all tokens but one, or all.
-        runner.run(StepPlan([Row([0] * 40, 0, [bytes(12)], logits) for logits in (1, 0)]))
+        runner.run(StepPlan([Row([0] * 40, 0, [bytes(12)], logits, state) for logits in (1, 0)]))
         assert len(seen) == compiled, "skipping the last layer compiled a kernel anew"
     blocks.gather(data, [1])
     blocks.checksums(layout, data, range(layout.kv_heads), [BlockRef(bytes(32), 0, 0, 16, 0)])

@@ -76,15 +76,18 @@ class Rig:
         layout = checkpoint.layout(8)
         shape = (seqs, len(layout.groups), self.LENGTH // 8)
         self.tables = np.random.default_rng(0).permutation(np.prod(shape)).reshape(shape)
+        blocks = self.tables.size + seqs * layout.state_blocks
+        self.states = np.arange(self.tables.size, blocks, dtype=np.int32).reshape(seqs, -1)
         heads = layout.heads_of(parallel.rank, parallel.ranks)
         kernels = TorchKernels() if device is None else TritonKernels(device, invariant)
-        self.data = torch.as_tensor(kernels.allocate(layout, heads, self.tables.size).data)
+        self.data = torch.as_tensor(kernels.allocate(layout, heads, blocks).data)
         self.runner = Runner(checkpoint, layout, kernels, parallel, self.LENGTH)
         self.runner.attach(self.data, seqs)
 
     def row(self, sequence, tokens, start=0, logits=None):
         tables = [array("i", table).tobytes() for table in self.tables[sequence]]
-        return Row(list(tokens), start, tables, len(tokens) if logits is None else logits)
+        logits = len(tokens) if logits is None else logits
+        return Row(list(tokens), start, tables, logits, self.states[sequence].tobytes())
 
     def run(self, *rows, **named):
         return self.runner.run(StepPlan(list(rows)), **named)
