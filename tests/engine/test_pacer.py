@@ -51,6 +51,16 @@ def test_prompts_fill_the_step_to_the_tightest_gap_target_only_while_its_stream_
     ]
 
 
+@pytest.mark.parametrize(("quiet", "tokens"), [(0, 9), (1000, 49)])
+def test_a_late_prompt_gets_short_steps_only_while_others_keep_coming(quiet, tokens):
+    rig = PacedRig()
+    rig.ask(5, ttft=200)
+    rig.run()
+    rig.now += quiet
+    late = rig.ask(500, ttft=200)
+    assert rig.step() == {late: tokens}
+
+
 def test_rows_get_shorter_as_their_context_gets_longer():
     rig = PacedRig(StepCost(step=1, stream=0.1, token=0.1, pair=0.001))
     stream = rig.ask(2, length=500)

@@ -8,7 +8,7 @@ from protocol.errors import Failure
 from protocol.jobs import Targets
 from proxy.routing import POLICIES
 from proxy.settings import ProxySettings
-from tests.support.scheduled import COST, fleet, new_prompt, nodes_of, report
+from tests.support.scheduled import COST, fleet, new_prompt, nodes_of, report, status
 
 HANDOFF, AT_DECODE, AT_PREFILL = ("p0", "d0"), (None, "d0"), (None, "p0")
 
@@ -30,7 +30,7 @@ def test_only_auto_gives_nodes_targets(mode, targets):
     ("tokens", "prefill", "decode", "route"),
     [
         pytest.param(3, {}, {}, HANDOFF, id="short, all idle"),
-        pytest.param(900, {}, {}, HANDOFF, id="long, all idle"),
+        pytest.param(700, {}, {}, HANDOFF, id="long, all idle"),
         pytest.param(200, {"on_time": 0.8}, {}, HANDOFF, id="a short queue"),
         pytest.param(200, {"on_time": 1.8}, {"streams": 2}, AT_DECODE, id="a long queue"),
         pytest.param(200, {"late": 9.0}, {"streams": 2}, AT_DECODE, id="late prompts wait"),
@@ -50,6 +50,29 @@ def test_a_few_uncached_tokens_stay_on_the_decode_node(added, route):
     rig, chat = fleet("p0", "d0"), new_prompt(256)
     rig.finish(rig.ask(chat))
     assert nodes_of(rig.ask(chat + new_prompt(added))) == route
+
+
+def test_a_route_with_time_to_spare_beats_a_hand_off_that_has_none():
+    rig = fleet("p0", "d0", info={"computes_ranges": False})
+    report(rig, "p0", on_time=0.3)
+    assert nodes_of(rig.ask(new_prompt(700))) == AT_DECODE
+
+
+def test_a_chat_waits_for_the_node_that_holds_it_while_that_is_in_time():
+    rig, chat = fleet("d0", "d1"), new_prompt(160)
+    _, holder = nodes_of(first := rig.ask(chat))
+    rig.finish(first)
+    report(rig, holder, on_time=1.1)
+    assert nodes_of(rig.ask(chat + new_prompt(100))) == (None, holder)
+
+
+def test_a_holder_without_room_for_a_stream_hands_its_chat_off():
+    rig, chat = fleet("d0"), new_prompt(800)
+    rig.finish(rig.ask(chat))
+    for name in ("p0", "d1"):
+        rig.join(name, status(), follows_targets=True, max_num_seqs=64)
+    report(rig, "d0", streams=17)
+    assert nodes_of(rig.ask(chat + new_prompt(10), max_tokens=2000)) == ("d0", "d1")
 
 
 def test_a_prefill_node_that_is_far_too_slow_is_passed_over():
@@ -177,7 +200,7 @@ def test_idle_nodes_share_a_long_prompt_and_end_together():
     assert cost.of_row(0, end) == pytest.approx(cost.of_row(end, 4095 - end), rel=0.02)
 
 
-@pytest.mark.parametrize(("tokens", "helpers"), [(1500, 1), (3000, 3), (50_000, 7)])
+@pytest.mark.parametrize(("tokens", "helpers"), [(900, 1), (1500, 1), (3000, 3), (50_000, 7)])
 def test_a_prompt_takes_the_fewest_nodes_that_meet_its_target(tokens, helpers):
     rig = fleet(*(f"p{n}" for n in range(12)), "d0", info={"max_model_len": 10**5})
     assert len(ranges_of(rig, rig.ask(new_prompt(tokens)))) == helpers
