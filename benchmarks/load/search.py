@@ -1,5 +1,6 @@
 """The search for goodput: the highest request rate at which 90% of requests meet their targets."""
 
+import asyncio
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -99,6 +100,8 @@ class Ladder:
     trials: dict[int, Run] = field(default_factory=dict)
     title: str | None = "requests"
     """The title of each trial's progress bar."""
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Ladders that share it can search at once, and then take turns trial by trial."""
 
     def __str__(self) -> str:
         return f"{self.name} on {self.workload}" if self.workload else self.name
@@ -153,7 +156,8 @@ class Ladder:
     async def _burst(self, sessions: int) -> int:
         """Send some sessions at once, and return the rung of their throughput."""
         few = at_rate(self.source(self.fewest)[:sessions], math.inf)
-        run = await play(self.client, few, title=None)
+        async with self.turn:
+            run = await play(self.client, few, title=None)
         if all(sample.error for sample in run.samples):
             raise BenchError(f"{self.name} failed every warm-up request: {run.samples[0].error}")
         return round(math.log2(len(few) / run.seconds) * self.steps)
@@ -194,9 +198,10 @@ class Ladder:
     async def _play(self, rate: float, targets: Targets, watch: Callable[[Run], bool]) -> Run:
         sessions = trial.sessions(self.source, rate, targets, self.fewest)
         spare = max(0.0, sessions[-1].at - trial.seconds(targets))
-        run = await play(self.client, sessions, skip_idle=spare, watch=watch, title=self.title)
-        if run.in_flight:  # wait for the server to drop the cancelled requests
-            await play(self.client, uniform(1, 8, 2), title=None)
+        async with self.turn:
+            run = await play(self.client, sessions, skip_idle=spare, watch=watch, title=self.title)
+            if run.in_flight:  # wait for the server to drop the cancelled requests
+                await play(self.client, uniform(1, 8, 2), title=None)
         warn_of(self.report, run)
         return run
 

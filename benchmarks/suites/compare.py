@@ -32,7 +32,7 @@ async def run(
     race = Race(report, setups, peers, sources, columns, trial.fewest(workload))
     await race.run_default()
     for contender in (*race.fixed, *race.peers):
-        await race.run(contender, race.heats)
+        await race.run(race.heats, contender)
     _tabulate(report, race.heats, race.columns.index(main), 2 ** (1 / setups.search_steps))
 
 

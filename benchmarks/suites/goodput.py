@@ -39,16 +39,16 @@ async def run(
     race = Race(report, setups, peers, sources, [{"ttft": ttft_target, "itl": g} for g in gaps])
     fixed = [each._replace(family=FIXED, setting=each.name) for each in race.fixed]
     try:
-        await race.run_default()
+        await race.run_default(*fixed[:1])
         # Following a poor set-up down to low rates is slow. So that waits until it is known to be
         # needed, because no set-up came near the default.
-        for contender in fixed:
-            await race.run(contender, race.heats, near=True)
+        for contender in fixed[1:]:
+            await race.run(race.heats, contender, near=True)
         far = [heat for heat in race.heats if heat.rate(AUTO) and not heat.rate(FIXED)]
-        for contender in fixed if far else ():
-            await race.run(contender, far)
+        for contender in fixed[1:] if far else ():
+            await race.run(far, contender)
         for contender in race.peers:
-            await race.run(contender, race.heats)
+            await race.run(race.heats, contender)
     finally:
         _tabulate(report, race.heats, 2 ** (1 / setups.search_steps))
     _judge(report, race.heats)

@@ -1,6 +1,8 @@
 """Races set-ups for goodput on the same cores, in the order that takes the fewest full trials."""
 
+import asyncio
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
 
@@ -78,7 +80,7 @@ class Heat:
 
 
 class Race:
-    """Each server is started once, and then runs all of its heats."""
+    """A server is started, and then runs its heats."""
 
     def __init__(
         self,
@@ -102,43 +104,55 @@ class Race:
         self.fixed = self._fixed()
         self.peers = peers.contenders(report, setups.model, self._cores, 32, context)
 
-    async def run_default(self) -> None:
-        """It is told the targets and nothing else, so it starts anew for each set of them."""
+    async def run_default(self, *rivals: Contender) -> None:
+        """It is told the targets and nothing else, so it starts anew for each set of them.
+
+        The `rivals` take turns with it, so that a drift in the machine's speed meets all alike.
+        """
         for targets in self.columns:
             told = {"ttft_target": targets.get("ttft"), "itl_target": gap_target(targets)}
             heats = [heat for heat in self.heats if heat.targets == targets]
             for p, d in self._splits or [(1, 1)]:
-                await self.run(self._ours(AUTO, f"{p}+{d} nodes", p, d, **told), heats)
+                await self.run(heats, self._ours(AUTO, f"{p}+{d} nodes", p, d, **told), *rivals)
 
-    async def run(self, contender: Contender, heats: Sequence[Heat], near: bool = False) -> None:
+    async def run(self, heats: Sequence[Heat], *contenders: Contender, near: bool = False) -> None:
         """Only a family's best matters, so a set-up is tried only above the best so far.
 
         With `near`, it is not tried below half of the default's goodput either.
         """
-        family, steps = contender.family, self.setups.search_steps
-        async with contender.start() as client:
-            ladders = {
-                name: Ladder(self.report, contender.name, client, source, steps, self.fewest, name)
-                for name, source in self.sources.items()
-            }
+        steps, turn = self.setups.search_steps, asyncio.Lock()
+        async with AsyncExitStack() as stack:
+            ladders: dict[tuple[Contender, str], Ladder] = {}
+            for contender in contenders:
+                client = await stack.enter_async_context(contender.start())
+                for name, source in self.sources.items():
+                    given = (self.report, contender.name, client, source, steps, self.fewest, name)
+                    ladders[contender, name] = Ladder(*given, turn=turn)
+                await ladders[contender, heats[0].workload].warm_up()
             for heat in heats:
-                ladder, beat = ladders[heat.workload], heat.bests.get(family, Best()).rung
-                if heat is heats[0]:
-                    await ladder.warm_up()
-                start = self._likely_rung(heat, family) if beat is None else None
-                if near and beat is None and (default := heat.bests[AUTO].rung) is not None:
-                    beat = default - steps - 1
-                rung = await ladder.goodput(heat.targets, beat, start)
-                if rung is None:
-                    heat.bests.setdefault(family, Best())
-                    continue
-                heat.bests[family] = Best(rung, rate := ladder.rate(rung), contender.setting)
-                stderr.print(f"{ladder} holds {show(rate)}/s under {describe(heat.targets)}")
-                self.report.data.setdefault("bests", []).append(
-                    [heat.workload, heat.targets, contender.name, rate]
+                searches = (
+                    self._search(each, ladders[each, heat.workload], heat, near)
+                    for each in contenders
                 )
-                if family == AUTO and self.setups.overload:
-                    await self._overload(ladder, heat, 2 * rate)
+                await asyncio.gather(*searches)
+
+    async def _search(self, contender: Contender, ladder: Ladder, heat: Heat, near: bool) -> None:
+        family = contender.family
+        beat = heat.bests.get(family, Best()).rung
+        start = self._likely_rung(heat, family) if beat is None else None
+        if near and beat is None and (default := heat.bests[AUTO].rung) is not None:
+            beat = default - self.setups.search_steps - 1
+        rung = await ladder.goodput(heat.targets, beat, start)
+        if rung is None:
+            heat.bests.setdefault(family, Best())
+            return
+        heat.bests[family] = Best(rung, rate := ladder.rate(rung), contender.setting)
+        stderr.print(f"{ladder} holds {show(rate)}/s under {describe(heat.targets)}")
+        self.report.data.setdefault("bests", []).append(
+            [heat.workload, heat.targets, contender.name, rate]
+        )
+        if family == AUTO and self.setups.overload:
+            await self._overload(ladder, heat, 2 * rate)
 
     async def _overload(self, ladder: Ladder, heat: Heat, rate: float) -> None:
         heat.overloaded = await ladder.good_rate(rate, heat.targets)
@@ -153,7 +167,7 @@ class Race:
         earlier = [each for each in self.heats if each.workload == heat.workload]
         known = [each.bests.get(family) for each in earlier[: earlier.index(heat)]]
         if family in (DISAGGREGATED, COLOCATED, FIXED):
-            known.append(heat.bests[AUTO])
+            known.append(heat.bests.get(AUTO))
         rungs = [best.rung for best in known if best and best.rung is not None]
         return min(rungs, default=None)
 

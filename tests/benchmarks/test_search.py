@@ -1,7 +1,8 @@
 """The search and the races, against servers that are simulated here in virtual time."""
 
+import asyncio
 from contextlib import nullcontext
-from itertools import count
+from itertools import count, groupby
 from types import SimpleNamespace
 
 import pytest
@@ -171,7 +172,21 @@ async def test_the_standard_workloads_are_each_held_against_their_best_fixed_set
     ]
     assert [row[1] for row in report.targets[:2]] == ["0.500x", "1.00x"]
     assert report.targets[2][-1] == "MISSED"  # a queue in order collapses under overload
-    assert len(fleet.starts) == 5 and not whole(fleet.servers["always"])
+    assert len(fleet.starts) == 6 and not whole(fleet.servers["always"])
+
+
+async def test_the_default_and_the_first_fixed_set_up_take_turns(fleet, monkeypatch):
+    async def play(client, *given, **options):
+        order.append(client.capacity)
+        await asyncio.sleep(0)
+        assert order[-1] == client.capacity, "two trials ran at once"
+        return await virtual(client, *given, **options)
+
+    virtual, order, fleet.servers = search.play, [], {None: server(5), 32: server(3)}
+    monkeypatch.setattr(search, "play", play)
+    options = {"workloads": "short", "gap_targets": "100"}
+    await goodput.run(Report(benchmark="g"), setups(chunks="32", always=False), Peers(), **options)
+    assert len(list(groupby(order))) >= 6
 
 
 async def test_an_overload_that_the_server_holds_is_not_passed_off_as_one(fleet, monkeypatch):
