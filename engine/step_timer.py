@@ -23,6 +23,8 @@ _DRIFT_APART = 0.02
 _OUTLIER = 3.0
 """In standard deviations. One such step is a hiccup, and two in a row are a change of speed."""
 _JITTER_STEPS = 50
+_FORGETTING = 0.01
+"""The share by which the quickest time per token rises in a second of slower steps."""
 _LONG_STEP = 5
 """A step is long if its prompts make it this many times as long as it would be without them."""
 _READING = [0, 1, 3]
@@ -50,7 +52,8 @@ class StepTimer:
     def __init__(self, guess: StepCost) -> None:
         self.spent_on_prompts = 0.0
         self.spent_on_streams = 0.0
-        self.cost = guess
+        # The guess comes from a step of which the weights took a third at most.
+        self.cost = replace(guess, quickest=1.5 * guess.token)
         costs = np.array([guess.step, guess.stream, guess.token, guess.context, guess.pair])
         self._costs = self._guess = costs
         self._covariance = np.outer(costs, costs) / 4 + np.diag(costs * costs) / 4
@@ -89,9 +92,9 @@ class StepTimer:
                 overrun = min(max(0.0, seconds - expected), _OUTLIER * jitter + _NOISE * expected)
                 jitter = sqrt(jitter**2 + (2 * overrun**2 - jitter**2) / _JITTER_STEPS)
         step, stream, token, context, pair = self._costs.tolist()
-        self.cost = replace(
-            cost, step=step, stream=stream, token=token, context=context, pair=pair, jitter=jitter
-        )
+        quickest = min(seconds / (streams + tokens), cost.quickest * (1 + _FORGETTING * seconds))
+        learned = replace(cost, step=step, stream=stream, token=token, context=context, pair=pair)
+        self.cost = replace(learned, jitter=jitter, quickest=quickest)
 
     def _learn(self, terms: np.ndarray, expected: float, seconds: float) -> None:
         costs, covariance = self._costs, self._covariance

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from functools import partial
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 STREAMS_SHARE = 0.95
 """A node takes no new stream once its streams fill this much of the longest allowed step."""
@@ -24,6 +25,8 @@ class StepCost(Struct, frozen=True, kw_only=True):
     """Each pair of a query and a key, in a longer row."""
     jitter: float = 0.0
     """By how much a step with streams usually overruns its estimate."""
+    quickest: float = 0.0
+    """The least that a step has lately taken for each of its tokens."""
     windows: tuple[tuple[int, float], ...] = ()
     """Each sliding window, with the share of the layers that have it."""
 
@@ -46,6 +49,15 @@ class StepCost(Struct, frozen=True, kw_only=True):
     def tokens_within(self, seconds: float, start: int, most: int) -> int:
         """The length of the longest row from `start` that costs at most `seconds`."""
         return bisect_right(range(1, most + 1), seconds, key=partial(self.of_row, start))
+
+    def when_filled(self, seconds: float) -> "StepCost":
+        """The costs in a step that prompts fill to this length.
+
+        A short row's arithmetic hides behind the reading of the weights, so `token` may have been
+        learned as almost nothing. Yet no step gets through its tokens faster than `quickest`.
+        """
+        least = self.quickest * (1 - self.step / seconds)
+        return self if self.token >= least else replace(self, token=least)
 
     def can_keep(self, gap: float) -> bool:
         """Whether a gap target leaves time for more than a lone stream."""
@@ -79,6 +91,7 @@ class StepCost(Struct, frozen=True, kw_only=True):
             context=factor * self.context,
             pair=factor * self.pair,
             jitter=factor * self.jitter,
+            quickest=factor * self.quickest,
             windows=self.windows,
         )
 

@@ -61,6 +61,14 @@ def test_a_late_prompt_gets_short_steps_only_while_others_keep_coming(quiet, tok
     assert rig.step() == {late: tokens}
 
 
+def test_tokens_that_hid_behind_the_weights_do_not_overfill_a_step():
+    rig = PacedRig(StepCost(step=1, stream=0.001, token=0.001, quickest=0.1))
+    rig.ask(2, length=5)
+    rig.step()
+    long = rig.ask(1000, ttft=1000)
+    assert 80 < rig.step()[long] <= 91
+
+
 def test_rows_get_shorter_as_their_context_gets_longer():
     rig = PacedRig(StepCost(step=1, stream=0.1, token=0.1, pair=0.001))
     stream = rig.ask(2, length=500)
