@@ -43,5 +43,5 @@ class StepPlan(Struct, array_like=True):
     shares: list[int] = []
     """Newly loaded blocks, which the ranks that loaded them pass to their replicas."""
     copies: list[tuple[int, int]] = []
-    """(from, to) blocks."""
+    """(from, to) blocks. No block is both."""
     slices: list[LayerSlice] = []

@@ -61,6 +61,9 @@ class Runner:
         self.weight_bytes = loader.bytes
         """The bytes of this rank's share of the weights."""
         self._lazy_ropes = loader.lazy_ropes
+        # A recurrent layer takes each token only once, and a shared top-k passes between layers.
+        ends_recurrent = config.delta and len(config.windows) - 1 in config.delta.layers
+        self._runs_tails = not (ends_recurrent or (config.indexer and config.indexer.shared))
         self._block_shape = (len(loader.kv_heads), layout.unit_bytes)
         self._forward: Forward = self._model.forward
         self._forward_but_last: Forward = self._model.forward_but_last
@@ -86,8 +89,8 @@ class Runner:
         """
         if plan.shares:
             self.share([self._blocks[block] for block in plan.shares])
-        for source, target in plan.copies:
-            self._blocks[target].copy_(self._blocks[source])
+        if plan.copies:
+            self._copy(plan.copies)
         for piece in plan.slices:
             self._compute_slice(piece)
         rows = [row for row in plan.rows if row.tokens]
@@ -110,14 +113,26 @@ class Runner:
 
     def rehearse(self, tokens: int, per_row: int) -> Tensor:
         """Run a step with logits for all its tokens. It needs no cache: its KV goes to scratch."""
-        scratch = torch.zeros(1, *self._block_shape, dtype=torch.uint8, device=self.device)
+        blocks = 1 + self.layout.state_blocks
+        scratch = torch.zeros(blocks, *self._block_shape, dtype=torch.uint8, device=self.device)
         tables = [bytes(4 * -(-per_row // self.layout.block_size))] * len(self.layout.groups)
+        state = np.arange(1, blocks, dtype=np.int32).tobytes()
         counts = [min(per_row, tokens - done) for done in range(0, tokens, per_row)]
         # The tokens name an earlier sample, so that the kernel that fills them in is compiled too.
-        rows = [Row([-1] * count, 0, tables, count) for count in counts]
+        rows = [Row([-1] * count, 0, tables, count, state) for count in counts]
         batch = Batch.of(rows, paged_cache(self.layout, scratch))
         batch = self._kernels.prepare(batch, scratch.new_zeros(1, dtype=torch.int64))
         return self._model.logits(self._model.forward(batch))
+
+    def _copy(self, copies: list[tuple[int, int]]) -> None:
+        if self._kernels.asynchronous:  # A state is hundreds of blocks, so launch only once.
+            from engine.kernels.cuda.blocks import copy_blocks  # it imports Triton, an extra
+
+            sources, targets = zip(*copies, strict=True)
+            copy_blocks(self._blocks, sources, self._blocks, targets)
+        else:
+            for source, target in copies:
+                self._blocks[target].copy_(self._blocks[source])
 
     def _compute_slice(self, piece: LayerSlice) -> None:
         if piece.parcels:
@@ -155,24 +170,33 @@ class Runner:
         # A token without logits needs only its KV from the last layer. So write every token's KV,
         # and run the whole layer only on the tails: each row's tokens that do need logits.
         batch, layer = prepare(batch, previous), self._model.last_layer
-        hidden = self._forward_but_last(batch)
-        layer.attention.write_kv(hidden, batch)
+        if self._runs_tails:
+            hidden = self._forward_but_last(batch)
+            layer.attention.write_kv(hidden, batch)
+        else:
+            hidden = self._forward(batch)
         tails, wanted, end = [], list[int](), 0
         for row in rows:
             end += len(row.tokens)
             if row.logits:  # a layer reads no token ids, so zeros stand in for them
                 start = row.start + len(row.tokens) - row.logits
-                tails.append(Row([0] * row.logits, start, row.tables, row.logits))
+                tails.append(Row([0] * row.logits, start, row.tables, row.logits, row.state))
                 wanted += range(end - row.logits, end)
         if not tails:
             return None
         hidden = hidden.index_select(0, upload(wanted, torch.int64, self.device))
+        if not self._runs_tails:
+            return hidden
         return layer(hidden, prepare(Batch.of(tails, self._cache), None))
 
     def _check(self, batch: Batch) -> None:
         """A GPU's kernel cannot raise an error, and would follow a wrong plan into any memory."""
         if (token := batch.tokens.max()) >= self.vocab_size:
             raise ValueError(f"token {token} is not among the model's {self.vocab_size}")
+        if batch.states.shape[1] != self.layout.state_blocks:
+            raise ValueError(f"a row's state must lie in {self.layout.state_blocks} blocks")
+        if ((batch.states < 0) | (batch.states >= len(self._cache))).any():
+            raise ValueError("a row's state is not in the cache")
         size, starts = self.layout.block_size, batch.rows[:, 1]
         ends = starts + batch.rows[:, 2]
         # For each entry of the block tables, how many earlier entries name no block of the cache.

@@ -63,7 +63,7 @@ def checksums(layout: KVLayout, data: Tensor, heads: range, refs: Sequence[Block
         raise ValueError(f"a block holds 1 to {layout.block_size} tokens")
     _check(data, [ref.block for ref in refs])
     jobs = [
-        (ref.block * len(heads) + local, ref.tokens * layout.width, seed_of(ref, head))
+        (ref.block * len(heads) + local, ref.tokens * layout.row_bytes // 2, seed_of(ref, head))
         for ref in refs
         for local, head in enumerate(heads)
     ]
@@ -79,7 +79,7 @@ def checksums(layout: KVLayout, data: Tensor, heads: range, refs: Sequence[Block
         data.view(torch.int64 if whole else torch.int16),
         upload(np.array(jobs, np.uint64).view(np.int64), data.device),
         PLANES=planes,
-        PLANE=layout.block_size * layout.width,
+        PLANE=layout.block_size * layout.row_bytes // 2,
         WHOLE_WORDS=whole,
         STEP=STEP - 2**64,
         TILE=512,
@@ -114,7 +114,7 @@ def _sum_plane(
     PLANES: tl.constexpr, PLANE: tl.constexpr, WHOLE_WORDS: tl.constexpr,
     STEP: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """Signed arithmetic wraps to the same bits as the definition's. Sizes count bf16 values."""
+    """Signed arithmetic wraps to the same bits as the definition's. Sizes count pairs of bytes."""
     job, plane = jobs + 3 * tl.program_id(0), tl.program_id(1)
     unit, held, seed = tl.load(job), tl.load(job + 1).to(tl.int32), tl.load(job + 2)
     words = (held + 3) // 4
