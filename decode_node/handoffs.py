@@ -84,10 +84,12 @@ class PeerHandoff:
         handoff, push = source.lease or uuid.uuid4().hex, source.transfer == "push"
         if peer.is_busy_with(handoff):
             raise LoadFailure("peer", "another request is using the lease")
+        sequence = load.request.sequence
         begin = Begin(
             id=handoff,
-            tokens=load.request.sequence.tokens[: load.end],
-            have=load.start,
+            tokens=sequence.tokens[: load.end],
+            have=sequence.tokens_with_kv,
+            state_at=load.start if sequence.state else None,
             cache_salt=self._cache_salt,
             leased=source.lease is not None,
             cached_only=self._holds is not None,

@@ -101,6 +101,8 @@ class RangesHandoff:
     def _objection(self, load: Load[LiveRequest]) -> str | None:
         ranges, size = self._earlier, self._engine.layout.block_size
         names, ends = [each.id for each in ranges], [each.end for each in ranges]
+        if not self._peers.node.info.computes_ranges:
+            return "this model's prompts cannot be split"
         if len(ranges) > MAX_RANGES:
             return f"the prompt is split into {len(ranges)} ranges, and {MAX_RANGES} is the most"
         if len({*names, self._peers.node.info.id}) <= len(names):

@@ -109,7 +109,9 @@ class Reception:
         self.verified += good
         self._node.metrics.bytes_received.inc(sum(reply.moved for reply in replies))
         if good < len(refs):
-            detail = f"block {refs[good].depth} from {self._peer.peer.info.id} failed its checksum"
+            bad, groups = refs[good], len(self._node.engine.layout.groups)
+            what = f"block {bad.depth}" if bad.group < groups else "the recurrent state"
+            detail = f"{what} from {self._peer.peer.info.id} failed its checksum"
             raise LoadFailure("corrupt", detail)
 
 

@@ -5,12 +5,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from msgspec.structs import replace
+
 from decode_node.handoffs import PeerHandoff, StoreHandoff
 from decode_node.leases import LeaseClaim
 from decode_node.link_probe import probe_link
 from decode_node.peers import Peers
 from decode_node.ranges import RangesHandoff
 from engine.live_request import Handoff
+from kv_cache.states import snapshot_stride
 from node import main
 from node.core import NodeCore
 from node.roles import MakePrefill, Roles
@@ -47,6 +50,10 @@ class DecodeService:
             )
         if isinstance(source, FromStore):
             return StoreHandoff(source)
+        layout = self._node.engine.layout
+        if source.holds and layout.state_blocks:  # A stream can move only from its last snapshot.
+            stride = snapshot_stride(layout.block_size)
+            source = replace(source, holds=source.holds // stride * stride)
         claim = self._claim(source, job.request_id or job.id)
         return PeerHandoff(self._peers, source, job.cache_salt, claim)
 
@@ -54,10 +61,11 @@ class DecodeService:
         if begin.earlier_ranges is not None:
             push = begin.slots is not None
             return RangesHandoff(self._peers, begin.earlier_ranges, push, begin.cache_salt)
-        if not begin.have or begin.cached_only:
+        holds = begin.have if begin.state_at is None else begin.state_at
+        if not holds or begin.cached_only:
             return None
         # What only the receiver has, such as a chat's last answer, is not computed again.
-        source = FromPeer(id=peer.id, url=peer.url, transfer="push", holds=begin.have)
+        source = FromPeer(id=peer.id, url=peer.url, transfer="push", holds=holds)
         return PeerHandoff(self._peers, source, begin.cache_salt)
 
     def redeem(self, params: dict[str, Any]) -> FromPeer | None:

@@ -19,6 +19,9 @@ from protocol.errors import Failure
 
 logger = logging.getLogger(__name__)
 
+_Places = set[tuple[int, int]]
+"""Blocks of one sequence, as (group, depth)."""
+
 
 class TierSource:
     def __init__(self, cache: CacheManager, io: BlockIO) -> None:
@@ -33,20 +36,46 @@ class TierSource:
         end = load.end if stored else load.end - load.end % size
         if end <= load.start:
             return load.start
-        refs = self._cache.candidates(sequence, end)
-        replies = await self._io.ask(commands.LookUp(load.source, refs))
-        answers = zip(refs, *(reply.present for reply in replies), strict=True)
-        found = {(ref.group, ref.depth) for ref, *present in answers if all(present)}
-        lacking = self._cache.lacking(sequence, load.start, end)
-        if all((ref.group, ref.depth) in found for ref in lacking):
+        found = await self._find(load, self._cache.candidates(sequence, end))
+        if not _has_all(found, self._cache.lacking_kv(sequence, load.start, end)):
+            end = self._cache.longest_hit(sequence, end, lambda *place: place in found)
+        if sequence.state is None:
             return end
-        return self._cache.longest_hit(sequence, end, lambda *place: place in found)
+        hit = await self._last_state(load, end, found)
+        sequence.state.note_match(hit, end)
+        return hit
 
     async def fetch(self, load: Load[LiveRequest]) -> None:
         replies = await self._io.ask(commands.Fetch(load.source, load.refs), load.refs)
         replies.sort(key=lambda reply: reply.count)
         load.verified = replies[0].count
         require_all(replies)
+
+    async def _last_state(self, load: Load[LiveRequest], reach: int, kv: _Places) -> int:
+        """The last position up to `reach` at which the tier has a whole state, and the `kv` for it.
+
+        One is most often near the end, so it asks from there, in batches that grow.
+        """
+        cache, sequence, size = self._cache, load.request.sequence, self._cache.block_size
+        ends, count = [*range(load.start - load.start % size + size, reach, size), reach], 8
+        while ends and ends[-1] > load.start:
+            signs = {end: cache.sign_of_state(sequence, end) for end in ends[-count:]}
+            there = await self._find(load, list(signs.values()))
+            for end in [end for end in reversed(signs) if _has_all(there, [signs[end]])]:
+                found = kv | await self._find(load, cache.state_at(sequence, end))
+                if _has_all(found, cache.lacking(sequence, load.start, end)):
+                    return end
+            ends, count = ends[:-count], 8 * count
+        return load.start
+
+    async def _find(self, load: Load[LiveRequest], refs: list[BlockRef]) -> _Places:
+        replies = await self._io.ask(commands.LookUp(load.source, refs))
+        answers = zip(refs, *(reply.present for reply in replies), strict=True)
+        return {(ref.group, ref.depth) for ref, *present in answers if all(present)}
+
+
+def _has_all(found: _Places, refs: list[BlockRef]) -> bool:
+    return all((ref.group, ref.depth) in found for ref in refs)
 
 
 class LoadPath:
@@ -125,7 +154,8 @@ class LoadPath:
         except Exception as error:
             cause = _cause(error)
             first_bad = load.refs[min(load.verified, len(load.refs) - 1)]
-            self._failed(load, error, load.end - first_bad.depth * self._block_size, first_bad.key)
+            kept = load.start if load.request.sequence.state else first_bad.depth * self._block_size
+            self._failed(load, error, load.end - kept, first_bad.key)
         stage = load.request.timeline.stage("transfer" if load.source == PEER else "load", started)
         stage.end(cause, source=load.source, tokens=load.end - load.start)
         if self._still_wanted(load, started):

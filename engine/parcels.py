@@ -29,13 +29,13 @@ class Parcel(Struct, array_like=True):
 
 
 def layer_places(layout: KVLayout) -> list[tuple[int, int]]:
-    """For each layer, its group and its index within that group."""
+    """For each layer that attends, its group and its index within that group."""
     places = {
         layer: (index, slot)
         for index, group in enumerate(layout.groups)
         for slot, layer in enumerate(group.layers)
     }
-    return [places[layer] for layer in range(len(places))]
+    return [places[layer] for layer in sorted(places)]
 
 
 class PackingList:

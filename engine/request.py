@@ -88,7 +88,9 @@ class Request:
 
     @property
     def most_in_a_step(self) -> int:
-        left = self.target - self.planned
+        left, state = self.target - self.planned, self.sequence.state
+        if state and (stop := state.next_stop(self.planned)):
+            left = min(left, stop - self.planned)
         return min(left, MAX_SCORED_TOKENS) if self.scores_prompt else left
 
     def lead(self, followers: list[Self], shared: int) -> None:

@@ -103,6 +103,8 @@ class Scheduler(Generic[R]):
         """Finish or abort a request, in any state. Its followers go on without it."""
         if request.state is State.WAITING and request in self.waiting:
             self.waiting.remove(request)
+        if refs := self.cache.left_to_store(request.sequence):
+            self._sources.store(request, refs)
         self._release(request)
         request.state = State.ENDED
         self._requeue(request.followers)
@@ -252,7 +254,13 @@ class Scheduler(Generic[R]):
         start, end = request.planned, request.planned + len(tokens)
         tables = [table.blocks.tobytes() for table in request.sequence.tables]
         logits = len(tokens) if request.scores_prompt else int(sampled)
-        self._next.plan.rows.append(Row(tokens, start, tables, logits))
+        row = Row(tokens, start, tables, logits)
+        if state := request.sequence.state:
+            copies = self.cache.states.advance(state, start, end, lambda: self.spare_blocks)
+            self._next.plan.copies += copies
+            self._next.pins += [source for source, _ in copies]
+            row.state = state.blocks.tobytes()
+        self._next.plan.rows.append(row)
         self._next.requests.append(request)
         self._next.sampled.append(sampled)
         request.planned, request.awaits_token = end, sampled
@@ -358,9 +366,7 @@ class Scheduler(Generic[R]):
             self._sources.cancel(load)
             self.cache.pool.release(ref.block for ref in load.refs)
         if _is_in_a_step(request):  # That step is still writing in its blocks.
-            tables = request.sequence.tables
-            held = [block for table in tables for block in reversed(table.blocks[table.first :])]
-            self._pin(self._in_flight[-1], held)
+            self._pin(self._in_flight[-1], self.cache.held(request.sequence))
         self.cache.free(request.sequence)
         request.planned = 0
 

@@ -85,13 +85,19 @@ class BufferSizes:
             if cache < least:
                 raise StartupError(
                     f"a context of {self.context} tokens does not fit --kv-cache-tokens {asked}; "
-                    f"it needs {self._tokens(least, round_up=True)}. {self._advice(cache)}"
+                    f"it needs {self._tokens(least, round_up=True)}{self._for_states()}. "
+                    + self._advice(cache)
                 )
         if self.settings.inbox_tokens is not None:
             return MemoryPlan(cache, self._least_inbox())
         # A push may fill only part of the inbox, so a whole context needs a third more.
-        wanted = max(cache // 4, math.ceil(self._blocks(self.context) * 4 / 3))
+        handoff = self._blocks(self.context) + self.layout.state_blocks
+        wanted = max(cache // 4, math.ceil(handoff * 4 / 3))
         return MemoryPlan(cache, max(self._least_inbox(), min(wanted, room - cache)))
+
+    def _for_states(self) -> str:
+        tokens = self._tokens(2 * self.layout.state_blocks, round_up=True)
+        return f", of which a recurrent state and its copy take {tokens}" if tokens else ""
 
     def _advice(self, blocks: int, with_cache: bool = False) -> str:
         longest = bisect_right(range(1, self.context + 1), blocks, key=self._to_serve)

@@ -21,6 +21,9 @@ PIECE = 512
 class Holdings:
     """A *place* is the paged cache or a tier. A *store* is what proxies see of one or more places:
     the node's own memory, or a tier that it may share with other nodes.
+
+    With a recurrent state, a mark in the node's own memory also needs a snapshot, at or after it
+    and before the next. A shared tier is taken to have one, since any node may have stored it.
     """
 
     def __init__(self, layout: KVLayout, tiers: Sequence[str] = ()) -> None:
@@ -32,10 +35,14 @@ class Holdings:
         self._stores = dict.fromkeys(_OWN_PLACES, OWN_STORE)
         """The store of each place that can be read now."""
         self._needed: dict[int, int] = {}
+        self._snapshot = len(layout.groups) + layout.state_blocks
+        """The group that stands for a whole snapshot. No block has it."""
+        self._snapshot_bit = 1 << self._snapshot if layout.state_blocks else 0
+        self._has_host_tier = "host" in tiers
         self._feeds: list[Feed] = []
 
     def gain(self, place: str, key: bytes, group: int, depth: int) -> None:
-        if not self._counts(group, depth):
+        if not self._counts(place, group, depth):
             return
         marks = self._places[place]
         groups, _ = marks.pop(key, (0, depth))
@@ -54,17 +61,29 @@ class Holdings:
         if not groups >> group & 1:
             return
         was_whole = self._is_whole(place, key)
-        if rest := groups ^ 1 << group:
+        # The host tier evicts a snapshot before the blocks that lead up to it.
+        if (rest := groups ^ 1 << group) and (place == PAGED or rest != self._snapshot_bit):
             marks[key] = rest, depth
         else:
             del marks[key]
         if was_whole and not self.holds(self._stores.get(place), key):
             self._changed(place, key)
 
+    def gain_snapshot(self, mark: bytes, depth: int) -> None:
+        self.gain(PAGED, mark, self._snapshot, depth)
+
+    def drop_snapshot(self, mark: bytes) -> None:
+        self.drop(PAGED, mark, self._snapshot)
+
+    def store_snapshot(self, mark: bytes, depth: int) -> None:
+        """A snapshot goes to the tiers, which cannot tell from its name which mark it covers."""
+        if self._has_host_tier:
+            self.gain("host", mark, self._snapshot, depth)
+
     def miss(self, tier: str, key: bytes, group: int, depth: int) -> None:
         """A tier lacks a block. If it is shared, proxies may have heard otherwise from any node."""
         self.drop(tier, key, group)
-        if tier not in _OWN_PLACES and self._counts(group, depth):
+        if tier not in _OWN_PLACES and self._counts(tier, group, depth):
             self._changed(tier, key)
 
     def release(self, keys: Sequence[bytes]) -> None:
@@ -131,12 +150,12 @@ class Holdings:
 
     def _is_whole(self, place: str, key: bytes) -> bool:
         mark = self._places[place].get(key)
-        return mark is not None and mark[0] == self._groups_needed(mark[1])
+        return mark is not None and mark[0] == self._groups_needed(place, mark[1])
 
-    def _counts(self, group: int, depth: int) -> bool:
-        return is_mark(depth) and bool(self._groups_needed(depth) >> group & 1)
+    def _counts(self, place: str, group: int, depth: int) -> bool:
+        return is_mark(depth) and bool(self._groups_needed(place, depth) >> group & 1)
 
-    def _groups_needed(self, depth: int) -> int:
+    def _groups_needed(self, place: str, depth: int) -> int:
         """A bit for each group that must have the block at a mark, for the mark to be held.
 
         A node may have only the last window of a sequence. Where that can fall between two marks,
@@ -147,7 +166,7 @@ class Holdings:
             windows = [group.window for group in self._layout.groups]
             wide = [at for at, window in enumerate(windows) if window is None or window > gap]
             self._needed[gap] = sum(1 << at for at in wide or range(len(windows)))
-        return self._needed[gap]
+        return self._needed[gap] | (self._snapshot_bit if place in _OWN_PLACES else 0)
 
 
 class Feed:

@@ -22,8 +22,9 @@ class BlockRef(Struct, frozen=True, array_like=True, gc=False):
 
     key: bytes
     group: int
+    """Its layer group. The blocks of a recurrent state take the numbers after those."""
     depth: int
-    """How many blocks come before it in its sequence."""
+    """How many blocks come before it in its sequence. A state has that of its last token."""
     tokens: int
     """Fewer than the block size only in the last block of a hand-off."""
     block: int
@@ -63,6 +64,11 @@ def mark_stride(depth: int) -> int:
 
 def is_mark(depth: int) -> bool:
     return (depth + 1) % mark_stride(depth) == 0
+
+
+def mark_before(depth: int) -> int:
+    """The depth of the last mark up to this one."""
+    return depth - (depth + 1) % mark_stride(depth)
 
 
 def mark_depths(start: int, end: int) -> list[int]:

@@ -1,7 +1,9 @@
-"""The cache manager: it hashes a sequence once and coordinates the managers of its layer groups."""
+"""The cache manager: it hashes a sequence once, and coordinates the managers of its layer groups
+and of its recurrent state."""
 
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 
 import msgspec
 
@@ -10,6 +12,7 @@ from kv_cache.holdings import PAGED, Holdings
 from kv_cache.keys import BlockRef, block_keys, child_key, fingerprint, root_key
 from kv_cache.layout import KVLayout
 from kv_cache.pool import BlockPool
+from kv_cache.states import StateManager, StateTable
 
 
 class Sequence:
@@ -20,8 +23,18 @@ class Sequence:
         self.root = root
         self.keys: list[bytes] = []
         self.tables = [BlockTable() for _ in range(groups)]
+        self.state: StateTable | None = None
+        self.awaiting_state: list[BlockRef] = []
+        """Cached blocks past its computed tokens, which a load of the state will make usable."""
+        self.duplicates: list[BlockRef] = []
+        """Its blocks that were cached already, but that it computed again to reach a state."""
         self.computed_tokens = 0
         """The number of computed tokens: those whose KV is in place."""
+
+    @property
+    def tokens_with_kv(self) -> int:
+        last = self.awaiting_state[-1] if self.awaiting_state else None
+        return (last.depth + 1) * last.tokens if last else self.computed_tokens
 
 
 def blocks_to_serve(layout: KVLayout, tokens: int, chunk: int) -> int:
@@ -33,19 +46,34 @@ class CacheManager:
     def __init__(
         self, layout: KVLayout, blocks: int, max_model_len: int, holdings: Holdings | None = None
     ) -> None:
-        self.pool = BlockPool(blocks, partial(holdings.drop, PAGED) if holdings else None)
+        self.pool = BlockPool(blocks, self._evicted)
         self._holdings = holdings
         self.block_size = layout.block_size
         self.max_model_len = max_model_len
         self._fingerprint = fingerprint(msgspec.to_builtins(layout))
         self._groups = [manager_for(group, self.pool, self.block_size) for group in layout.groups]
+        self.states = StateManager(layout, self.pool, holdings)
 
     def open(self, tokens: list[int], cache_salt: str | None) -> Sequence:
-        return Sequence(tokens, root_key(self._fingerprint, cache_salt), len(self._groups))
+        sequence = Sequence(tokens, root_key(self._fingerprint, cache_salt), len(self._groups))
+        if self.states.size:
+            sequence.state = self.states.open(tokens)
+        return sequence
+
+    def held(self, sequence: Sequence) -> list[int]:
+        """The blocks that its steps touch, in the order in which to release them."""
+        state = self.states.held(sequence.state) if sequence.state else []
+        tails = (reversed(table.blocks[table.first :]) for table in sequence.tables)
+        return [*state, *chain.from_iterable(tails)]
 
     def free(self, sequence: Sequence) -> None:
+        originals = self._hold_originals(sequence)
+        if sequence.state:
+            self.states.free(sequence.state)
+            self._stop_awaiting(sequence)
         for group, table in zip(self._groups, sequence.tables, strict=True):
             group.free(table)
+        self.pool.release(reversed(originals))
         if self._holdings:
             self._holdings.release(sequence.keys[: sequence.computed_tokens // self.block_size])
         sequence.computed_tokens = 0
@@ -53,20 +81,27 @@ class CacheManager:
     # Computing.
 
     def peak_blocks(self, tokens: int, chunk: int) -> int:
-        tokens = self._clamp(tokens)
-        return sum(group.peak_blocks(tokens, chunk) for group in self._groups)
+        """A state is there twice while it is copied."""
+        return self._peak_kv_blocks(tokens, chunk) + 2 * self.states.size
 
     def blocks_to_come(self, sequence: Sequence, tokens: int, chunk: int) -> int:
         """How many more blocks the sequence may need as it grows to `tokens`."""
-        held = sum(table.held for table in sequence.tables)
-        return max(0, self.peak_blocks(tokens, chunk) - held)
+        held = sum(table.held for table in sequence.tables) + len(sequence.awaiting_state)
+        blocks = max(0, self._peak_kv_blocks(tokens, chunk) - held)
+        if sequence.state:
+            blocks += self.states.blocks_to_come(sequence.state, sequence.computed_tokens)
+        return blocks
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
-        """Allocate blocks for `tokens` in all. If too few are free, take none and return False."""
+        """Allocate blocks for `tokens` in all. If too few are free, take none and return False.
+
+        A state's blocks are only made sure of. `states.advance` must take them next.
+        """
         tokens = self._clamp(tokens)
         pairs = list(zip(self._groups, sequence.tables, strict=True))
         needed = sum(group.blocks_needed(table, tokens) for group, table in pairs)
-        if needed > self.pool.free:
+        for_state = self.states.blocks_needed(sequence.state) if sequence.state else 0
+        if needed + for_state > self.pool.free:
             return False
         if needed:
             for group, table in pairs:
@@ -80,20 +115,28 @@ class CacheManager:
         hold them before anything else takes from the pool.
         """
         before, sequence.computed_tokens = sequence.computed_tokens, tokens
-        filled = [
+        own = [
             self._ref(sequence, group, depth, tokens, table.blocks[depth])
             for depth in range(before // self.block_size, tokens // self.block_size)
             for group, table in enumerate(sequence.tables)
         ]
-        filled = self._publish(filled)
+        filled = self._publish(own)
         for group, table in zip(self._groups, sequence.tables, strict=True):
             group.drop_unneeded(table, tokens)
+        if sequence.state:
+            sequence.duplicates += [a for a, b in zip(own, filled, strict=True) if a != b]
+            filled += self.states.computed(sequence.state, sequence.keys, tokens)
         return filled
+
+    def left_to_store(self, sequence: Sequence) -> list[BlockRef]:
+        """The blocks that are worth keeping only now that the sequence has ended."""
+        return self.states.last_of_answer(sequence.state, sequence.keys) if sequence.state else []
 
     # Reusing.
 
     def longest_hit(self, sequence: Sequence, limit: int, has: Callable[[int, int], bool]) -> int:
-        """The longest usable prefix, in tokens. `has(group, depth)` says which blocks exist."""
+        """The longest prefix, in tokens, that attention can use. `has(group, depth)` says which
+        blocks exist."""
         have, hit, accepted = (
             sequence.computed_tokens // self.block_size,
             limit // self.block_size,
@@ -112,14 +155,24 @@ class CacheManager:
     def take_hit(self, sequence: Sequence, limit: int) -> list[BlockRef]:
         """Reuse the longest cached prefix, of up to `limit` tokens. Returns the blocks taken."""
         find = partial(self._find, sequence)
-        hit = self.longest_hit(sequence, limit, lambda group, depth: find(group, depth) is not None)
-        return self._skip_to(sequence, hit, find)
+        longest = partial(self.longest_hit, sequence, has=lambda *place: find(*place) is not None)
+        reach, have, size = longest(limit), sequence.computed_tokens, self.block_size
+        if not (state := sequence.state):
+            return self._skip_to(sequence, reach, find)
+        key, snapshots = partial(self._key, sequence), self.states.snapshots
+        ends = (end for end in range(reach, have, -size) if key(end // size - 1) in snapshots)
+        hit = next((end for end in ends if longest(end) == end), have)
+        if not have:  # Later on, `reach` is only how far another sequence has got.
+            state.note_match(hit, reach)
+        if hit == have:
+            return []
+        return self._skip_to(sequence, hit, find) + self.states.resume(state, sequence.keys, hit)
 
     def fork(self, parent: Sequence, child: Sequence) -> list[tuple[int, int]] | None:
         """Give an empty sequence the parent's KV. Returns the (from, to) blocks to copy."""
         last, partial_tokens = divmod(parent.computed_tokens, self.block_size)
         sources = [table.blocks[last] for table in parent.tables] if partial_tokens else []
-        if len(sources) > self.pool.free:
+        if len(sources) + self.states.size > self.pool.free:
             return None
         copies = [self.pool.take() for _ in sources]
         child.keys = parent.keys[:last]
@@ -131,12 +184,17 @@ class CacheManager:
             ),
         )
         self.pool.release(copies)
-        return list(zip(sources, copies, strict=True))
+        state = self.states.fork(parent.state, child.state) if parent.state and child.state else []
+        return [*zip(sources, copies, strict=True), *state]
 
     # Loading and sending.
 
     def lacking(self, sequence: Sequence, have: int, tokens: int) -> list[BlockRef]:
         """The blocks needed to advance from `have` computed tokens to `tokens`, sorted by depth."""
+        refs = self.lacking_kv(sequence, have, tokens)
+        return refs + self.state_at(sequence, tokens) if sequence.state and tokens > have else refs
+
+    def lacking_kv(self, sequence: Sequence, have: int, tokens: int) -> list[BlockRef]:
         places = sorted(
             (depth, index)
             for index, group in enumerate(self._groups)
@@ -144,8 +202,17 @@ class CacheManager:
         )
         return [self._ref(sequence, group, depth, tokens) for depth, group in places]
 
+    def state_at(self, sequence: Sequence, tokens: int) -> list[BlockRef]:
+        last = self._ref(sequence, 0, (tokens - 1) // self.block_size, tokens)
+        return self.states.refs(last.key, last.depth)
+
+    def sign_of_state(self, sequence: Sequence, tokens: int) -> BlockRef:
+        """The last block of `state_at`. It is stored last, so it is the one to look for."""
+        last = self._ref(sequence, 0, (tokens - 1) // self.block_size, tokens)
+        return BlockRef(last.key, self.states.groups[-1], last.depth, self.block_size, NO_BLOCK)
+
     def candidates(self, sequence: Sequence, tokens: int) -> list[BlockRef]:
-        """Every block that could serve in a hit of up to `tokens`, in order of depth."""
+        """Every block of KV that could serve in a hit of up to `tokens`, in order of depth."""
         return [
             self._ref(sequence, group, depth, tokens)
             for depth in range(
@@ -156,12 +223,21 @@ class CacheManager:
 
     def locate(self, sequence: Sequence, refs: list[BlockRef]) -> list[BlockRef]:
         """Fill in each ref's block number from this sequence's block tables."""
-        return [_at(ref, sequence.tables[ref.group].blocks[ref.depth]) for ref in refs]
+        tables, state = sequence.tables, sequence.state.blocks if sequence.state else ()
+        return [
+            _at(ref, tables[ref.group].blocks[ref.depth])
+            if ref.group < len(tables)
+            else _at(ref, state[ref.group - len(tables)])
+            for ref in refs
+        ]
 
     def begin_load(self, sequence: Sequence, tokens: int) -> list[BlockRef] | None:
         """Allocate blocks to load into. No other sequence can find them until `end_load`."""
         refs = self.lacking(sequence, sequence.computed_tokens, tokens)
+        if sequence.state:
+            refs = self._await_state(sequence, refs)
         if len(refs) > self.pool.free:
+            self._stop_awaiting(sequence)
             return None
         return [_at(ref, self.pool.take()) for ref in refs]
 
@@ -169,16 +245,55 @@ class CacheManager:
         self, sequence: Sequence, tokens: int, refs: list[BlockRef], verified: int
     ) -> list[BlockRef]:
         """Keep what is usable of the first `verified` blocks. Returns the full ones among them."""
-        arrived = {(ref.group, ref.depth): ref.block for ref in refs[:verified]}
-        if verified < len(refs):
-            tokens = self.longest_hit(sequence, tokens, lambda *place: place in arrived)
+        state, of_kv = sequence.state, len(refs) - self.states.size
+        kv = sequence.awaiting_state + refs[: min(verified, of_kv)]
+        arrived = {(ref.group, ref.depth): ref.block for ref in kv}
+        if verified < len(refs):  # A state comes last, and no token can be skipped without it.
+            tokens = 0 if state else self.longest_hit(sequence, tokens, lambda *at: at in arrived)
         self._skip_to(sequence, tokens, lambda *place: arrived[place])
-        full = self._publish([ref for ref in refs[:verified] if ref.tokens == self.block_size])
+        full = self._publish([ref for ref in kv if ref.tokens == self.block_size])
+        if state and tokens:
+            blocks = [ref.block for ref in refs[of_kv:]]
+            full += self.states.loaded(state, sequence.keys, tokens, blocks)
         self.pool.release(ref.block for ref in reversed(refs))
+        self._stop_awaiting(sequence)
         return full
+
+    def _await_state(self, sequence: Sequence, refs: list[BlockRef]) -> list[BlockRef]:
+        """Hold the leading blocks that are cached for want of a snapshot. Returns the others."""
+        last, found = refs[-1].depth, [self.pool.find(ref.key, ref.group) for ref in refs]
+        pairs = list(zip(refs, found, strict=True))
+        depth = next((ref.depth for ref, block in pairs if block is None), last)
+        held = [_at(ref, block) for ref, block in pairs if block is not None and ref.depth < depth]
+        self.pool.hold(ref.block for ref in held)
+        sequence.awaiting_state = held
+        return refs[len(held) :]
+
+    def _stop_awaiting(self, sequence: Sequence) -> None:
+        self.pool.release(ref.block for ref in reversed(sequence.awaiting_state))
+        sequence.awaiting_state = []
+
+    def _hold_originals(self, sequence: Sequence) -> list[int]:
+        """Its later blocks need those that it duplicated, so they must not be evicted first.
+
+        A duplicate takes the place of an original that has gone already.
+        """
+        refs = [ref for ref in sequence.duplicates if ref.depth >= sequence.tables[ref.group].first]
+        sequence.duplicates = []
+        self.pool.hold(blocks := [ref.block for ref in self._publish(refs)])
+        return blocks
+
+    def _evicted(self, key: bytes, group: int) -> None:
+        if group in self.states.groups:
+            self.states.snapshots.drop(key)
+        elif self._holdings:
+            self._holdings.drop(PAGED, key, group)
 
     def _clamp(self, tokens: int) -> int:
         return min(tokens, self.max_model_len)
+
+    def _peak_kv_blocks(self, tokens: int, chunk: int) -> int:
+        return sum(group.peak_blocks(self._clamp(tokens), chunk) for group in self._groups)
 
     def _skip_to(
         self, sequence: Sequence, tokens: int, block_at: Callable[[int, int], int | None]
@@ -186,7 +301,7 @@ class CacheManager:
         if tokens <= sequence.computed_tokens:
             return []
         refs = []
-        for ref in self.lacking(sequence, sequence.computed_tokens, tokens):
+        for ref in self.lacking_kv(sequence, sequence.computed_tokens, tokens):
             block = block_at(ref.group, ref.depth)
             assert block is not None
             refs.append(_at(ref, block))

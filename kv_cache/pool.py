@@ -69,6 +69,20 @@ class BlockPool:
         self._names[first] = (key, group)
         return first
 
+    def forget(self, blocks: Iterable[int]) -> None:
+        """Undo `publish`. Each block is then empty as soon as nobody holds it."""
+        for block in blocks:
+            if name := self._names[block]:
+                self._names[block] = None
+                del self._cached[name]
+                self._checksums.pop(block, None)
+                if not self._holders[block]:
+                    del self._evictable[block]
+                    self._empty.append(block)
+
+    def is_held(self, block: int) -> bool:
+        return self._holders[block] > 0
+
     def find(self, key: bytes, group: int) -> int | None:
         return self._cached.get((key, group))
 

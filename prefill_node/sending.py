@@ -82,6 +82,8 @@ class SendingLink:
             raise LoadFailure("protocol", f"its context is {node.info.max_model_len} tokens")
         if max(tokens) >= node.vocab_size:
             raise LoadFailure("protocol", "a token id is out of range")
+        if begin.earlier_ranges is not None and not node.info.computes_ranges:
+            raise LoadFailure("protocol", "this model's prompts cannot be split")
         if not begin.leased and begin.id not in self._exports:
             return self._new_export(begin)
         leased = self._exports.get(begin.id)
@@ -124,7 +126,8 @@ class SendingLink:
     async def _send_blocks(self, begin: Begin, export: Export, refs: list[BlockRef]) -> None:
         engine, request = self._node.engine, export.request
         _check_slots(begin, len(refs))
-        sender = Sender([ref.depth * engine.layout.block_size + ref.tokens for ref in refs])
+        size, end = engine.layout.block_size, len(begin.tokens)
+        sender = Sender([min(end, (ref.depth + 1) * size) for ref in refs])
         while (needed := sender.waits_for) is not None:
             await export.reach(needed)
             batch = sender.next_batch(request.sequence.computed_tokens)

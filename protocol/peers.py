@@ -84,6 +84,8 @@ class Begin(Message):
     tokens: list[Count]
     have: Count
     """How many of the tokens the receiver already has KV for."""
+    state_at: Count | None = None
+    """With a recurrent state, how many of those the receiver's state covers."""
     cache_salt: str | None = None
     slots: list[Count] | None = None
     """For a push, the inbox slot of each block. None asks for a pull."""

@@ -17,7 +17,7 @@ from kv_cache.tiers.calls import Call, Lane
 from kv_cache.tiers.entry import Entry, Flaw, entries_of, entry_bytes, unpack
 from kv_cache.tiers.health import Health
 from kv_cache.tiers.news import Sighting
-from kv_cache.tiers.tier import Tier
+from kv_cache.tiers.tier import Tier, full_groups
 
 logger = logging.getLogger(__name__)
 
@@ -162,13 +162,13 @@ class TierReader:
 
     def _find(self, call: Call[list[bool]], refs: Sequence[BlockRef], found: list[bool]) -> float:
         """Fill in `found`, and return the depth beyond which no hit can reach."""
-        groups = self._memory.layout.groups
+        full = full_groups(self._memory.layout)
         useful_depth = self._depth_worth_asking(call, refs)
         answers = self._ask(call, refs, lambda: useful_depth)
         for index, held in enumerate(answers):
             found[index] = held
             # Full attention can use no block after a miss, so a cold prompt costs one batch.
-            if not held and groups[refs[index].group].window is None:
+            if not held and refs[index].group in full:
                 useful_depth = min(useful_depth, refs[index].depth)
         return useful_depth
 

@@ -150,7 +150,7 @@ class TierSettings(BaseSettings):
     cache_staging_size: ByteSize | None = Field(
         None,
         description="A node's memory for blocks on their way to disk, and again to the remote "
-        "store. Default: 48MiB, or 1,024 tokens if that is more.",
+        "store. Default: 48MiB, or 1,024 tokens and two recurrent states if that is more.",
     )
 
     @property
@@ -168,6 +168,7 @@ class TierSettings(BaseSettings):
         """A node's memory for blocks on their way to one shared tier."""
         # With less than a step's blocks, a large model would store only the head of each prompt.
         blocks = len(layout.groups) * -(-DEFAULT_STAGING_TOKENS // layout.block_size)
+        blocks += 2 * layout.state_blocks
         least = blocks * layout.kv_heads * (HEADER_BYTES + layout.unit_bytes)
         return self.cache_staging_size or max(DEFAULT_STAGING_SIZE, least)
 

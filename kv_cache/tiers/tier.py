@@ -12,7 +12,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kv_cache.checksum import Bytes
+from kv_cache.layout import KVLayout
 from kv_cache.tiers.news import News
+
+
+def full_groups(layout: KVLayout) -> set[int]:
+    """The groups in which a block is of no use without all earlier ones."""
+    return {index for index, group in enumerate(layout.groups) if group.window is None}
 
 
 class Usage(NamedTuple):

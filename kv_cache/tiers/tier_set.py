@@ -174,14 +174,17 @@ class TierSet:
 
 
 def check_sizes(settings: TierSettings, layout: KVLayout) -> None:
-    least = entry_bytes(layout) * layout.kv_heads * len(layout.groups)
+    least = entry_bytes(layout) * layout.kv_heads * (len(layout.groups) + layout.state_blocks)
+    what = "one block with the state" if layout.state_blocks else "one block"
     for flag, given in (
         ("--cpu-cache", settings.cpu_cache),
         ("--disk-cache-size", settings.disk_cache_size),
         ("--remote-cache-size", settings.remote_cache_size),
+        # Staging always has room for a block, but a part of a state would be stored in vain.
+        ("--cache-staging-size", layout.state_blocks and settings.cache_staging_size),
     ):
         if given and given < least:
-            raise TierError(f"{flag} is {given} bytes, but one block of this model takes {least}")
+            raise TierError(f"{flag} is {given} bytes, but {what} of this model takes {least}")
 
 
 def _open_tiers(settings: TierSettings, memory: Memory, owners: int) -> dict[str, Tier]:

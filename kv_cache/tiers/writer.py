@@ -15,7 +15,7 @@ from kv_cache.tiers.entry import Entry, entry_bytes, pack
 from kv_cache.tiers.health import Health
 from kv_cache.tiers.reader import SLOWEST_BYTES_PER_SECOND, Bans, blocks_per_batch
 from kv_cache.tiers.staging import Shipment, Staging
-from kv_cache.tiers.tier import SharedTier
+from kv_cache.tiers.tier import SharedTier, full_groups
 
 MAX_BACKLOG = 2**17
 """Entries that may wait to be touched or written."""
@@ -158,8 +158,8 @@ class TierWriter:
 
     def _chain_depths(self, entries: Sequence[Entry]) -> list[int]:
         """The depths of the entries that every deeper block needs: those of full attention."""
-        groups = self._memory.layout.groups
-        return [ref.depth for _, ref, _ in entries if groups[ref.group].window is None]
+        full = full_groups(self._memory.layout)
+        return [ref.depth for _, ref, _ in entries if ref.group in full]
 
     def _close_gap(self, offered: Sequence[Entry], stamp: int) -> None:
         with self._lock:

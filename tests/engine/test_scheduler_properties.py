@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from engine.request import State
+from kv_cache import states
 from kv_cache.manager import blocks_to_serve
 from protocol.jobs import Targets
 from tests.support.scheduling import Rig, answer, layout_of
@@ -17,13 +18,16 @@ SHAPES = [(None,), (7,), (1,), (None, 6, 6), (None, None, 9, 5, 5)]
 
 
 class World:
-    def __init__(self, seed, runs_ahead=False):
+    def __init__(self, seed, runs_ahead=False, recurrent=False):
         self.random = pick = random.Random(seed)
         windows, size, chunk = pick.choice(SHAPES), pick.choice([1, 4, 8]), pick.choice([1, 5, 32])
-        least = blocks_to_serve(layout_of(windows, size), LENGTH, chunk)
+        state = pick.choice([1, 3, 10]) if recurrent else 0
+        least = blocks_to_serve(layout_of(windows, size, state_blocks=state), LENGTH, chunk)
         blocks = int(least * pick.choice([1, 1.2, 2, 4]))
         sources = ["host", "peer"][: pick.randrange(3)]
-        self.rig = Rig(blocks, windows, pick.choice([1, 3, 8]), chunk, sources, size, LENGTH)
+        seqs = pick.choice([1, 3, 8])
+        self.rig = Rig(blocks, windows, seqs, chunk, sources, size, LENGTH, state_blocks=state)
+        self.rig.stores_are_slow = recurrent and pick.random() < 0.5
         if runs_ahead:
             self.rig.runs_ahead, self.rig.stop_token = True, pick.choice([None, None, 2])
         self.stems = [[pick.randrange(3) for _ in range(LENGTH)] for _ in range(2)]
@@ -83,12 +87,11 @@ class World:
     def check(self):
         rig = self.rig
         assert len(rig.scheduler.active) <= rig.scheduler.limits.max_num_seqs
-        holders = Counter(
-            block
-            for request in self.live
-            for table in request.sequence.tables
-            for block in table.blocks[table.first :]
-        )
+        holders = Counter(rig.being_stored)
+        for sequence in (request.sequence for request in self.live):
+            holders.update({*rig.cache.held(sequence)})
+            holders.update(ref.block for ref in sequence.awaiting_state)
+            self.seen["awaited states"] += bool(sequence.awaiting_state)
         loading = [ref.block for load in rig.loads for ref in load.refs]
         holders.update(loading)
         assert all(holders[block] == 1 for block in loading), "a load writes in a shared block"
@@ -96,6 +99,7 @@ class World:
             for row in step.plan.rows:
                 depths = range(row.start // rig.size, -(-(row.start + len(row.tokens)) // rig.size))
                 written = {array("i", table)[depth] for table in row.tables for depth in depths}
+                written.update(array("i", row.state))
                 assert not written & set(loading), "a step and a load write in one block"
                 assert all(holders[block] <= 1 for block in written), "a step writes a shared block"
         pinned = {block for step in (*rig.steps, rig.scheduler._next) for block in step.pins}
@@ -104,8 +108,10 @@ class World:
     def live_out(self):
         moves = [self.answer_look_up, self.answer_load, self.plan, self.finish_step]
         moves.append(self.release_export)
+        if self.rig.stores_are_slow:
+            moves.append(self.rig.finish_stores)
         for _ in range(250):
-            weights = [3, 3, 8, 8, 1, 2, 0.4]
+            weights = [3, 3, 8, 8, 1, *[3] * self.rig.stores_are_slow, 2, 0.4]
             self.random.choices([*moves, self.arrive, self.abort], weights)[0]()
             self.check()
         for _ in range(5000):
@@ -114,6 +120,7 @@ class World:
             for move in moves:
                 move()
         self.rig.run()
+        self.rig.finish_stores()
         assert not self.live, "a request never ends"
         assert self.rig.cache.pool.in_use == 0
         for request, prompt in self.rig.prompts.items():
@@ -124,24 +131,39 @@ class World:
             preemptions=len(self.rig.preempted),
             evictions=self.rig.cache.pool.evictions,
             aborts=len(self.aborted),
+            hits=sum(each[0] == "local" for request in self.rig.prompts for each in request.reused),
             ahead=self.rig.rows_ahead,
             past_a_stop=self.rig.wasted_rows,
         )
 
 
-@pytest.mark.parametrize(("first_seed", "runs_ahead"), [(0, False), (300, False), (600, True)])
-def test_no_block_is_lost_or_written_twice_and_every_request_ends(first_seed, runs_ahead):
+@pytest.mark.parametrize(
+    ("seeds", "runs_ahead", "recurrent"),
+    [
+        (range(100), False, False),
+        (range(300, 400), False, False),
+        (range(600, 700), True, False),
+        (range(900, 920), False, True),
+        (range(1200, 1250), True, True),
+    ],
+)
+def test_no_block_is_lost_or_written_twice_and_every_request_ends(
+    monkeypatch, seeds, runs_ahead, recurrent
+):
+    monkeypatch.setattr(states, "STRIDE_TOKENS", 8)
+    monkeypatch.setattr(states, "REWRITTEN_TOKENS", 2)
     seen = Counter()
-    for seed in range(first_seed, first_seed + 100):
-        world = World(seed, runs_ahead)
+    for seed in seeds:
+        world = World(seed, runs_ahead, recurrent)
         try:
             world.live_out()
         except Exception as error:
-            error.add_note(f"World({seed}, {runs_ahead}).live_out() replays it")
+            error.add_note(f"World({seed}, {runs_ahead}, {recurrent}).live_out() replays it")
             raise
         seen += world.seen
     assert all(seen[kind] > 20 for kind in ("preemptions", "evictions", "aborts", "short loads"))
     assert all((seen[kind] > 20) == runs_ahead for kind in ("ahead", "past_a_stop"))
+    assert seen["hits"] > 20 and (seen["awaited states"] > 20) == recurrent
 
 
 @pytest.mark.parametrize("blocks", [64, 12])

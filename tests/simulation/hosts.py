@@ -78,7 +78,7 @@ class NodeHost:
             tiers=settings.tier_names,
             reports_holdings=True,
             follows_targets=True,
-            computes_ranges=True,
+            computes_ranges=not layout.state_blocks,
         )
         holdings = Holdings(layout, settings.tier_names)
         engine = Engine(

@@ -1,4 +1,4 @@
-"""A model whose every value is a hash of the KV that it attends to, and its sampler.
+"""A model whose every value is a hash of its state and the KV that it attends to, and its sampler.
 
 So one stale, misplaced or damaged slot changes every later token.
 """
@@ -29,9 +29,20 @@ def through_layer(hidden, window, heads):
     return result
 
 
-def forward(tokens, position, layers):
+def through_state(hidden, heads):
+    """`heads` has each KV head's share of the state, as one number for each of its blocks."""
+    result = []
+    for value in hidden:
+        for index, state in enumerate(heads):
+            value = hash((value, index, *state))
+            state[:] = range(value, value + len(state))
+        result.append(value)
+    return result
+
+
+def forward(tokens, position, layers, state):
     """The logits after each token, as one number. `layers` has (window, heads) for each layer."""
-    hidden = embed(tokens, position)
+    hidden = through_state(embed(tokens, position), state)
     for window, heads in layers:
         hidden = through_layer(hidden, window, heads)
     return hidden
@@ -63,15 +74,16 @@ def right_answer(layout, job):
     """Each choice's tokens and the prompt's scores, with no cache, blocks or scheduler."""
     windows = [layout.groups[group].window for group, _ in layer_places(layout)]
     prompt = [(window, [[] for _ in range(layout.kv_heads)]) for window in windows]
-    logits = forward(job.prompt, 0, prompt)
+    state = [[0] * layout.state_blocks for _ in range(layout.kv_heads) if layout.state_blocks]
+    logits = forward(job.prompt, 0, prompt, state)
     answers = {}
     for choice in job.choices:
         seen = [(window, [list(values) for values in heads]) for window, heads in prompt]
-        state = Choosing(job.sampling, choice.index, 0)
-        tokens = answers[choice.index] = [state.next_token(logits[-1])]
+        own, choosing = [list(share) for share in state], Choosing(job.sampling, choice.index, 0)
+        tokens = answers[choice.index] = [choosing.next_token(logits[-1])]
         while not tokens[-1].finish:
-            [last] = forward([tokens[-1].id], len(job.prompt) + len(tokens) - 1, seen)
-            tokens.append(state.next_token(last))
+            [last] = forward([tokens[-1].id], len(job.prompt) + len(tokens) - 1, seen, own)
+            tokens.append(choosing.next_token(last))
     scored = job.sampling.prompt_logprobs is not None
     return answers, scores_of(logits[:-1], job.prompt[1:], 0) if scored else None
 

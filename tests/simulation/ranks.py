@@ -8,6 +8,7 @@ from array import array
 from collections import Counter, deque
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from types import SimpleNamespace
 
 from engine.errors import LoadFailure
@@ -20,7 +21,7 @@ from kv_cache.tiers.news import TierReport
 from kv_cache.tiers.reader import Loaded
 from protocol.peers import RankEndpoint, Region
 from tests.simulation.loop import Promise, require
-from tests.simulation.model import Logits, embed, through_layer
+from tests.simulation.model import Logits, embed, through_layer, through_state
 from transfer.commands import TransferCommand
 from transfer.inbox import Inbox
 from transfer.mover import Mover, _advance
@@ -376,8 +377,30 @@ class Ranks:
         if row.tokens[0] < 0:
             self._world.counts["rows run ahead"] += 1
         hidden = embed(tokens, row.start)
+        if row.state:
+            hidden = self._through_state(row, hidden)
         for layer in range(len(self._places)):
             hidden = self._through_layer(layer, row, hidden)
+        return hidden
+
+    def _through_state(self, row, hidden):
+        """A unit repeats its one number, on each replica. Any that differs spoils the state."""
+        self._world.counts["states advanced"] += 1
+        heads = [[[] for _ in array("i", row.state)] for _ in range(self._layout.kv_heads)]
+        for cache in self._caches:
+            for local, head in enumerate(cache.heads):
+                for copies, block in zip(heads[head], array("i", row.state), strict=True):
+                    copies.append((cache.values, cache.unit(block, local)))
+
+        def read(copies):
+            numbers = {number for values, unit in copies for number in values[unit]}
+            return numbers.pop() if len(numbers) == 1 else RUBBISH
+
+        state = [[read(copies) if row.start else 0 for copies in head] for head in heads]
+        hidden = through_state(hidden, state)
+        for copies, number in zip(chain(*heads), chain(*state), strict=True):
+            for values, unit in copies:
+                values[unit] = [number] * (unit.stop - unit.start)
         return hidden
 
     def _compute_slice(self, piece):

@@ -5,7 +5,7 @@ from math import inf
 
 from msgspec.structs import replace
 
-from kv_cache.layout import KVLayout, group_layers
+from kv_cache.layout import KVLayout, StateLayout, group_layers
 from kv_cache.manager import blocks_to_serve
 from protocol.jobs import Choice, Grammar, Job, Sampling
 from protocol.step_cost import StepCost
@@ -102,6 +102,9 @@ class Scenario:
             "max_retries": pick((1, 3, 3)),
         }
         self.theme = pick(THEMES)
+        if self.theme != "splits" and chance(0.3):
+            state = StateLayout(pick((1, 2, 5)), self.layout.unit_bytes)
+            self.layout = replace(self.layout, state=state)
         if self.theme:
             self.proxy_options |= {"disaggregate": "auto", "transfer": pick(("push", "pull"))}
         if self.theme == "splits":

@@ -85,9 +85,11 @@ class Simulator(ExitStack, logging.Handler):
             "prefill_node.service.SendingLink": self._sending_link,
             "proxy.dispatch.dispatcher.Metrics": lambda: self.totals.proxy,
             "protocol.link.GIVE_UP_SECONDS": 2.5,
-            # The model's context is short, so its ranges and races are too.
+            # The model's context is short, so its ranges, races and strides are too.
             "proxy.routing.ranges.FEWEST_BLOCKS": 1,
             "proxy.dispatch.moves.CATCH_UP_TOKENS": 4,
+            "kv_cache.states.STRIDE_TOKENS": 4,
+            "kv_cache.states.REWRITTEN_TOKENS": 2,
             "engine.engine.Engine.borrow": lambda *arguments: self._borrow(*arguments),
             "engine.ranks.commands.Future": Promise,
             "engine.loop.prompt_logprobs": scores_of,

@@ -17,6 +17,7 @@ from engine.ranks.block_io import BlockIO
 from engine.scheduler import Scheduler
 from kv_cache import manager
 from kv_cache.attention_types import SlidingWindow
+from kv_cache.states import StateManager
 from prefill_node.exports import Export
 from prefill_node.leases import Leases
 from proxy.dispatch.attempts import Attempts
@@ -38,7 +39,7 @@ CONSEQUENCES = (
     *("failovers link_closed", "failovers silent", "failovers unhealthy", "failovers drain"),
     *("load_failures peer corrupt", "load_failures peer timeout", "load_failures peer peer_lost"),
     *("prompt_tokens local", "prompt_tokens pushed", "prompt_tokens pulled"),
-    *("prompt_tokens offloaded", "store_fallbacks", "late reads"),
+    *("prompt_tokens offloaded", "store_fallbacks", "late reads", "states advanced"),
     *("routes split", "parcels unpacked", "load_failures peer full", "moves moved", "moves stayed"),
 )
 
@@ -137,6 +138,15 @@ def keys_without_parents(real, parent, tokens, size):
     return [key for at in starts for key in real(b"", tokens[at : at + size], size)]
 
 
+def advance_in_place(real, states, table, *row):
+    table.shared = False
+    return real(states, table, *row)
+
+
+def fork_without_copying(real, states, parent, child):
+    return [(target, target) for _, target in real(states, parent, child)]
+
+
 PLANTED = {
     "checksums are not compared": (instead(Mover, "_verify", accept_unchecked), "wrong "),
     "a key ignores the blocks before it": (
@@ -155,6 +165,14 @@ PLANTED = {
     "a window drops a block one token early": (
         instead(SlidingWindow, "first_needed", lambda real, group, at: real(group, at + 1)),
         "a block that was dropped",
+    ),
+    "a snapshot is advanced in place": (
+        instead(StateManager, "advance", advance_in_place),
+        "wrong ",
+    ),
+    "a choice forks without the state": (
+        instead(StateManager, "fork", fork_without_copying),
+        "wrong ",
     ),
     "a moved stream starts again": (instead(Attempts, "start", forget_the_output), "wrong token"),
     "a slot is freed while a write is under way": (

@@ -4,22 +4,31 @@ import asyncio
 import socket
 import threading
 import uuid
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
+from math import inf
+from unittest.mock import patch
 
 import httpx
 from msgspec.structs import replace
+from starlette.websockets import WebSocket
 
 from api.http.server import Server
 from api.model.files import ModelFiles
 from decode_node.service import DecodeService
+from engine.ranks.commands import Run
+from engine.ranks.pipe import STARTED
+from engine.sampling.sampler import Sampler
 from node.app import create_node_app
+from node.rank_main import start_rank
 from node.roles import Roles
 from node.settings import NodeSettings
 from node.startup import start_node
 from prefill_node.service import PrefillService
 from protocol.jobs import Choice, Job, Sampling
+from protocol.link import Accepted
 from protocol.wire import FromPeer
 from tests.support.checkpoints import tiny_model
+from tests.support.cluster import PLAIN_HTTP
 
 PATIENCE = 60
 
@@ -30,13 +39,13 @@ async def until(condition):
             await asyncio.sleep(0.01)
 
 
-def job_for(prompt, choices=1, salt=None, **sampling):
+def job_for(prompt, choices=1, salt=None, output=(), **sampling):
     name = uuid.uuid4().hex
     return Job(
         id=name,
         prompt=prompt,
         sampling=Sampling(**{"seed": 0, "max_tokens": 4, "temperature": 0} | sampling),
-        choices=[Choice(index) for index in range(choices)],
+        choices=[Choice(index, list(output)) for index in range(choices)],
         cache_salt=salt or name,
     )
 
@@ -46,6 +55,8 @@ class Asked:
 
     def __init__(self, node, job, source):
         self.tokens, self.failure = [], None
+        self.choices = {choice.index: [] for choice in job.choices}
+        """Each one's whole tokens, with their logprobs if the job asks for them."""
         self._node = node
         node.check(job)
         self.running = node.start(job, self, source and node.decode.handoff(job, source))
@@ -55,6 +66,7 @@ class Asked:
 
     def on_token(self, job, token):
         self.tokens.append(token.id)
+        self.choices[token.choice].append(token)
 
     def on_failure(self, job, failure):
         self.failure = failure
@@ -65,11 +77,52 @@ class Asked:
         return self.served.account
 
 
+class RankThread:
+    """A real rank in place of a `RankProcess`, which would take seconds to import torch."""
+
+    silence = -inf
+
+    @classmethod
+    async def spawn(cls, module, index, node_id):
+        rank = cls()
+        rank.index = index
+        return rank
+
+    def send(self, number, message):
+        options, setup = message
+        self._start = asyncio.to_thread(start_rank, NodeSettings(**options), setup, self.index)
+
+    async def expect(self, expected):
+        if expected == STARTED:
+            self.rank, self._handle = await self._start
+
+    def call(self, command):
+        is_step = isinstance(command, Run)
+        future = self.rank.run(command.plan, None) if is_step else self._handle(command)
+        return asyncio.wrap_future(future)
+
+    async def listen(self):
+        await asyncio.Future()
+
+    def kill(self):
+        pass
+
+
+def _peer_link_only(node):
+    async def app(scope, receive, send):
+        await (websocket := WebSocket(scope, receive, send)).accept()
+        await node.prefill.serve_peer(Accepted(websocket))
+
+    return app
+
+
 class LocalNode:
-    def __init__(self, node, ranks, http):
+    def __init__(self, node, ranks, http, server, duties):
         self.node, self.ranks, self.http = node, ranks, http
+        self._server, self._duties, self.is_killed = server, duties, False
         self.core, self.scheduler = node.core, node.core.engine._scheduler
-        self.source = FromPeer(id=node.core.info.id, url=node.core.info.url, transfer="push")
+        info = node.core.info
+        self.source = FromPeer(id=info.id, url=info.url, transfer="push", tiers=info.tiers)
         self.stepping = threading.Event()
         """While it is clear, the compute thread hangs at the end of its step."""
         self.stepping.set()
@@ -86,6 +139,25 @@ class LocalNode:
         self.core.engine.add(export)
         return export, self.node.decode.redeem(voucher)
 
+    def kill(self):
+        """It runs no more steps, and its port and its links close."""
+        self.is_killed = True
+        for duty in self._duties:
+            duty.cancel()
+        self._server.stop(0)
+
+    async def empty_cache(self):
+        """Evict all of the paged cache, once the tiers have what they were given."""
+        await until(lambda: self.holds_nothing)
+        threads = [other.rank for other in self.ranks._others if isinstance(other, RankThread)]
+        for rank in (self.ranks.first, *threads):
+            assert rank.inbox is None or rank._tiers.flush(PATIENCE)
+        pool = self.scheduler.cache.pool
+        pool.release([pool.take() for _ in range(pool.size)])
+
+    def count(self, name, **labels):
+        return self.core.metrics.registry.get_sample_value(f"kvrelay_{name}_total", labels)
+
     @property
     def holds_nothing(self):
         status = self.node.status()
@@ -95,31 +167,36 @@ class LocalNode:
 
 
 @asynccontextmanager
-async def local_node(name, model=None, **options):
+async def local_node(name, model=None, lean=False, **options):
+    """A `lean` node starts no process: its ranks are threads, and it serves only its peers."""
     usual = {"threads": 1, "nixl_devices": "lo", "max_model_len": 512, "kv_cache_tokens": 2048}
     settings = NodeSettings(model=str(model or tiny_model()), node_id=name, **usual | options)
     files = ModelFiles.load(settings)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         services = Roles(PrefillService, DecodeService)
-        node, ranks = await start_node(settings, "decode", listener, files, services)
-        app = create_node_app(node, files)
+        with ExitStack() as patches:
+            if lean:
+                patches.enter_context(patch("engine.ranks.group.RankProcess", RankThread))
+                patches.enter_context(patch.object(Sampler, "warm_up"))
+            node, ranks = await start_node(settings, "decode", listener, files, services)
+        app = _peer_link_only(node) if lean else create_node_app(node, files)
         server = Server(app, listener)
         serving = asyncio.create_task(server.serve())
         duties = [
             asyncio.create_task(duty) for duty in (node.core.engine.run(), node.watch_progress())
         ]
-        async with httpx.AsyncClient(base_url=node.core.info.url, trust_env=False) as http:
-            local = LocalNode(node, ranks, http)
+        async with httpx.AsyncClient(base_url=node.core.info.url, **PLAIN_HTTP) as http:
+            local = LocalNode(node, ranks, http, server, duties)
             try:
                 yield local
-                await until(lambda: local.holds_nothing)
-                assert not any(duty.done() for duty in duties)
+                if not local.is_killed:
+                    await until(lambda: local.holds_nothing)
+                    assert not any(duty.done() for duty in duties)
             finally:
                 local.stepping.set()
-                for duty in duties:
-                    duty.cancel()
-                server.stop(0)
+                local.kill()
                 await serving
                 ranks.kill()
-                app.state.sandbox.close()
+                if not lean:
+                    app.state.sandbox.close()
                 node.core.engine.sampler.close()

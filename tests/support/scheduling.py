@@ -1,25 +1,27 @@
 """The real scheduler and managers over pretend memory, with sources that the test answers.
 
 A slot's content is a hash of every token up to its own, so reading a wrong, stale or missing slot
-is caught at the step that would have attended to it.
+is caught at the step that would have attended to it. Each block of a state holds its last token's.
 """
 
 from array import array
 from collections import deque
 from itertools import accumulate, compress, count
 
+from msgspec.structs import replace
+
 from engine.request import Request, State
 from engine.scheduler import Limits, Scheduler
-from kv_cache.layout import KVLayout, group_layers
+from kv_cache.layout import KVLayout, StateLayout, group_layers
 from kv_cache.manager import CacheManager
 from protocol.step_cost import StepCost
 
 UNIT_COST = StepCost(step=1.0, stream=1.0, token=1.0)
 
 
-def layout_of(windows=(None,), block_size=4, kv_heads=2, width=8):
+def layout_of(windows=(None,), block_size=4, kv_heads=2, width=8, state_blocks=0):
     groups = group_layers(list(windows))
-    return KVLayout(
+    layout = KVLayout(
         block_size=block_size,
         kv_heads=kv_heads,
         planes=2,
@@ -28,6 +30,9 @@ def layout_of(windows=(None,), block_size=4, kv_heads=2, width=8):
         config="config",
         weights="weights",
     )
+    if not state_blocks:
+        return layout
+    return replace(layout, state=StateLayout(state_blocks, layout.unit_bytes))
 
 
 def contents(tokens):
@@ -58,8 +63,9 @@ class Rig:
         block_size=4,
         length=200,
         cost=lambda: UNIT_COST,
+        state_blocks=0,
     ):
-        self.layout = layout_of(windows, block_size)
+        self.layout = layout_of(windows, block_size, state_blocks=state_blocks)
         self.size = block_size
         self.cache = CacheManager(self.layout, blocks, length)
         self.preempted = []
@@ -101,10 +107,7 @@ class Rig:
         for ref in refs:
             assert ref.tokens == self.size
             for slot in range(self.size):
-                assert self.memory[ref.block, slot] == (
-                    ref.group,
-                    wanted[ref.depth * self.size + slot],
-                )
+                assert self.memory[ref.block, slot] == self._content(ref, slot, wanted)
         self.stored += refs
         if self.stores_are_slow:
             self.cache.pool.hold(blocks := [ref.block for ref in refs])
@@ -140,11 +143,11 @@ class Rig:
         """The first `blocks` arrive whole. The rest are overwritten with rubbish."""
         self.loads.remove(load)
         load.verified = len(load.refs) if blocks is None else blocks
-        wanted = contents(load.request.sequence.tokens)
+        wanted = contents(load.request.sequence.tokens[: load.end])
         for index, ref in enumerate(load.refs):
             for slot in range(self.size):
                 good = index < load.verified and slot < ref.tokens
-                value = (ref.group, wanted[ref.depth * self.size + slot]) if good else "rubbish"
+                value = self._content(ref, slot, wanted) if good else "rubbish"
                 self.memory[ref.block, slot] = value
         return self.scheduler.loaded(load)
 
@@ -159,7 +162,9 @@ class Rig:
 
     def finish_step(self):
         step = self.steps.popleft()
+        sources = {source for source, _ in step.plan.copies}
         for source, copy in step.plan.copies:
+            assert copy not in sources
             for slot in range(self.size):
                 self.memory[copy, slot] = self.memory.get((source, slot))
         previous, self.samples = self.samples, []
@@ -192,11 +197,21 @@ class Rig:
                 return
         raise AssertionError("the scheduler goes round in circles")
 
+    def _content(self, ref, slot, wanted):
+        start = ref.depth * self.size
+        if ref.group in self.cache.states.groups:
+            return ref.group, wanted[start : start + self.size][-1]
+        return ref.group, wanted[start + slot]
+
     def _compute(self, tokens, row):
         end = row.start + len(row.tokens)
         assert len(tokens) == end
         wanted = contents(tokens)
         self.computed_tokens += len(row.tokens)
+        for group, block in zip(self.cache.states.groups, array("i", row.state), strict=True):
+            for slot in range(self.size):
+                assert not row.start or self.memory[block, slot] == (group, wanted[row.start - 1])
+                self.memory[block, slot] = (group, wanted[-1])
         for index, (group, raw) in enumerate(zip(self.layout.groups, row.tables, strict=True)):
             table = array("i", raw)
             first = max(0, row.start - group.window + 1) if group.window else 0
