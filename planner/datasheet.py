@@ -147,7 +147,7 @@ async def run(
     from planner.model import read_model
 
     sheet.figures()
-    profile = derive(*read_model(model), sheet, max_num_seqs, max_num_batched_tokens)
+    profile = derive(*read_model(model, plain=True), sheet, max_num_seqs, max_num_batched_tokens)
     save(profile, output)
     profile.tabulate(report)
     report.verdict = f"Wrote {output.name} from {profile.origin}."

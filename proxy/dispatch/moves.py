@@ -11,6 +11,7 @@ from itertools import count
 
 from msgspec.structs import replace
 
+from kv_cache.states import snapshot_stride
 from protocol.jobs import Targets, Token
 from protocol.wire import Frame, FromPeer, Submit
 from proxy.dispatch.attempts import Attempts
@@ -166,6 +167,12 @@ def _is_better(node: Member, old: Attempt, targets: Targets, now: float) -> bool
     length = len(tracked.job.prompt) + tracked.job.sampling.max_tokens
     if node.info.kernels != old.decode.info.kernels or length > node.max_model_len:
         return False
+    if (
+        node.state_tokens
+    ):  # A recurrent state moves as a snapshot, and the first may be yet to come.
+        stride, begun = snapshot_stride(node.block_size), len(old.job.choices[0].output)
+        if (tracked.context - 1) // stride * stride <= len(old.job.prompt) + begun:
+            return False
     if node.status.role == "prefill":
         # Its prompts would stand still while the stream catches up.
         is_idle = old.decode.status.role == "decode" and not there.backlog(now)[1]
@@ -177,6 +184,7 @@ def _is_better(node: Member, old: Attempt, targets: Targets, now: float) -> bool
         return False
     if here.backlog(now)[1]:
         step_here = max(step_here, here.longest_step)
-    has_blocks = node.free_tokens > tracked.context + 2 * (there.streams + 1) * CATCH_UP_TOKENS
+    growth = (there.streams + 1) * CATCH_UP_TOKENS + node.state_tokens
+    has_blocks = node.free_tokens > tracked.context + 2 * growth
     has_room = has_blocks and not there.stream_wait(old.streams, tracked.job.group, 0.0)
     return has_room and step_there <= QUICKER * step_here

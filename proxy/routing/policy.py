@@ -33,7 +33,8 @@ class Demand:
 
     def short_of_blocks(self, node: Member) -> float:
         """The share of a node's cache that has to come free before the job fits. May be below 0."""
-        needed = self.missing(node) + self.output * self.choices
+        states = node.state_tokens * (self.choices + 1)  # A snapshot is copied before it is used.
+        needed = self.missing(node) + self.output * self.choices + states
         return (needed - node.free_tokens) / node.kv_tokens
 
 

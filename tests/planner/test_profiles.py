@@ -84,3 +84,14 @@ def test_a_real_node_is_profiled(tmp_path):
     assert profile.front_cpu_per_request > 0
     assert profile.spread[0] <= 1 <= profile.spread[1]
     assert "/" not in profile.model
+
+
+def test_a_model_that_would_be_planned_wrongly_is_refused(tmp_path):
+    with pytest.raises(BenchError, match="recurrent state"):
+        read_model(str(tiny_model("qwen3_next")))
+    entries = json.loads((tiny_model("llama") / "config.json").read_text())
+    entries["quantization_config"] = {"quant_method": "fp8"}
+    (tmp_path / "config.json").write_text(json.dumps(entries))
+    assert read_model(str(tmp_path))[1].family == "llama"
+    with pytest.raises(BenchError, match="bf16 weights"):
+        read_model(str(tmp_path), plain=True)

@@ -1,6 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
+from kv_cache.states import snapshot_stride
 from protocol import wire
 from protocol.errors import Failure
 from proxy.dashboard.timeline import timeline_of
@@ -49,6 +50,20 @@ def test_the_new_node_fetches_the_kv_and_takes_over_with_its_first_new_token():
     first, second = timeline_of(tracked, 1, 0.0, rig.now).attempts
     assert (first.end, first.output_tokens, second.output_tokens) == (second.start, 23, 77)
     assert [span.phase for span in second.spans] == ["decode"]
+
+
+@pytest.mark.parametrize(("prompt", "moves"), [(100, 0), (snapshot_stride(16) - 10, 1)])
+def test_a_recurrent_state_moves_only_once_its_stream_has_left_a_snapshot(prompt, moves):
+    sizes = {"block_size": 16, "kv_heads": 1, "planes": 1, "width": 1, "config": "", "weights": ""}
+    layout = sizes | {"groups": [{"layers": [0]}], "state": {"lines": 8, "line_bytes": 32}}
+    rig = fleet("d0", info={"layout": layout})
+    rig.ask(new_prompt(prompt))
+    rig.nodes["d0"].serve()
+    rig.nodes["d0"].emit(*ANSWER[:20])
+    new = rig.join("d1", status(), follows_targets=True, layout=layout)
+    report(rig, "d0", streams=30)
+    rig.wait(0.25)
+    assert len(new.got(wire.Submit)) == moves and new.member.state_tokens == 128
 
 
 MISHAPS = {
