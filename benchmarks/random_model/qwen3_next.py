@@ -36,8 +36,13 @@ class Hybrid(Llama):
         return super().values(name, noise)
 
     def gain(self, module: str) -> float:
-        """Half of q_proj is gates, and q_norm alone makes attention sharp."""
-        return 1 if module == "q_proj" else super().gain(module)
+        """Half of q_proj is gates, so q_norm alone makes attention sharp.
+
+        A state carries each tipped choice of experts on to later tokens. Embeddings as large as
+        what a layer adds keep such errors from growing.
+        """
+        gains: dict[str, float] = {"q_proj": 1, "embed_tokens": self.hidden**0.5}
+        return gains.get(module, super().gain(module))
 
     def attention(self, prefix: str, layer: int) -> Shapes:
         config = self.config

@@ -47,6 +47,7 @@ def convolve(qkv: Tensor, layer: Delta, batch: DeviceBatch) -> Tensor:
         TAPS=head.taps,
         TOKENS=tokens,
         VALUE_TILE=padded(head.value_dim),
+        num_warps=8,
         enable_fp_fusion=False,
     )
     return out
