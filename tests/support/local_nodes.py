@@ -59,7 +59,8 @@ class Asked:
         """Each one's whole tokens, with their logprobs if the job asks for them."""
         self._node = node
         node.check(job)
-        self.running = node.start(job, self, source and node.decode.handoff(job, source))
+        handoff = source and node.decode.handoff(job, source)
+        self.running = node.start(job, self, handoff, node.prefill.lease(job))
 
     def on_served(self, job, served):
         self.served, self.scores = served, list(served.prompt_logprobs or [])
