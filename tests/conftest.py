@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import quick_starts, selection
 from tests.support.stacks import all_stacks, collect_stacks_in, note_stacks_if_timed_out
+from tests.support.warm.starts import WarmParent
 
 TERMINAL = pytest.StashKey[int]()
 HANG_TIMER = pytest.StashKey[threading.Timer]()
@@ -14,6 +15,9 @@ HANG_TIMER = pytest.StashKey[threading.Timer]()
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out the tests that take long")
+    parser.addoption(
+        "--cold-starts", action="store_true", help="let each process do its own imports"
+    )
     parser.addoption(
         "--pin-seeds", action="store_true", help="save the seed that catches each planted fault"
     )
@@ -37,6 +41,14 @@ def pytest_configure(config):
     config.add_cleanup(stacks.close)
     collect_stacks_in(stacks.name)
     config.stash[TERMINAL] = os.dup(2)
+
+    # A process that has looked for a GPU cannot be forked.
+    if config.option.markexpr != "gpu" and not config.option.cold_starts:
+        warm = WarmParent()
+        warm.install()
+        config.add_cleanup(warm.close)
+        if hasattr(config, "workerinput") and not selection.quick:
+            warm.start()  # An xdist worker will need it, and has tests to collect meanwhile.
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -17,6 +17,7 @@ from benchmarks.load.client import until
 from benchmarks.options import Workload
 from benchmarks.report.results import Repeats, Report
 from benchmarks.servers import free_port
+from tests.support.cluster import KVRELAY
 from tests.support.fake_openai import fake_openai
 
 
@@ -28,7 +29,7 @@ async def test_a_run_prints_a_table_and_saves_json_and_one_safe_page(tmp_path):
             --dataset-path {prompts} --custom-output-len 5 --goodput ttft:60000 tpot:60000
             --num-warmups 0 --result-dir {tmp_path} --result-filename run.json"""
         process = await asyncio.create_subprocess_exec(
-            sys.executable, "-m", "kvrelay", "bench", *words.split(), stdout=subprocess.PIPE
+            *KVRELAY, "bench", *words.split(), stdout=subprocess.PIPE
         )
         printed = (await process.communicate())[0].decode()
     assert fake.headers[0]["Authorization"] == "Bearer hunter2"

@@ -147,9 +147,10 @@ def test_with_every_decode_node_killed_streams_go_on_and_the_nodes_come_back(clu
 
 def test_with_no_prefill_node_a_decode_node_does_it_all_until_one_is_back(cluster):
     pid = cluster.pid_of("prefill-0")
-    os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: cluster.node("prefill-0")["state"] == "down")
-    alone = Answer(cluster, prompt=PROMPT[2:], max_tokens=2).finish().account
+    with cluster.restarts_held_back():
+        os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: cluster.node("prefill-0")["state"] == "down")
+        alone = Answer(cluster, prompt=PROMPT[2:], max_tokens=2).finish().account
     assert (alone["prefill_node"], alone["prompt_tokens"]["computed"]) == (None, 98)
     cluster.wait_ready("prefill-0", other_than=[pid])
     helped = Answer(cluster, prompt=PROMPT[3:], max_tokens=2).finish().account

@@ -14,6 +14,7 @@ from kvrelay.secret import saved_for
 from kvrelay.supervisor import next_delay
 from tests.support.checkpoints import tiny_model
 from tests.support.cluster import free_port, is_alive, kvrelay, serve, wait_until
+from tests.support.warm.starts import cold_starts
 
 PROMPT = list(range(10, 80))
 
@@ -149,6 +150,7 @@ class TestOneClusterThroughItsLife:
         assert not re.search("WARNING|is down|Lost the proxy|Waiting for the proxy", farewell)
 
 
+@cold_starts()
 def test_each_side_has_its_own_ranks_and_a_killed_launcher_leaves_none_even_frozen():
     with serve(tiny_model(), tensor_parallel_size=2, prefill_tensor_parallel_size=1) as cluster:
         sizes = {name: node["tensor_parallel_size"] for name, node in cluster.nodes().items()}
@@ -190,6 +192,7 @@ def test_services_that_die_the_moment_the_cluster_is_healthy_are_restarted():
         cluster.wait_ready("decode-0", other_than=[node.pid])
 
 
+@cold_starts()
 def test_ctrl_c_during_start_up_is_quiet():
     with serve(tiny_model(), wait=False) as cluster:
         wait_until(lambda: len(cluster.services_and_ranks()) == 3)

@@ -238,6 +238,15 @@ class Cluster(Service):
     def proxy_pid(self):
         return next(p.pid for p in psutil.Process(self.pid).children() if "proxy" in p.cmdline())
 
+    @contextmanager
+    def restarts_held_back(self):
+        """A node that is killed inside stays dead until the block is left."""
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
     def wait_healthy(self):
         super().wait_healthy()
         # The launcher prints its greeting, and forgets --expect-nodes, once it has seen that too.

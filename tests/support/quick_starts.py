@@ -11,4 +11,5 @@ VARIABLES = {
     "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
     # The idle threads of numpy and torch spin. --threads still overrides this default.
     "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
 }

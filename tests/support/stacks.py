@@ -27,7 +27,7 @@ def all_stacks():
     own, parts = psutil.Process(), []
     for process in (own, *own.children(recursive=True)):
         with suppress(psutil.Error, OSError):  # it may end meanwhile
-            command = " ".join(process.cmdline())[:200]
+            command = " ".join(process.cmdline()).strip()[:200]
             parts.append(f"--- stacks of process {process.pid}, {process.status()}: {command}\n")
             parts.append(_stacks_of(process))
     return "".join(parts)
