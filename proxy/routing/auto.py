@@ -18,10 +18,10 @@ from proxy.routing.route import Route
 BUSY = 0.5
 """A node is busy while its prompts will take more than this share of the first-token target."""
 SAFE = 0.8
-"""Forecasts err, so a route is safe only if it needs at most this share of the time that is left."""
+"""Forecasts err, so a route is safe only if it needs at most this share of the time left."""
 REDOING = 8
-"""How many more times the work counts that computes again what some node holds. A wait within the
-target costs nothing, whereas that work is lost to every later job."""
+"""The extra weight of computing a prefix that some node already holds. A wait within the target
+costs nothing, whereas work that is done twice delays every later job."""
 
 
 class Option(NamedTuple):
