@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.random_model import deepseek, gemma3, llama, mistral, qwen, qwen3_next
+from benchmarks.random_model import deepseek, gemma3, llama, mistral, qwen, qwen3_next, sparse
 from benchmarks.random_model.files import write_json, write_tokenizer, write_weights
 
 FAMILIES: dict[str, type[llama.Llama]] = {
@@ -24,6 +24,8 @@ FAMILIES: dict[str, type[llama.Llama]] = {
     "qwen3_5_moe": qwen3_next.Qwen35Moe,
     "deepseek_v2": deepseek.DeepseekV2,
     "deepseek_v3": deepseek.DeepseekV3,
+    "deepseek_v32": sparse.DeepseekV32,
+    "glm_moe_dsa": sparse.GlmMoeDsa,
 }
 
 

@@ -6,7 +6,9 @@ from engine.errors import StartupError
 from engine.models import (
     deepseek_v2,
     deepseek_v3,
+    deepseek_v32,
     gemma3,
+    glm_moe_dsa,
     llama,
     mistral,
     qwen2,
@@ -39,6 +41,8 @@ FAMILIES = {
     "qwen3_5_moe_text": Family(qwen3_5_moe.Config, qwen3_5_moe.build_layer),
     "deepseek_v2": Family(deepseek_v2.Config, deepseek_v2.build_layer),
     "deepseek_v3": Family(deepseek_v3.Config, deepseek_v3.build_layer),
+    "deepseek_v32": Family(deepseek_v32.Config, deepseek_v32.build_layer),
+    "glm_moe_dsa": Family(glm_moe_dsa.Config, glm_moe_dsa.build_layer),
 }
 WRAPPERS = {
     "qwen3_5": "qwen3_5_text",

@@ -23,6 +23,7 @@ from engine.parallel import Parallel
 from engine.plan import Row, StepPlan
 from engine.ranks.runner import Runner
 from kv_cache.keys import BlockRef
+from tests.support.attention_shapes import attend_sparsely, attend_with_sinks
 
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 META = torch.device("meta")
@@ -96,6 +97,9 @@ def main(arch):
         # Prompts of which the last layer skips all tokens but one, or all.
         runner.run(StepPlan([Row([0] * 40, 0, [bytes(12)], logits, state) for logits in (1, 0)]))
         assert len(seen) == compiled, "skipping the last layer compiled a kernel anew"
+    model, kernels.tuning = "fp8 KV", Tuning(shared_bytes=SHARED_BYTES[arch])
+    attend_with_sinks(kernels, 1, "fp8")
+    attend_sparsely(kernels, 512, "fp8")
     blocks.gather(data, [1])
     blocks.checksums(layout, data, range(layout.kv_heads), [BlockRef(bytes(32), 0, 0, 16, 0)])
 

@@ -22,6 +22,7 @@ _DEEPSEEK = _EXPERTS | {
     "first_k_dense_replace": 1,
     "n_routed_experts": 4,
 }
+_INDEXER = {"index_n_heads": 8, "index_head_dim": 16, "index_topk": 8, "index_topk_pattern": "FS"}
 _GEMMA = {"sliding_window": 10, "sliding_window_pattern": 2, "tie_word_embeddings": True}
 TINY = {
     family: TINY_LLAMA | {"model_type": family} | own
@@ -34,6 +35,7 @@ TINY = {
         "qwen3_moe": _EXPERTS | {"num_experts": 4, "norm_topk_prob": True},
         "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None},
         "deepseek_v3": _DEEPSEEK | {"q_lora_rank": 32, "n_group": 1, "topk_group": 1},
+        "glm_moe_dsa": _DEEPSEEK | _INDEXER | {"q_lora_rank": 32, "first_k_dense_replace": 2},
     }.items()
 }
 
