@@ -4,9 +4,12 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from engine.errors import StartupError
-from kv_cache.layout import KVLayout, group_layers
+from kv_cache.layout import KVLayout, StateLayout, group_layers
+from kv_cache.tiers.settings import TierError
+from kv_cache.tiers.tier_set import check_sizes
 from node import memory_claims
 from node.cgroups import usable_cores
 from node.memory_claims import RANK_BYTES, plan_memory, unclaimed_memory
@@ -69,6 +72,19 @@ def test_a_tight_budget_goes_to_one_whole_context_first():
 def test_sizes_in_tokens_count_every_group():
     made = plan(100, layout([None, 64, 64]), kv_cache_tokens=161, inbox_tokens=17)
     assert (made.kv_blocks, made.inbox_blocks) == (11 * 3, 2 * 3)
+
+
+def test_a_recurrent_state_has_room_in_the_cache_the_inbox_and_the_tiers(tmp_path):
+    model = replace(layout(), state=StateLayout(75, layout().unit_bytes))
+    made = plan(model=model, max_num_seqs=2)
+    assert (made.kv_blocks, made.inbox_blocks) == (2 * (256 + 2 * 75), 442)
+    with pytest.raises(StartupError, match="needs 6496, of which a recurrent state and its copy"):
+        plan(model=model, kv_cache_tokens=4096)
+    settings = NodeSettings(model="m", disk_cache=tmp_path)
+    assert settings.staging_size(model) // MIB == 64 + 2 * 75
+    for option in ("cpu_cache", "disk_cache_size", "cache_staging_size"):
+        with pytest.raises(TierError, match="one block with the state"):
+            check_sizes(settings.model_copy(update={option: 75 * MIB}), model)
 
 
 def test_staging_is_counted_at_the_size_that_the_model_needs(tmp_path):

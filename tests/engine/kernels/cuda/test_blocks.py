@@ -12,19 +12,21 @@ from kv_cache.memory import BlockMemory
 HEADS = range(2, 4)
 
 
-def filled(width, device):
+def filled(width, device, **more):
     groups = (LayerGroup((0, 1)),)
-    layout = KVLayout(
-        block_size=17, kv_heads=4, planes=2, width=width, groups=groups, config="", weights=""
-    )
+    shape = {"block_size": 17, "kv_heads": 4, "planes": 2, "width": width}
+    layout = KVLayout(**shape, **more, groups=groups, config="", weights="")
     memory = BlockMemory(layout, HEADS, 5)
     memory.data[:] = np.random.default_rng(0).integers(0, 256, memory.data.shape)
     return memory, torch.from_numpy(memory.data).to(device, copy=True)
 
 
-@pytest.mark.parametrize("width", [128, 6, 23])
-def test_sealing_gives_the_cpu_s_bytes_and_checksums(device, width):
-    memory, data = filled(width, device)
+@pytest.mark.parametrize(
+    ("width", "more"),
+    [(128, {}), (6, {}), (23, {}), (32, {"kv_dtype": "fp8"}), (24, {"index_width": 8})],
+)
+def test_sealing_gives_the_cpu_s_bytes_and_checksums(device, width, more):
+    memory, data = filled(width, device, **more)
     refs = [BlockRef(bytes([n]) * 32, n % 2, 0, n, block) for n, block in [(17, 4), (1, 0), (7, 2)]]
     before = blocks.unsigned(blocks.checksums(memory.layout, data, HEADS, refs))
     blocks.clear_unheld(memory.layout, data, refs)

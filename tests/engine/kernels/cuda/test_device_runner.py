@@ -103,7 +103,7 @@ def test_buckets_reach_the_largest_batch_with_little_padding(most):
 def test_copies_come_before_rows_and_a_wrong_plan_is_an_error(device):
     rig = Rig(ONE_LAYER, device, seqs=1)
     rig.data[2] = 7
-    assert rig.runner.run(StepPlan([], copies=[(2, 3), (3, 0)])).shape == (0, 256)
+    assert rig.runner.run(StepPlan([], copies=[(2, 3), (2, 0)])).shape == (0, 256)
     assert rig.data[:, 0, 0].tolist() == [7, 0, 7, 7, 0, 0]
     with pytest.raises(ValueError, match="token 256"):
         rig.run(rig.row(0, [256]))
@@ -113,6 +113,22 @@ def test_copies_come_before_rows_and_a_wrong_plan_is_an_error(device):
         rig.tables[0, 0, 0] = block
         with pytest.raises(ValueError, match="not in the cache"):
             rig.run(rig.row(0, [1], 8))
+
+
+def test_a_state_is_rehearsed_in_scratch_and_a_wrong_one_is_an_error(device):
+    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    widths = {"linear_key_head_dim": 16, "linear_value_head_dim": 32}
+    hybrid = {"model_type": "qwen3_5_text", "full_attention_interval": 2} | heads | widths
+    rig = Rig(TINY["qwen3"] | hybrid, device, seqs=1)
+    assert rig.runner.rehearse(3, per_row=2).shape == (3, 256)
+    assert not rig.data.any()
+    for block in (NO_BLOCK, len(rig.data)):
+        rig.states[0, -1] = block
+        with pytest.raises(ValueError, match="state is not in the cache"):
+            rig.run(rig.row(0, [1]))
+    rig.states = rig.states[:, 1:]
+    with pytest.raises(ValueError, match="state must lie in"):
+        rig.run(rig.row(0, [1]))
 
 
 @pytest.mark.parametrize(("ranks", "invariant"), [(2, False), (4, True)])
