@@ -77,7 +77,7 @@ class Event:
 
 
 class Scenario:
-    def __init__(self, rng):
+    def __init__(self, rng, seed):
         self._rng = rng
         pick, chance = rng.choice, lambda share: rng.random() < share
         self.layout = KVLayout(
@@ -102,8 +102,8 @@ class Scenario:
             "max_retries": pick((1, 3, 3)),
         }
         self.theme = pick(THEMES)
-        if self.theme != "splits" and chance(0.3):
-            state = StateLayout(pick((1, 2, 5)), self.layout.unit_bytes)
+        if self.theme != "splits" and seed % 4 == 2:  # a model with a state of 1, 3 or 5 blocks
+            state = StateLayout(1 + 2 * (seed % 3), self.layout.unit_bytes)
             self.layout = replace(self.layout, state=state)
         if self.theme:
             self.proxy_options |= {"disaggregate": "auto", "transfer": pick(("push", "pull"))}

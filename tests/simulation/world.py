@@ -24,7 +24,7 @@ PATIENCE = 20.0
 class World:
     def __init__(self, seed, totals, verbose=False):
         self.rng = Random(seed)
-        self.scenario = Scenario(self.rng)
+        self.scenario = Scenario(self.rng, seed)
         self.totals, self.counts, self.verbose = totals, totals.counts, verbose
         self.loop = Loop()
         self.network = Network(self)
