@@ -153,3 +153,26 @@ def test_routing_hears_of_a_mark_only_while_a_snapshot_follows_it():
     for seed in range(9):
         hit(rig, prompt_of(30, seed))
     assert reported() == [1088]
+
+
+def test_the_host_tier_counts_where_a_snapshot_was_stored_and_a_shared_tier_everywhere():
+    rig = rig_of()
+    holdings = Holdings(rig.layout, ["host", "disk"])
+    holdings.share({"disk": "folder"})
+    rig.cache = rig.scheduler.cache = CacheManager(rig.layout, 400, 5000, holdings)
+    request = rig.add(prompt_of(100), 110)
+    rig.run()
+    rig.cache.pool.release([rig.cache.pool.take() for _ in range(400)])
+
+    def reported(store):
+        keys = enumerate(request.sequence.keys, 1)
+        return [depth * BLOCK for depth, key in keys if holdings.holds(store, key)]
+
+    for ref in rig.stored:
+        for tier in ("host", "disk"):
+            holdings.gain(tier, ref.key, ref.group, ref.depth)
+    assert reported(OWN_STORE) == [80, 192]
+    assert reported("folder") == list(range(16, 209, 16))
+    holdings.miss("host", request.sequence.keys[11], 0, 11)
+    holdings.gain("host", request.sequence.keys[11], 0, 11)
+    assert reported(OWN_STORE) == [80]
