@@ -16,14 +16,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu.shapes import LLAMA_3_8B, random_checkpoint
-from engine.kernels.cuda import blocks
+from engine.kernels.cuda import blocks, rowwise
 from engine.kernels.cuda.ops import TritonKernels
 from engine.kernels.cuda.tiles import Tuning
+from engine.kernels.weights import INT8, Scheme
 from engine.parallel import Parallel
 from engine.plan import Row, StepPlan
 from engine.ranks.runner import Runner
 from kv_cache.keys import BlockRef
 from tests.support.attention_shapes import attend_sparsely, attend_with_sinks
+from tests.support.parts import SCHEMES, random_order, random_part
 
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 META = torch.device("meta")
@@ -100,8 +102,27 @@ def main(arch):
     model, kernels.tuning = "fp8 KV", Tuning(shared_bytes=SHARED_BYTES[arch])
     attend_with_sinks(kernels, 1, "fp8")
     attend_sparsely(kernels, 512, "fp8")
+    model = "quantized"
+    _launch_quantized(Tuning(shared_bytes=SHARED_BYTES[arch]))
     blocks.gather(data, [1])
     blocks.checksums(layout, data, range(layout.kv_heads), [BlockRef(bytes(32), 0, 0, 16, 0)])
+
+
+def _launch_quantized(tuning):
+    """Each encoding, and each shape of tile, at least once."""
+    kernels = TritonKernels(META)
+    kernels.tuning = tuning
+    for scheme, tokens, activation, count, order in [
+        (SCHEMES["fp8 blocks"], 512, None, 1, None),
+        (SCHEMES["mxfp4"], 1, "clamped_swiglu", 2, None),
+        (Scheme("int4", 128, torch.float16, zeros=True), 512, "silu", 2, random_order(2880, 0)),
+        (INT8, 40, None, 1, None),
+    ]:
+        parts = [random_part(scheme, 128, 2880, order)] * 2
+        bias = torch.zeros(count, 256)
+        matrix = kernels.pack_stack([parts] * count, count, bias=bias, activation=activation)
+        kernels.linear_heads(torch.empty(tokens, count * 2880, device=META), matrix)
+    rowwise.embed(torch.empty(8, dtype=torch.int32, device=META), matrix, 1.0, 0)
 
 
 def _describe(kernel):

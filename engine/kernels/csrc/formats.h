@@ -1,32 +1,13 @@
-// How weights and activations are laid out for a matmul, and the loops that multiply them.
+// bf16 weights, and those that were rounded to int8 while they loaded.
 //
 // Weights are Word [count][panels][words][PANEL]: a word holds 2 (bf16) or 4 (int8, plus 128)
-// consecutive inputs of one output. A panel is multiplied in strips of two vectors: both of
-// outputs, or one of gates and one of ups.
+// consecutive inputs of one output.
 // A tile of activations is [chunks][ROWS][ROW_WORDS]: a chunk faces CHUNK words of weights.
-//
-// A lane is one output, summed over the inputs in order. No shape of tile can change that sum.
 #pragma once
 
-#include <array>
+#include "tiles.h"
 
-#include "simd.h"
-
-constexpr int PANEL = 32, STRIP = 2 * LANES;
 constexpr int CHUNK = 16;
-
-// Reorders the prefetches within a group of pages, to take a row of words from each page in turn.
-// An entry is the distance from a row to the one that is prefetched instead. Each page starts at
-// another offset, so that the pages neither share cache sets nor all begin at once.
-constexpr i64 ROW_BYTES = PANEL * sizeof(Word);
-constexpr auto DETOURS = [] {
-  std::array<int32_t, GROUP / ROW_BYTES> detours{};
-  for (i64 row = 0; row < GROUP / ROW_BYTES; row++) {
-    i64 page = row % PAGES, into = row / PAGES * ROW_BYTES + page * PAGE / PAGES;
-    detours[row] = into / PAGE * GROUP + page * PAGE + into % PAGE - row * ROW_BYTES;
-  }
-  return detours;
-}();
 
 // Reads a panel's weights for one tile, and prefetches that tile's share of later weights.
 // SPREAD fetches the same lines in the order of DETOURS.
@@ -47,7 +28,7 @@ struct Stream {
   }
 };
 
-struct Bf16Format {
+struct Bf16Chunk {
   static constexpr int VALUES = 2 * CHUNK, ROWS = ACCUMULATORS / 2;
   static constexpr int ROW_WORDS = VALUES / OPERAND_VALUES;
 
@@ -81,7 +62,7 @@ struct Bf16Format {
 // Each chunk of a token's activations has its own scale, so an outlier coarsens only its chunk.
 // The integer sums are exact, so the result is the same with and without VNNI.
 template <bool VNNI>
-struct Int8Format {
+struct Int8Chunk {
   static constexpr int VALUES = 4 * CHUNK, ROWS = LANES == 16 ? 6 : 4;
   // The values (bytes, or else int16), then the scale, then what cancels the weights' 128.
   static constexpr int SCALE = VNNI ? CHUNK : 2 * CHUNK, OFFSET = SCALE + 1, ROW_WORDS = SCALE + 2;
@@ -133,5 +114,81 @@ struct Int8Format {
       Floats scale = Floats(splat_word(x[r * ROW_WORDS + SCALE]));
       sums[r][v] = fma(__builtin_convertvector(exact[r][v], Floats), scale, sums[r][v]);
     }
+  }
+};
+
+template <class Chunk>
+class ChunkedFormat {
+  static constexpr int FEW_ROWS = 2, CHUNK_WORDS = Chunk::ROWS * Chunk::ROW_WORDS;
+
+  const i64 inputs, chunks;
+
+ public:
+  static constexpr int ROWS = Chunk::ROWS;
+
+  explicit ChunkedFormat(const Matrix& matrix)
+      : inputs(matrix.inputs), chunks(ceil_div(inputs, Chunk::VALUES)) {}
+
+  i64 tile_words() const { return chunks * CHUNK_WORDS; }
+
+  void pack(Word* tile, i64 row, i64, const float* x) const {
+    Word* to = tile + row * Chunk::ROW_WORDS;
+    for (i64 at = 0, end = inputs; at < end; at += Chunk::VALUES, to += CHUNK_WORDS) {
+      Floats values[Chunk::VALUES / LANES];
+      UNROLL for (int i = 0; i < Chunk::VALUES / LANES; i++)
+        values[i] = load_some(x + at + i * LANES, end - at - i * LANES);
+      Chunk::pack(to, values);
+    }
+  }
+
+  void multiply(const Tiles<ROWS>& tiles, const PanelTask& task) const {
+    i64 count = tiles.count(), width = tiles.rows <= FEW_ROWS ? STRIPS_AT_ONCE : 1;
+    i64 passes = count * (PANEL / STRIP / width);
+    // Each pass fetches its share of the next panel, so that memory and arithmetic overlap.
+    const char* next = task.weights + (passes == 1 ? NEAR_BYTES : chunks * CHUNK * ROW_BYTES);
+    Stream<false> stream{nullptr, task.ahead ? task.ahead : next, ceil_div(PANEL * 4, passes)};
+    Floats sums[2 * ROWS];
+    for (i64 tile = 0; tile < count; tile++) {
+      i64 first = tiles.start(tile), rows = tiles.start(tile + 1) - first;
+      const Word* x = tiles[tile];
+      for (i64 strip = 0; strip < PANEL; strip += width * STRIP) {
+        stream.weights = (const Word*)task.weights + strip;
+        if (count > 1) task.outputs.fetch(first, rows, strip);
+        Stream<PAGES_IN_TURN> lone{stream.weights, stream.ahead, stream.ahead_step};
+        if (width > 1)
+          with_constant<FEW_ROWS>(rows,
+                                  [&](auto r) { sum_tile<r, 2 * STRIPS_AT_ONCE>(sums, x, lone); });
+        else if (count == 1)
+          with_constant<ROWS>(rows, [&](auto r) { sum_tile<r, 2>(sums, x, lone); });
+        else
+          with_constant<ROWS>(rows, [&](auto r) { sum_tile<r, 2>(sums, x, stream); });
+        stream.ahead += stream.ahead_step * chunks * CHUNK;
+        for (i64 i = 0; i < width; i++)
+          task.outputs.finish(sums + 2 * rows * i, first, rows, strip + i * STRIP);
+      }
+    }
+  }
+
+  // The weights of one output of a panel, before int8's scale.
+  void read(float* to, const char* panel, i64 output) const {
+    constexpr int PER_WORD = Chunk::VALUES / CHUNK;
+    for (size_t at = 0; at < size_t(inputs); at++) {
+      Word bits = ((const Word*)panel)[at / PER_WORD * PANEL + output];
+      bits = bits >> at % PER_WORD * (32 / PER_WORD) << (32 - 32 / PER_WORD);
+      to[at] = PER_WORD == 2 ? load<float>(&bits) : int(bits >> 24) - 128;
+    }
+  }
+
+ private:
+  // The result is [strips][R][2].
+  template <int R, int V, class S>
+  __attribute__((noinline)) void sum_tile(Floats* result, const Word* x, const S& from) const {
+    S stream = from;
+    Floats sums[R][V];
+    UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) sums[r][v] = Floats{};
+    for (const Word* end = x + chunks * CHUNK_WORDS; x < end; x += CHUNK_WORDS)
+      Chunk::multiply(sums, x, stream);
+    UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++)
+      result[(v / 2 * R + r) * 2 + v % 2] = sums[r][v];
   }
 };

@@ -3,14 +3,20 @@
 
 #include "ops.h"
 
-enum Activation : i64 { NO_ACTIVATION, SILU, GELU_TANH };
+enum Activation : i64 { NO_ACTIVATION, SILU, GELU_TANH, CLAMPED_SWIGLU };
+enum Encoding : i64 { NO_CODES, FP8_CODES, INT8_CODES, FP4_CODES, INT4_CODES };
+enum ScaleType : i64 { FLOAT32_SCALES, BF16_SCALES, FLOAT16_SCALES, E8M0_SCALES };
 
 struct Matrix {
-  const Word* data;     // see formats.h
-  const float* scales;  // per packed column; null unless int8
-  const float* bias;
-  i64 outputs, inputs, count;
+  const char* data;     // see formats.h, or groups.h for codes
+  const float* scales;  // per packed output; null unless float weights were rounded to int8
+  const float* bias;    // [count][outputs], or [count][gate and up][outputs]
+  const int32_t* order;  // [count][columns]: the input behind each column, or -1; null for none
+  i64 outputs, inputs, columns, count;
   Activation activation;
+  Encoding encoding;
+  ScaleType scale_type;
+  i64 group, has_zeros;
 };
 
 struct EmbedOp {

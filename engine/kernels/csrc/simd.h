@@ -1,4 +1,4 @@
-// One vector type, as wide as the compiler's flags allow. Only this file names instructions.
+// One vector type, as wide as the compiler's flags allow. Only simd*.h name instructions.
 //
 // The library is built without floating-point contraction, so the source fixes every rounding.
 #pragma once
@@ -16,6 +16,7 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
 
 using i64 = int64_t;

@@ -32,9 +32,9 @@ def mix_experts(
     rows = tokens * top_k
     each = ceil_div(rows, experts)
     inner = x.new_empty(rows, gate_up.outputs)
-    multiply(x, gate_up, inner, tuning.matmul(each, True), groups=Groups(members, counts, top_k))
+    multiply(x, gate_up, inner, tuning.matmul(each, gate_up), groups=Groups(members, counts, top_k))
     products = x.new_empty(rows, down.outputs)
-    multiply(inner, down, products, tuning.matmul(each), groups=Groups(members, counts, 1))
+    multiply(inner, down, products, tuning.matmul(each, down), groups=Groups(members, counts, 1))
 
     out = weights.new_empty(tokens, down.outputs)
     grid, constants = tiling(*out.shape)

@@ -1,5 +1,6 @@
-"""The matmuls that torch cannot do for us: per expert, per head, and with a fixed order of sums."""
+"""The matmuls that torch cannot do for us: quantized, per expert, per head, or invariant."""
 
+from math import gcd
 from typing import NamedTuple
 
 import torch
@@ -7,10 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels.cuda.codes import load_tile
 from engine.kernels.cuda.launch import ceil_div, launch, padded
-from engine.kernels.cuda.rowwise import activate
+from engine.kernels.cuda.rowwise import gated
 from engine.kernels.cuda.tiles import Tile
 from engine.kernels.interface import Matrix
+from engine.kernels.weights import by_column
 
 
 class Groups(NamedTuple):
@@ -38,14 +41,22 @@ def multiply(
     if groups is not None:  # the counts stay on the device, so the grid covers the worst case
         heads, tiles = 1, min(rows, rows // tile.rows + matrix.count)
     members, counts, fan_out = groups or (None, None, 1)
+    order, scheme = matrix.order, matrix.scheme
+    if order is not None and matrix.count == 1:  # once, rather than in every program
+        x, order = by_column(x, order[0]), None
+    group = (scheme and scheme.group) or padded(matrix.columns, tile.depth)
     launch(
         _multiply,
         (tiles * ceil_div(matrix.outputs, tile.columns), heads),
-        *(out, x, matrix.data, matrix.bias, residual, members, counts),
+        *(out, x, matrix.data, matrix.scales, matrix.zeros, order),
+        *(matrix.bias, residual, members, counts),
         *(rows if members is None else members.shape[1], tiles, out.stride(0), x.stride(0)),
         0 if residual is None else residual.stride(0),
         OUTPUTS=matrix.outputs,
-        INPUTS=matrix.inputs,
+        INPUTS=matrix.columns,
+        ENCODING=scheme and scheme.encoding,
+        GROUP=group,
+        RUN=gcd(group, tile.depth),
         OUT_HEAD=out.shape[1] // heads,
         X_HEAD=x.shape[1] // heads,
         ACTIVATION=matrix.activation,
@@ -63,9 +74,10 @@ def multiply(
 
 @triton.jit(do_not_specialize=["tokens", "tiles"])
 def _multiply(
-    out, x, weights, bias, residual, members, counts,
+    out, x, weights, scales, zeros, order, bias, residual, members, counts,
     tokens, tiles, out_stride, x_stride, residual_stride,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, OUT_HEAD: tl.constexpr, X_HEAD: tl.constexpr,
+    ENCODING: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
     ACTIVATION: tl.constexpr, FAN_OUT: tl.constexpr,
     EXPERTS: tl.constexpr, EXPERT_TILE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
@@ -94,8 +106,10 @@ def _multiply(
         row = tl.load(members + index * tokens + member, live, 0).to(tl.int64)
 
     inner = tl.arange(0, DEPTH)
-    x_at = x + (row // FAN_OUT * x_stride + head * X_HEAD)[:, None] + inner[None, :]
-    stored = index * (OUTPUTS if ACTIVATION is None else 2 * OUTPUTS) + column
+    x_rows = x + (row // FAN_OUT * x_stride + head * X_HEAD)[:, None]
+    x_at = x_rows + inner[None, :]
+    HEIGHT: tl.constexpr = OUTPUTS if ACTIVATION is None else 2 * OUTPUTS
+    stored = index * HEIGHT + column
     w_at = weights + (stored * INPUTS)[None, :] + inner[:, None]
     up_at = weights + ((stored + OUTPUTS) * INPUTS)[None, :] + inner[:, None]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -105,16 +119,31 @@ def _multiply(
         if INPUTS % DEPTH != 0:
             x_live = x_live & (done + inner < INPUTS)[None, :]
             w_live = w_live & (done + inner < INPUTS)[:, None]
-        values = tl.load(x_at + done, x_live, 0.0)
-        total = tl.dot(values, tl.load(w_at + done, w_live, 0.0), total)
-        if ACTIVATION is not None:
-            up = tl.dot(values, tl.load(up_at + done, w_live, 0.0), up)
+        if order is None:
+            values = tl.load(x_at + done, x_live, 0.0)
+        else:
+            source = tl.load(order + index * INPUTS + done + inner, done + inner < INPUTS, -1)
+            values = tl.load(x_rows + source[None, :], x_live & (source >= 0)[None, :], 0.0)
+        for side in tl.static_range(HEIGHT // OUTPUTS):
+            if ENCODING is None:
+                w = tl.load((w_at if side == 0 else up_at) + done, w_live, 0.0)
+            else:
+                w = load_tile(
+                    weights, scales, zeros, index, side * OUTPUTS + column, column < OUTPUTS, done,
+                    ENCODING, HEIGHT, INPUTS, GROUP, RUN, DEPTH,
+                )  # fmt: skip
+            if side == 0:
+                total = tl.dot(values, w, total)
+            else:
+                up = tl.dot(values, w, up)
 
     wanted = live[:, None] & (column < OUTPUTS)[None, :]
-    if ACTIVATION is not None:
-        total = activate(total, ACTIVATION) * up
     if bias is not None:
-        total += tl.load(bias + column, column < OUTPUTS, 0.0)[None, :]
+        total += tl.load(bias + stored, column < OUTPUTS, 0.0)[None, :]
+        if ACTIVATION is not None:
+            up += tl.load(bias + stored + OUTPUTS, column < OUTPUTS, 0.0)[None, :]
+    if ACTIVATION is not None:
+        total = gated(total, up, ACTIVATION)
     if residual is not None:
         at = residual + row[:, None] * residual_stride + column[None, :]
         total += tl.load(at, wanted, 0.0).to(tl.float32)

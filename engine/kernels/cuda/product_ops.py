@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from engine.errors import StartupError
+from engine.kernels import row_major
 from engine.kernels.batch import Batch
 from engine.kernels.cuda import rowwise
 from engine.kernels.cuda.backend import TritonBackend
@@ -13,44 +13,27 @@ from engine.kernels.cuda.batch import DeviceBatch
 from engine.kernels.cuda.experts import mix_experts
 from engine.kernels.cuda.matmul import multiply
 from engine.kernels.interface import Activation, Matrix, Norm, Routing
-from engine.kernels.weights import matrix_shape
+from engine.kernels.weights import Part
 
 
 class TritonProducts(TritonBackend):
     def pack_stack(
         self,
-        weights: Iterable[Sequence[Tensor]],
+        weights: Iterable[Sequence[Part]],
         count: int,
         *,
         bias: Tensor | None = None,
         activation: Activation | None = None,
         quantization: str | None = None,
     ) -> Matrix:
-        if quantization is not None:
-            raise StartupError(
-                f"--quantization {quantization} is not supported by the triton kernels, "
-                "which hold weights as bf16. Leave it out, or use --device cpu."
-            )
-        data = None  # [count, outputs or twice that, inputs]
-        for index, parts in zip(range(count), weights, strict=True):
-            outputs, inputs = matrix_shape(parts, bias, activation, None)
-            sizes = [len(part) for part in parts]
-            if data is None:
-                data = torch.empty(
-                    count, sum(sizes), inputs, dtype=torch.bfloat16, device=self.device
-                )
-            for place, part in zip(torch.split(data[index], sizes), parts, strict=True):
-                place.copy_(part)
-        assert data is not None
-        bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
-        return Matrix(outputs, inputs, data, count, None, bias, activation)
+        return row_major.pack(weights, count, bias, activation, quantization, self.device)
 
     def embed(self, batch: Batch, matrix: Matrix, scale: float = 1.0) -> Tensor:
         return self.embed_share(batch, matrix, scale, 0)
 
     def embed_share(self, batch: Batch, matrix: Matrix, scale: float, first: int) -> Tensor:
         assert isinstance(batch, DeviceBatch)
-        return rowwise.embed(batch.ids, matrix.data[0], scale, first)
+        return rowwise.embed(batch.ids, matrix, scale, first)
 
     def linear(
         self,
@@ -61,13 +44,14 @@ class TritonProducts(TritonBackend):
         residual: Tensor | None = None,
     ) -> Tensor:
         x = x.bfloat16() if norm is None else rowwise.normalize(x, norm)
-        if self.tuning.batch_invariant:  # cuBLAS picks its order of sums by the number of rows
+        # cuBLAS reads no codes, and picks its order of sums by the number of rows.
+        if matrix.scheme is not None or self.tuning.batch_invariant:
             narrow = matrix.activation is not None and residual is None
             out = x.new_empty(len(x), matrix.outputs, dtype=x.dtype if narrow else torch.float32)
-            return multiply(x, matrix, out, self.tuning.matmul(len(x)), residual=residual)
+            return multiply(x, matrix, out, self.tuning.matmul(len(x), matrix), residual=residual)
         weights = matrix.data[0].T
         if matrix.activation is not None:
-            y = rowwise.gate(torch.mm(x, weights), matrix.activation)
+            y = rowwise.gate(torch.mm(x, weights), matrix.activation, matrix.bias)
             return y if residual is None else residual + y
         if x.is_cpu:  # where torch has no bf16 product with an fp32 result
             y = torch.mm(x.float(), weights.float())
@@ -85,7 +69,7 @@ class TritonProducts(TritonBackend):
         out = x.new_empty(len(x), matrix.count, matrix.outputs + rest)
         if rest:
             out[:, :, matrix.outputs :] = heads[:, :, matrix.inputs :]
-        return multiply(x, matrix, out.flatten(1), self.tuning.matmul(len(x)))
+        return multiply(x, matrix, out.flatten(1), self.tuning.matmul(len(x), matrix))
 
     def rms_norm(self, x: Tensor, norm: Norm, *, residual: Tensor | None = None) -> Tensor:
         return rowwise.normalize(x, norm, residual)

@@ -5,18 +5,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels.cuda.codes import decode
 from engine.kernels.cuda.launch import ceil_div, launch, padded
-from engine.kernels.interface import Activation, Norm
+from engine.kernels.interface import Activation, Matrix, Norm
 
 _VALUES = 1024  # per program: eight for each thread, which is one 16-byte load of bf16
 
 
-def embed(ids: Tensor, table: Tensor, scale: float, first: int) -> Tensor:
+def embed(ids: Tensor, table: Matrix, scale: float, first: int) -> Tensor:
     """`table` holds the rows of the tokens from `first` on. Other tokens get zeros."""
-    held, width = table.shape
-    out = table.new_empty(len(ids), width, dtype=torch.float32)
-    grid, tile = tiling(*out.shape)
-    launch(_embed, grid, out, ids, table, len(ids), first, held, float(scale), **tile)
+    out = table.data.new_empty(len(ids), table.inputs, dtype=torch.float32)
+    (grid, tile), scheme = tiling(len(ids), table.columns), table.scheme
+    launch(
+        _embed,
+        grid,
+        *(out, ids, table.data, table.scales, table.zeros, table.order),
+        *(len(ids), first, table.outputs, float(scale)),
+        INPUTS=table.inputs,
+        ENCODING=scheme and scheme.encoding,
+        GROUP=(scheme and scheme.group) or table.columns,
+        **tile,
+    )
     return out
 
 
@@ -39,11 +48,11 @@ def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     return out
 
 
-def gate(both: Tensor, activation: Activation) -> Tensor:
+def gate(both: Tensor, activation: Activation, bias: Tensor | None) -> Tensor:
     """activation(gate) * up, of contiguous `[tokens, gate and up]`."""
     out = both.new_empty(len(both), both.shape[1] // 2)
     grid, tile = tiling(*out.shape)
-    launch(_gate, grid, out, both, len(both), ACTIVATION=activation, **tile)
+    launch(_gate, grid, out, both, bias, len(both), ACTIVATION=activation, **tile)
     return out
 
 
@@ -64,22 +73,40 @@ def tile_of(tokens, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constex
 
 
 @triton.jit
-def activate(x, ACTIVATION: tl.constexpr):
-    inner = x
+def gated(gate, up, ACTIVATION: tl.constexpr):
+    inner = gate
     if ACTIVATION == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2y)
-        inner = 1.5957691216057308 * (x + 0.044715 * x * x * x)
-    return x * tl.sigmoid(inner)
+        inner = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
+    if ACTIVATION == "clamped_swiglu":
+        gate = tl.minimum(gate, 7.0)
+        inner, up = 1.702 * gate, tl.minimum(tl.maximum(up, -7.0), 7.0) + 1.0
+    return gate * tl.sigmoid(inner) * up
 
 
 @triton.jit(do_not_specialize=["tokens", "first", "held"])
 def _embed(
-    out, ids, table, tokens, first, held, scale,
+    out, ids, table, scales, zeros, order, tokens, first, held, scale,
+    INPUTS: tl.constexpr, ENCODING: tl.constexpr, GROUP: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     token, column, live = tile_of(tokens, WIDTH, ROWS, COLUMNS)
     row = tl.load(ids + token, token < tokens, 0).to(tl.int64) - first
-    values = tl.load(table + row * WIDTH + column, live & (row >= 0) & (row < held), 0.0)
-    tl.store(out + token * WIDTH + column, values.to(tl.float32) * scale, live)
+    own = live & (row >= 0) & (row < held)
+    if ENCODING is None:
+        values = tl.load(table + row * WIDTH + column, own, 0.0).to(tl.float32)
+    else:
+        if ENCODING == "fp4" or ENCODING == "int4":
+            pairs = tl.load(table + row * ((WIDTH + 1) // 2) + column // 2, own, 0)
+            codes = pairs.to(tl.int32) >> (column % 2 * 4) & 15
+        else:
+            codes = tl.load(table + row * WIDTH + column, own, 0)
+        at = column // GROUP * held + row
+        points = None if zeros is None else tl.load(zeros + at, own, 0)
+        values = decode(codes, tl.load(scales + at, own, 0.0), points, ENCODING)
+    if order is not None:
+        column = tl.load(order + column, column < WIDTH, -1)
+        live = live & (column >= 0)
+    tl.store(out + token * INPUTS + column, values * scale, live)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -98,11 +125,14 @@ def _normalize(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gate(
-    out, both, tokens,
+    out, both, bias, tokens,
     ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     token, column, live = tile_of(tokens, WIDTH, ROWS, COLUMNS)
     at = both + token * (2 * WIDTH) + column
-    opened = activate(tl.load(at, live, 0.0).to(tl.float32), ACTIVATION)
-    product = opened * tl.load(at + WIDTH, live, 0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + column, product.to(tl.bfloat16), live)
+    gates = tl.load(at, live, 0.0).to(tl.float32)
+    ups = tl.load(at + WIDTH, live, 0.0).to(tl.float32)
+    if bias is not None:
+        gates += tl.load(bias + column, column < WIDTH, 0.0)
+        ups += tl.load(bias + WIDTH + column, column < WIDTH, 0.0)
+    tl.store(out + token * WIDTH + column, gated(gates, ups, ACTIVATION).to(tl.bfloat16), live)

@@ -7,6 +7,7 @@ import torch
 import triton
 
 from engine.kernels.cuda.launch import ceil_div, padded
+from engine.kernels.interface import Matrix
 
 MOST_SPLITS = 32
 
@@ -55,13 +56,14 @@ class Tuning:
         """Into how many parts decode cuts each context, to have four programs per processor."""
         return min(MOST_SPLITS, max(2, ceil_div(4 * self.processors, programs)))
 
-    def matmul(self, rows: int, gated: bool = False) -> Tile:
+    def matmul(self, rows: int, matrix: Matrix) -> Tile:
         """`rows` is how many tokens one matrix can expect. A gated matrix keeps two sums."""
         if self.batch_invariant:
             return Tile(64, 64, 4, 4 if self._roomy else 3, 64)
+        decoded = matrix.scheme is not None  # in registers, so fewer columns fit
         if rows <= 16:  # bound by reading the weights: many small programs, with long loads
-            return Tile(16, 64, 4, 3 if self._roomy else 2, 128)
-        columns = 64 if gated and rows > 64 else 128
+            return Tile(16, 32 if decoded else 64, 4, 3 if self._roomy else 2, 128)
+        columns = 64 if matrix.activation is not None and (decoded or rows > 64) else 128
         return Tile(64 if rows <= 64 else 128, columns, 8, 3 if self._roomy else 2, 64)
 
     @property

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from engine.kernels.batch import Batch
 from engine.kernels.interface.base import Backend, Norm
+from engine.kernels.weights import Part, Scheme
 
 Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
 """The last is gpt-oss's: g * sigmoid(1.702 g) * (u + 1), with g at most 7 and u within 7."""
@@ -26,14 +27,24 @@ class Matrix:
     count: int = 1
     """How many heads' or experts' matrices are stacked."""
     scales: Tensor | None = None
-    """Set for int8 weights."""
     bias: Tensor | None = None
+    """float32 [count, outputs], or for a gated matrix the gate's and then the up's."""
     activation: Activation | None = None
     """Set for a gated matrix."""
+    scheme: Scheme | None = None
+    """Set if `data` holds codes. Their scales and zero points are in it too, or beside it."""
+    zeros: Tensor | None = None
+    order: Tensor | None = None
+    """int32 [count, columns], as in `Quantized`."""
+
+    @property
+    def columns(self) -> int:
+        return self.inputs if self.order is None else self.order.shape[1]
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.data, self.scales, self.bias) if part is not None)
+        held = self.data, self.scales, self.zeros, self.order, self.bias
+        return sum(tensor.nbytes for tensor in held if tensor is not None)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -58,7 +69,7 @@ class Products(Backend):
     @abstractmethod
     def pack_stack(
         self,
-        weights: Iterable[Sequence[Tensor]],
+        weights: Iterable[Sequence[Part]],
         count: int,
         *,
         bias: Tensor | None = None,
@@ -67,14 +78,15 @@ class Products(Backend):
     ) -> Matrix:
         """Pack `count` matrices of one shape: one per head or expert. They are read one by one.
 
-        Each is given as `[outputs, inputs]` parts of any float type and strides. The parts are
-        joined along the outputs, or with an `activation` they are (gate, up). Weights are rounded
-        to bf16, or to int8 if that is the `quantization`. No reference to a part is kept.
+        Each is given as `[outputs, inputs]` parts, which are joined along the outputs, or with an
+        `activation` are (gate, up). `bias` is `[count, outputs of all the parts]`. Tensors of any
+        float type and strides are rounded to bf16, or to int8 if that is the `quantization`.
+        Quantized parts stay as they are. No reference to a part is kept.
         """
 
     def pack(
         self,
-        *parts: Tensor,
+        *parts: Part,
         bias: Tensor | None = None,
         activation: Activation | None = None,
         quantization: str | None = None,

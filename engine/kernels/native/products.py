@@ -18,41 +18,43 @@ from engine.kernels.native.records import (
     norm_fields,
     require,
 )
-from engine.kernels.weights import matrix_shape
+from engine.kernels.weights import SCALE_TYPES, Part, checked, order_of
 
-MATRIX = "7q"
+MATRIX = "13q"
 EMBED = 0, Struct(f"q{VIEW}{MATRIX}d")
 LINEAR = 1, Struct(f"q{VIEW * 3}{MATRIX}{NORM}")
 LINEAR_HEADS = 2, Struct(f"q{VIEW * 2}{MATRIX}q")
 RMS_NORM = 3, Struct(f"q{VIEW * 3}{NORM}")
 EXPERTS = 5, Struct(f"q{VIEW * 4}{MATRIX * 2}7qd")
 
-ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2}
+ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "clamped_swiglu": 3}
+ENCODINGS = {"fp8": 1, "int8": 2, "fp4": 3, "int4": 4}
 
 
 class NativeProducts(Recorder):
     def pack_stack(
         self,
-        weights: Iterable[Sequence[Tensor]],
+        weights: Iterable[Sequence[Part]],
         count: int,
         *,
         bias: Tensor | None = None,
         activation: Activation | None = None,
         quantization: str | None = None,
     ) -> Matrix:
-        gated, int8 = activation is not None, quantization is not None
-        require(count == 1 or (count > 1 and bias is None), "a stack of matrices without a bias")
-        for index, parts in zip(range(count), weights, strict=True):
-            shape = matrix_shape(parts, bias, activation, quantization)
+        lanes, int8, orders = self._library.lanes, quantization is not None, []
+        for index, (form, parts) in enumerate(
+            checked(weights, count, bias, activation, quantization)
+        ):
             if index == 0:
-                outputs, inputs = shape
-                data, scales = packing.allocate(
-                    self._arena, count, *shape, self._library.lanes, gated=gated, int8=int8
-                )
-            require(shape == (outputs, inputs), "matrices of one shape")
-            packing.fill(data[index], None if scales is None else scales[index], parts, gated=gated)
-        bias = None if bias is None else bias.to(torch.float32, copy=True).contiguous()
-        return Matrix(outputs, inputs, data, count, scales, bias, activation)
+                data, scales = packing.allocate(self._arena, count, form, lanes, int8=int8)
+            packing.fill(data[index], None if scales is None else scales[index], form, parts)
+            if (order := order_of(parts[0])) is not None:
+                orders.append(order)
+        if bias is not None:
+            bias = bias.to(torch.float32, copy=True).contiguous().view(count, -1)
+        order = torch.stack(orders) if orders else None
+        shape = form.outputs, form.inputs
+        return Matrix(*shape, data, count, scales, bias, activation, form.scheme, order=order)
 
     def embed(self, batch: Batch, matrix: Matrix, scale: float = 1.0) -> Tensor:
         require(matrix.activation is None, "an embedding without a gate")
@@ -118,8 +120,13 @@ class NativeProducts(Recorder):
         return self._run(EXPERTS, tokens, down.outputs, fields, (routing, gate_up, down))
 
     def _matrix(self, matrix: Matrix) -> Fields:
-        data = matrix.data
-        require(data.shape[4:] == (self._library.lanes,), "a matrix that this set packed")
-        addresses = data.data_ptr(), address(matrix.scales), address(matrix.bias)
-        sizes = matrix.outputs, matrix.inputs, matrix.count
-        return *addresses, *sizes, ACTIVATIONS[matrix.activation]
+        data, scheme = matrix.data, matrix.scheme
+        require(data.shape[3:] == (self._library.lanes,), "a matrix that this set packed")
+        order = 0 if matrix.order is None else matrix.order.data_ptr()
+        addresses = data.data_ptr(), address(matrix.scales), address(matrix.bias), order
+        sizes = matrix.outputs, matrix.inputs, matrix.columns, matrix.count
+        codes = 0, 0, 0, 0
+        if scheme is not None:
+            kinds = ENCODINGS[scheme.encoding], SCALE_TYPES.index(scheme.scale_type)
+            codes = *kinds, scheme.group or matrix.columns, scheme.zeros
+        return *addresses, *sizes, ACTIVATIONS[matrix.activation], *codes

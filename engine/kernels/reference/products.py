@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
+from engine.kernels import row_major
 from engine.kernels.batch import Batch
 from engine.kernels.interface import Activation, Kernels, Matrix, Norm, Routing
-from engine.kernels.weights import matrix_shape, quantize
+from engine.kernels.weights import Part, by_column, by_input, float_scales
 
 # Weights are widened, and scores computed, in pieces of at most this many values.
 PIECE = 1 << 22
@@ -17,30 +18,21 @@ PIECE = 1 << 22
 class TorchProducts(Kernels):
     def pack_stack(
         self,
-        weights: Iterable[Sequence[Tensor]],
+        weights: Iterable[Sequence[Part]],
         count: int,
         *,
         bias: Tensor | None = None,
         activation: Activation | None = None,
         quantization: str | None = None,
     ) -> Matrix:
-        joined = []
-        for _, parts in zip(range(count), weights, strict=True):
-            outputs, inputs = matrix_shape(parts, bias, activation, quantization)
-            joined.append(torch.cat([part.to(torch.bfloat16) for part in parts]))
-        data, scales = torch.stack(joined), None  # [count, outputs or twice that, inputs]
-        if quantization is not None:
-            values, scales = quantize(data.flatten(0, 1))
-            data, scales = values.view(data.shape), scales.view(count, -1)
-        bias = None if bias is None else bias.to(torch.float32, copy=True)
-        return Matrix(outputs, inputs, data, count, scales, bias, activation)
+        return row_major.pack(weights, count, bias, activation, quantization, self.device)
 
     def embed(self, batch: Batch, matrix: Matrix, scale: float = 1.0) -> Tensor:
         tokens = torch.from_numpy(batch.tokens).long()
-        rows = matrix.data[0, tokens].float()
-        if matrix.scales is not None:
-            rows *= matrix.scales[0, tokens, None]
-        return rows * scale
+        if matrix.scheme is None:
+            return matrix.data[0, tokens].float() * scale
+        rows = matrix.scheme.weights(row_major.read(matrix, 0, tokens))
+        return by_input(rows, _order(matrix, 0), matrix.inputs) * scale
 
     def linear(
         self,
@@ -83,14 +75,31 @@ class TorchProducts(Kernels):
 
 
 def _multiply(x: Tensor, matrix: Matrix, index: int) -> Tensor:
-    weight, piece = matrix.data[index], max(1, PIECE // matrix.inputs)
-    y = torch.cat([x @ weight[at : at + piece].float().T for at in range(0, len(weight), piece)], 1)
-    if matrix.scales is not None:
-        y *= matrix.scales[index]
-    if matrix.activation is not None:
-        gate, up = y.chunk(2, 1)
-        return up * (silu(gate) if matrix.activation == "silu" else gelu(gate, approximate="tanh"))
-    return y if matrix.bias is None else y + matrix.bias
+    x, height = by_column(x, _order(matrix, index)), max(1, PIECE // matrix.columns)
+    starts = range(0, matrix.data.shape[1], height)
+    y = torch.cat([_product(x, matrix, index, slice(at, at + height)) for at in starts], 1)
+    if matrix.bias is not None:
+        y += matrix.bias[index]
+    if matrix.activation is None:
+        return y
+    gate, up = y.chunk(2, 1)
+    if matrix.activation == "clamped_swiglu":
+        gate = gate.clamp(max=7)
+        return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
+    return up * (silu(gate) if matrix.activation == "silu" else gelu(gate, approximate="tanh"))
+
+
+def _product(x: Tensor, matrix: Matrix, index: int, rows: slice) -> Tensor:
+    if matrix.scheme is None:
+        return x @ matrix.data[index, rows].float().T
+    piece = row_major.read(matrix, index, rows)
+    if matrix.scheme.group is None:
+        return x @ matrix.scheme.values(piece).T * float_scales(piece.scales).T
+    return x @ matrix.scheme.weights(piece).T
+
+
+def _order(matrix: Matrix, index: int) -> Tensor | None:
+    return None if matrix.order is None else matrix.order[index]
 
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:

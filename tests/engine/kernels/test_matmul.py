@@ -120,6 +120,27 @@ def test_experts_agree_with_the_reference(kernels, routing, quantization):
     assert_agree(kernels, lambda k: build(k)(x), quantization)
 
 
+@both_precisions
+def test_biased_and_clamped_experts_are_gpt_oss_s(kernels, quantization):
+    gate_ups = (weight(3 * 48, 40) * 4).bfloat16().float().view(3, 2, 24, 40)
+    downs = weight(3 * 40, 24).bfloat16().float().view(3, 1, 40, 24)
+    inner_bias, outer_bias = torch.randn(3, 48) * 3, torch.randn(3, 40) * 9
+    x, logits = torch.randn(30, 40), torch.randn(30, 3)
+
+    def op(k, quantization=quantization):
+        named = {"activation": "clamped_swiglu", "quantization": quantization}
+        gate_up = k.pack_stack(map(list, gate_ups), 3, bias=inner_bias, **named)
+        down = k.pack_stack(map(list, downs), 3, bias=outer_bias, quantization=quantization)
+        return k.experts(x, logits, Routing(top_k=3), gate_up, down)
+
+    gate, up = (x @ gate_ups.flatten(1, 2).mT + inner_bias[:, None]).chunk(2, 2)
+    gate, up = gate.clamp(max=7), up.clamp(-7, 7)
+    products = (gate * torch.sigmoid(1.702 * gate) * (up + 1)) @ downs[:, 0].mT
+    expected = ((products + outer_bias[:, None]) * logits.softmax(1).T[..., None]).sum(0)
+    torch.testing.assert_close(op(REFERENCE, None), expected, rtol=0, atol=1e-4)
+    assert_agree(kernels, op, quantization)
+
+
 def assert_invariant(build, kernels, threaded, x):
     op = build(kernels)
     whole = op(x)
@@ -173,5 +194,7 @@ def test_arguments_that_do_not_fit_are_refused(kernels):
         kernels.linear(torch.zeros(2, 6), matrix, norm=Norm(torch.ones(5), 0))
     with pytest.raises(ValueError, match="this set packed"):
         kernels.linear(torch.zeros(2, 6), REFERENCE.pack(weight(8, 6)))
+    with pytest.raises(ValueError, match="does not fit 2 x 8 outputs"):
+        kernels.pack_stack([[weight(8, 6)]] * 2, 2, bias=torch.zeros(8))
     with pytest.raises(ValueError, match="unknown quantization 'int4'"):
         kernels.pack(weight(8, 6), quantization="int4")

@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 import torch
 
-from engine.errors import StartupError
 from engine.kernels.batch import Batch
 from engine.kernels.cuda.batch import to_device
 from engine.kernels.cuda.experts import route
 from engine.kernels.cuda.ops import TritonKernels
 from engine.kernels.interface import Norm, Routing
-from engine.kernels.reference import TorchKernels, _route
+from engine.kernels.reference import TorchKernels
+from engine.kernels.reference.products import _route
 from engine.plan import Row
+from tests.support.parts import SCHEMES, random_order, random_part
 
 ROUTINGS = {
     "softmax": (12, Routing(top_k=3, normalize=True)),
@@ -61,10 +62,14 @@ def test_norm_agrees_on_column_slices(device, width, added):
 
 
 @pytest.mark.parametrize("invariant", [False, True])
-@pytest.mark.parametrize("activation", [None, "silu", "gelu_tanh"])
+@pytest.mark.parametrize("activation", [None, "silu", "gelu_tanh", "clamped_swiglu"])
 def test_linear_agrees(device, activation, invariant):
     x, parts, weight = torch.randn(67, 100), [weights(35, 100), weights(35, 100)], torch.rand(100)
-    bias, residual = (None, None) if activation else (torch.randn(70), torch.randn(67, 70))
+    bias, residual = torch.randn(70), torch.randn(67, 70)
+    if activation:
+        bias, residual = bias / 4, None
+    if activation == "clamped_swiglu":
+        bias[[0, 35, 36]] = torch.tensor([9.0, 9.0, -9.0])  # past the clamps
 
     def compute(kernels, put):
         matrix = kernels.pack(*parts, bias=bias, activation=activation)
@@ -135,6 +140,36 @@ def test_a_token_of_nans_harms_no_other(device):
     assert torch.equal(compute(kernels, lambda tensor: tensor.to(device))[::2], clean[::2])
 
 
-def test_int8_is_refused_by_name(device):
-    with pytest.raises(StartupError, match="int8 is not supported by the triton kernels"):
-        TritonKernels(device).pack(weights(4, 4), quantization="int8")
+def test_int8_rounds_float_weights_as_the_reference_does(device):
+    x, parts = torch.randn(3, 100), [weights(35, 100), weights(5, 100)]
+    assert TritonKernels(device).pack(*parts, quantization="int8").nbytes == 40 * (100 + 4)
+    assert_agree(device, lambda k, put: k.linear(put(x), k.pack(*parts, quantization="int8")))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
+def test_quantized_weights_are_decoded_exactly(device, scheme):
+    part, kernels = random_part(scheme, 35, 170, random_order(170)), TritonKernels(device)
+    matrix, expected = kernels.pack(part, quantization="int8"), part.widen()
+    row = Row(list(range(35)), 0, [bytes(4)], 0)
+    batch = to_device(Batch.of([row], torch.empty(1, 1, 1, 1, 8, 1, device=device)))
+    assert torch.equal(kernels.embed(batch, matrix).cpu(), expected)
+    for inputs in (slice(0, 170, 3), slice(161, 170)):  # the tiles of prefill and of decode
+        product = kernels.linear(torch.eye(170, device=device)[inputs], matrix)
+        assert torch.equal(product.cpu(), expected.T[inputs].bfloat16().float())
+
+
+@pytest.mark.parametrize("name", ["fp8 blocks", "mxfp4", "int4 with zeros"])
+def test_quantized_experts_with_biases_agree_and_ignore_the_batch(device, name):
+    orders, scheme = [random_order(72) for _ in range(3)], SCHEMES[name]
+    gate_ups = [[random_part(scheme, 40, 72, order) for _ in range(2)] for order in orders]
+    downs = [[random_part(scheme, 24, 40)] for _ in range(3)]
+    x, logits, bias = torch.randn(5, 72) / 2, torch.randn(5, 3), torch.randn(3, 104) / 2
+
+    def compute(kernels, put, rows=slice(None)):
+        first = kernels.pack_stack(gate_ups, 3, bias=bias[:, :80], activation="clamped_swiglu")
+        second = kernels.pack_stack(downs, 3, bias=bias[:, 80:])
+        return kernels.experts(put(x[rows]), put(logits[rows]), Routing(top_k=2), first, second)
+
+    assert_agree(device, compute)
+    kernels, put = TritonKernels(device, batch_invariant=True), lambda tensor: tensor.to(device)
+    assert torch.equal(compute(kernels, put, slice(3, 4)), compute(kernels, put)[3:4])
