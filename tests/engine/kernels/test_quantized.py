@@ -38,7 +38,7 @@ def whole_numbers(tokens, inputs):
 
 
 def embed(kernels, matrix, tokens):
-    cache = torch.zeros(1, 1, 1, 2, 16, 2, dtype=torch.bfloat16)
+    cache = torch.zeros(1, 1, 1, 2, 128, 2, dtype=torch.bfloat16)
     return kernels.embed(Batch.of([Row(tokens, 0, [bytes(4)], 1)], cache), matrix)
 
 

@@ -151,7 +151,7 @@ def test_quantized_weights_are_decoded_exactly(device, scheme):
     part, kernels = random_part(scheme, 35, 170, random_order(170)), TritonKernels(device)
     matrix, expected = kernels.pack(part, quantization="int8"), part.widen()
     row = Row(list(range(35)), 0, [bytes(4)], 0)
-    batch = to_device(Batch.of([row], torch.empty(1, 1, 1, 1, 8, 1, device=device)))
+    batch = to_device(Batch.of([row], torch.empty(1, 1, 1, 1, 64, 1, device=device)))
     assert torch.equal(kernels.embed(batch, matrix).cpu(), expected)
     for inputs in (slice(0, 170, 3), slice(161, 170)):  # the tiles of prefill and of decode
         product = kernels.linear(torch.eye(170, device=device)[inputs], matrix)
