@@ -35,7 +35,7 @@ def imported(file):
 
 def test_every_range_has_both_ends_and_holds_the_pinned_release():
     lines = (ROOT / "constraints.txt").read_text().splitlines()
-    pins = dict(line.split("==") for line in lines if not line.startswith("#"))
+    pins = dict(line.partition(";")[0].split("==") for line in lines if not line.startswith("#"))
     pins = {canonicalize_name(name): version for name, version in pins.items()}
     for name, allowed in declared(with_dev=True).items():
         assert {each.operator for each in allowed} in ({">=", "<"}, {"=="}), name

@@ -42,7 +42,7 @@ def test_serve_installs_once_and_again_only_when_the_build_is_stale(clone):
         )
         return [line.split()[-1] for line in result.stderr.splitlines() if "pip install" in line]
 
-    assert installs() == ["torch==2.13.0", ".[valkey,s3]"]
+    assert installs() == ["torch==2.13.0", ".[mistral,s3,tiktoken,valkey]"]
     (clone / "engine/model.py").write_text("changed")
     assert not installs()
     for changed in ("engine/kernel.cpp", "pyproject.toml"):
