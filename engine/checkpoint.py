@@ -14,8 +14,10 @@ from engine.models.decoder import Decoder, LayerBuilder
 from engine.models.families import read_config
 from engine.models.files import WeightFiles
 from engine.models.loader import Survey
+from engine.models.preview import AssumedTensors
 from engine.models.tensors import Tensors
 from engine.parallel import Parallel
+from engine.weights.formats import read_format
 from kv_cache.layout import KVLayout, group_layers
 
 
@@ -37,21 +39,41 @@ class Checkpoint:
         self.max_model_len = max_model_len
         self.tensors = tensors
         self.build_layer = build_layer
+        self.format = tensors.format.quant_method if tensors.format else None
+        self.downloaded = not isinstance(tensors, AssumedTensors)
 
     @classmethod
     def open(
         cls, model: str, revision: str | None = None, base_folder: str | None = None
     ) -> "Checkpoint":
         """`model` is a hub id or a folder. Weights are downloaded only once config.json passes."""
-        files = WeightFiles(model, revision, base_folder)
+        return cls._checked(WeightFiles(model, revision, base_folder), download=True)
+
+    @classmethod
+    def preview(cls, model: str, revision: str | None = None) -> "Checkpoint":
+        """Downloads no weights. Unless they are here, it gives sizes but no `layout`."""
+        files = WeightFiles(model, revision)
+        return cls._checked(files, download=files.are_here())
+
+    @classmethod
+    def _checked(cls, files: WeightFiles, download: bool) -> "Checkpoint":
         source, entries = files.source, files.config()
         try:
+            format = read_format(entries, files.side_files())
             spelled, build_layer = read_config(entries)
             config = spelled.normalise()
+            if format and source.adapter:
+                raise StartupError(
+                    f"an adapter cannot be merged into weights quantized as {format.quant_method}. "
+                    "Name the unquantized model as its base, or merge first and quantize the result"
+                )
         except StartupError as error:
             raise StartupError(f"{source.name}: {error}") from error
-        if source.adapter is None:
-            tensors = Tensors(files.weights())
+        tensors: Tensors
+        if not download:
+            tensors = AssumedTensors(files.tensor_names(), format)
+        elif source.adapter is None:
+            tensors = Tensors(files.weights(), format)
         else:
             tied = read_config(source.base_config())[0].tie_word_embeddings
             tensors = MergedTensors(
@@ -71,14 +93,17 @@ class Checkpoint:
 
     def weight_bytes(self, ranks: int, quantization: str | None = None) -> int:
         """What all ranks hold together, before the little that the kernels pad."""
+        return sum(self.rank_bytes(ranks, quantization))
+
+    def rank_bytes(self, ranks: int, quantization: str | None = None) -> list[int]:
         self.check_parallel(ranks)
-        layout, total = self.shape(1, quantization), 0
+        layout, sizes = self.shape(1, quantization), []
         for rank in range(ranks):
             place = Parallel(rank, ranks, group=None)
             survey = Survey(self.config, self.tensors, layout, TorchKernels(), place, 1)
             Decoder(survey, self.build_layer)
-            total += survey.bytes
-        return total
+            sizes.append(survey.bytes)
+        return sizes
 
     def check_parallel(self, ranks: int) -> None:
         config = self.config

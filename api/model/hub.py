@@ -7,7 +7,7 @@ import io
 import json
 import os
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,15 @@ class Repository:
         """Downloads those of the files that exist and are not here yet."""
         if not self.is_local and not all(map(self.has, names)):
             self._download(names, show_progress=True)
+
+    def listing(self) -> list[str]:
+        """The files' names, to explain a refusal. Without the hub, only those that are here."""
+        if not self.is_local:
+            from huggingface_hub import HfApi
+
+            with suppress(Exception):  # The hub's or its HTTP client's.
+                return HfApi().list_repo_files(self.model, revision=self._revision)
+        return [path.name for pattern in ("*", "*/*") for path in self.folder.glob(pattern)]
 
     def _download(self, names: Sequence[str], show_progress: bool) -> Path:
         # These are slow to import, and a folder does not need them.

@@ -1,5 +1,7 @@
 """Where MODEL's files are: in one repository, or in a PEFT adapter's and its base model's."""
 
+import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,9 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ONLY_SAFETENSORS = (
     "Only safetensors weights are loaded: .bin and .pt files are pickles, which can run code"
 )
+_NO_GGUF = "GGUF is not supported. Serve the model's safetensors, which may be quantized."
+# A file, or llama.cpp's way to name one of a repository's files: owner/name:Q4_K_M.
+_GGUF_NAME = re.compile(r".*(\.gguf|:(UD-)?([IT]?Q|B?F|MXFP)\d\w*)", re.IGNORECASE)
 
 
 class ModelSource:
@@ -36,11 +41,16 @@ class ModelSource:
     ) -> None:
         """`base_folder` is where an earlier ModelSource found the adapter's base."""
         self._fault = fault
+        if _GGUF_NAME.fullmatch(model) and not os.path.isdir(os.path.expanduser(model)):
+            raise fault(f"{model} names a GGUF file. {_NO_GGUF}")
         names = [CONFIG, ADAPTER_CONFIG, *names]
         self.own = self.base = hub.Repository(model, revision, names, fault)
         self.adapter = self._read_adapter()
         if self.adapter and not self._holds_base(self.adapter):
             self.base = self._named_base(self.adapter, names, base_folder)
+        # Some GGUF repositories have a config.json too, but they lack the tokenizer's files.
+        if not self.base.has(CONFIG) or "gguf" in Path(self.base.model).name.lower():
+            self.refuse_other_formats()
         if not self.base.has(CONFIG):
             raise fault(f"{self.name} has no {CONFIG}.")
 
@@ -59,6 +69,19 @@ class ModelSource:
     @property
     def adapter_weights(self) -> Path:
         return self.own.folder / ADAPTER_WEIGHTS
+
+    def refuse_other_formats(self) -> None:
+        """Names the form that the weights have, if that is the only one and we do not read it."""
+        names = self.base.listing()
+        if SINGLE_FILE in names or INDEX in names:
+            return
+        if any(name.lower().endswith(".gguf") for name in names):
+            raise self._fault(f"{self.name} has only GGUF weights. {_NO_GGUF}")
+        if any(name.startswith("consolidated") for name in names):
+            raise self._fault(
+                f"{self.name} has only `consolidated` weights, which are not supported. "
+                "Serve a repository that has them in Hugging Face's format."
+            )
 
     def base_config(self) -> dict[str, Any]:
         return hub.read_json(self.base.folder / CONFIG, self._fault)

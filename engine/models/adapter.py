@@ -21,12 +21,12 @@ from engine.errors import StartupError
 from engine.models.config import ModelConfig
 from engine.models.files import content_digest
 from engine.models.merging import LowRank, Recipe, View, merge
-from engine.models.tensors import Slice, Tensors
+from engine.models.tensors import EXPERT, Slice, Tensors
 
 _PREFIX = "base_model.model."
 _EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
-_VISION = {"vision_tower", "multi_modal_projector"}  # never loaded, since only text is served
-_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj")
+# These are never loaded, since only text is served.
+_VISION = {"vision_tower", "visual", "multi_modal_projector", "mm_projector"}
 
 # What follows a module's name in the adapter's file, and the part that such a tensor plays.
 # An "original" is the base's tensor as it was in training, after any resizing.
@@ -65,7 +65,8 @@ class MergedTensors(Tensors):
         """For each module, the names of its tensors in the adapter's file, by their role."""
         self._spellings: dict[str, str] = {}
         """Each module's name in transformers, which is longer beside a vision tower."""
-        self._unused = {name for name in self._tensors if not _VISION & set(name.split("."))}
+        self._names = [name for name in self._tensors if not _VISION & set(name.split("."))]
+        self._unused = set(self._names)
         self._recipes: dict[str, Recipe] = {}
         if not self._unused:
             raise self._fault("it holds no tensor of the language model")
@@ -95,10 +96,10 @@ class MergedTensors(Tensors):
                 f"nothing in the model takes the tensor {self._tensors.stored_name(first)}{more}. "
                 "The adapter is for another model, or of a kind that is not merged"
             )
-        for name in self._tensors:
+        for name in self._names:
             with self._tensors.mapped() as view:
                 values = view(Slice(name, ()))
-                if values.numel() and not torch.stack(torch.aminmax(values)).isfinite().all():
+                if not torch.stack(torch.aminmax(values)).isfinite().all():
                     raise self._fault(f"the tensor {name} holds NaN or infinity")
 
     @contextmanager
@@ -183,7 +184,7 @@ class MergedTensors(Tensors):
 
     def _fused_low_rank(self, module: str, outputs: int, inputs: int) -> LowRank | None:
         """One expert's part of an update. transformers holds all experts in one parameter."""
-        match = _EXPERT.fullmatch(module)
+        match = EXPERT.fullmatch(module)
         if not match or not self._config.experts:
             return None
         experts, expert, projection = match[1], int(match[2]), match[3]
@@ -200,6 +201,8 @@ class MergedTensors(Tensors):
             raise self._fault(
                 "target_parameters on experts is supported only as peft 0.19 and later save it"
             )
+        if self.is_interleaved(experts):
+            raise self._fault("target_parameters on gpt-oss's experts is not supported")
         count, rank = self._config.experts.count, self._adapter.rank(target)
         a = self._take(found[0], (count * rank, inputs))
         b = self._take(found[1], (outputs if down else 2 * outputs, count * rank))

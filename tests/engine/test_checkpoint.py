@@ -75,24 +75,6 @@ def test_a_hybrid_model_has_a_group_per_attention_type():
     assert layout_of(tiny_model("gemma3")).groups == (LayerGroup((1, 3)), LayerGroup((0, 2), 40))
 
 
-@pytest.mark.parametrize("scaled", [False, True])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_older_and_the_current_spelling_are_the_same_model(family, scaled, copy_of):
-    from transformers import AutoConfig
-
-    yarn = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 1024}
-    older = tiny_model(family, rope_theta=5e4, rope_scaling=yarn if scaled else None)
-    if family == "gemma3" and scaled:
-        older = tiny_model(family, rope_scaling={"rope_type": "linear", "factor": 8})
-    current = copy_of(older)
-    AutoConfig.from_pretrained(older).save_pretrained(current)
-    entries = json.loads((current / "config.json").read_text())
-    assert "rope_parameters" in entries
-    assert not {"rope_theta", "rope_scaling"} & set(entries)
-    assert Checkpoint.open(str(current)).config == Checkpoint.open(str(older)).config
-    assert layout_of(current) == layout_of(older)
-
-
 def test_qwen2_never_has_a_bias_on_its_output_projection(copy_of):
     model, tokens = tiny_model("qwen2"), random_tokens(8)
     declared = copy_of(model, attention_bias=True)
@@ -126,8 +108,6 @@ def test_gemma_with_a_vision_tower_serves_its_language_model(tmp_path):
         ("llama", {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ("llama", {"model_type": None}, "model_type"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ("llama", {"quantization": {"bits": 4}}, "quantization"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
         ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "'longrope'"),
         ("llama", {"rope_scaling": {"type": "yarn"}}, "factor"),

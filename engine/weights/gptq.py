@@ -1,0 +1,113 @@
+"""`gptq`: int4 or int8 groups, packed along the inputs.
+
+qweight    I32 [inputs * bits / 32, outputs]
+qzeros     I32 [groups, outputs * bits / 32]. Before `gptq_v2`, each is stored less one.
+scales     [groups, outputs]
+g_idx      [inputs]: each input's group. With `desc_act`, a group's inputs are scattered.
+"""
+
+import re
+from functools import partial
+
+from msgspec import UNSET, Struct, UnsetType
+
+from engine.errors import StartupError
+from engine.kernels.weights import Scheme
+from engine.weights.format import (
+    Format,
+    Storage,
+    Unpacked,
+    check_pattern,
+    checked_group,
+    count_of,
+    require,
+    unpack,
+)
+from engine.weights.stored import DTYPES, FLOATS, Module
+
+_VERSIONS = ("gptq", "gptq_v2")
+
+
+class _Override(Struct):
+    bits: int | UnsetType = UNSET
+    group_size: int | UnsetType = UNSET
+    sym: bool | UnsetType = UNSET
+    desc_act: bool | UnsetType = UNSET
+
+
+class Gptq(Format, kw_only=True):
+    MARKS = ("qweight",)
+    ONLY = {
+        "checkpoint_format": _VERSIONS,
+        "format": _VERSIONS,
+        "is_marlin_format": (False,),
+        "pack_dtype": ("int32",),
+        "adapter": (),
+        "rotation": (),
+    }
+
+    bits: int
+    group_size: int = 128
+    sym: bool = True
+    desc_act: bool = False
+    checkpoint_format: str = "gptq"
+    format: str = "gptq"
+    dynamic: dict[str, _Override] = {}
+    """The first pattern that matches a module overrides its settings. `-:` leaves it out."""
+
+    def __post_init__(self) -> None:
+        for pattern in self.dynamic:
+            check_pattern(_expression(pattern))
+        for settings in (self, *self.dynamic.values()):
+            if settings.bits is not UNSET:
+                require("bits", settings.bits, (4, 8))
+            if settings.group_size is not UNSET:
+                checked_group("group_size", settings.group_size)
+
+    def left_out(self) -> list[str]:
+        patterns = [f"re:{_expression(key)}" for key in self.dynamic if key.startswith("-:")]
+        return self.modules_to_not_convert + patterns
+
+    def group(self) -> int | None:
+        return checked_group("group_size", self.group_size)
+
+    def check(self, module: Module) -> Storage:
+        (outputs, inputs), own = module.shape, self._override(module)
+        bits = own.bits or self.bits
+        group = checked_group("group_size", own.group_size or self.group_size)
+        symmetric = self.sym if own.sym is UNSET else own.sym
+        ordered = (self.desc_act if own.desc_act is UNSET else own.desc_act) and group is not None
+        groups, per_word = count_of(inputs, group), 32 // bits
+        module.check("qweight", ("I32",), (count_of(inputs, per_word), outputs))
+        module.check("qzeros", ("I32",), (groups, count_of(outputs, per_word)))
+        scales = module.check("scales", FLOATS, (groups, outputs))
+        if ordered or module.has("g_idx"):
+            module.check("g_idx", ("I32", "I64"), (inputs,))
+        scheme = Scheme("int4" if bits == 4 else "int8", group, DTYPES[scales.dtype], not symmetric)
+        return Storage(scheme, group_index="g_idx" if ordered else None)
+
+    def open(self, module: Module, storage: Storage) -> Unpacked:
+        scheme, scales = storage.scheme, module.read("scales")
+        codes = partial(unpack, module.read("qweight").T, scheme.bits)
+        zeros = unpack(module.read("qzeros"), scheme.bits, *map(range, scales.shape))
+        unused_index = storage.group_index is None and module.has("g_idx")
+        if unused_index and (module.read("g_idx").diff() < 0).any():
+            raise StartupError(f"{module.name}.g_idx reorders the inputs, but desc_act is not set")
+        if not scheme.zeros:
+            # The middle code is the zero point, whichever version wrote it down.
+            if ((zeros.int() - 2 ** (scheme.bits - 1) + 1) >> 1).any():
+                raise StartupError(f"{module.name}.qzeros is not symmetric, but sym is set")
+            return Unpacked(codes, scales.T)
+        if "gptq_v2" not in (self.checkpoint_format, self.format):
+            zeros = (zeros + 1) & (2**scheme.bits - 1)
+        return Unpacked(codes, scales.T, zeros.T)
+
+    def _override(self, module: Module) -> _Override:
+        for pattern, override in self.dynamic.items():
+            if any(re.match(_expression(pattern), name) for name in module.spellings()):
+                return override
+        return _Override()
+
+
+def _expression(pattern: str) -> str:
+    return pattern[2:] if pattern.startswith(("+:", "-:")) else pattern
