@@ -8,7 +8,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks.random_model import FAMILIES
 from engine.checkpoint import Checkpoint
 from engine.errors import StartupError
 from engine.models import merging
@@ -70,8 +69,8 @@ def refusal(model):
     return str(caught.value).replace(str(model), "")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_takes_a_lora_at_every_parallel_size(family, tmp_path):
+@pytest.mark.parametrize("family", ["gemma3", "qwen2", "qwen3_moe", "deepseek_v2", "deepseek_v3"])
+def test_every_kind_of_layer_takes_a_lora_at_every_parallel_size(family, tmp_path):
     base = tiny_model(family)
     write_adapter(tmp_path, base, [*LINEAR, "gate", "embed_tokens", "lm_head"])
     assert_loads(tmp_path, merged_weights(base, tmp_path), ranks=(1, 4))

@@ -192,3 +192,27 @@ def test_tokens_that_an_adapter_on_the_hub_adds_need_its_own_tokenizer(hub, tune
     hub.tuned["added_tokens.json"] = b'{"[PII]": 512}'
     with pytest.raises(ModelError, match="adds the token"):
         load("test/tuned")
+
+
+def test_only_one_form_of_the_weights_is_downloaded_and_none_for_a_preview(hub):
+    others = ["consolidated.safetensors", "original/model.safetensors", "model-Q4_0.gguf"]
+    hub.files |= dict.fromkeys(others, b"weights")
+    preview = Checkpoint.preview("test/open")
+    assert set(hub.asked) == {"config.json", "model.safetensors.index.json"}
+    assert preview.weight_bytes(2) == Checkpoint.open("test/open").weight_bytes(2)
+    assert not set(others) & set(hub.asked)
+
+
+@pytest.mark.parametrize("has_config", [False, True])
+@pytest.mark.parametrize(
+    ("file", "named"),
+    [("Q4_0/model.gguf", "only GGUF"), ("consolidated.safetensors", "only `consolidated`")],
+)
+def test_a_repository_in_another_form_costs_only_its_config(hub, file, named, has_config):
+    hub.files = {file: b"weights"} | (
+        {"config.json": hub.files["config.json"]} if has_config else {}
+    )
+    for action in (Checkpoint.open, Checkpoint.preview):
+        with pytest.raises(StartupError, match=named):
+            action("test/open")
+    assert file not in hub.asked
