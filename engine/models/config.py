@@ -119,9 +119,6 @@ class ConfigFile(Struct, kw_only=True):
 
     ARCHITECTURE: ClassVar[str]
     ONLY: ClassVar[dict[str, tuple[object, ...]]] = {
-        "quantization_config": (),
-        "quantization": (),
-        "compression_config": (),
         "per_layer_config": ({},),
         "mlp_bias": (False,),
         "attn_logit_softcapping": (),

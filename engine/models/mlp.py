@@ -36,7 +36,7 @@ def _slices(
 ) -> tuple[list[Slice], Slice]:
     """This rank's share of one MLP: its gate and up projections, and its down projection."""
     gate, up, down = (f"{prefix}.{name}.weight" for name in names.projections)
-    hidden, own = loader.config.hidden_size, loader.share(size)
+    hidden, own = loader.config.hidden_size, loader.inner_share(size)
     gate_up = [Slice(name, (size, hidden), own) for name in (gate, up)]
     return gate_up, Slice(down, (hidden, size), columns=own)
 
@@ -107,8 +107,9 @@ class Experts:
             for expert in range(experts.count)
         ]
         gate_ups, downs = [gate_up for gate_up, _ in mlps], [[down] for _, down in mlps]
-        self.gate_up = loader.stack(gate_ups, config.activation)
-        self.down = loader.stack(downs)
+        self.gate_up = loader.stack(gate_ups, config.activation, bias=names.biases)
+        # The ranks' results are summed, so only one of them adds the output's bias.
+        self.down = loader.stack(downs, bias=names.biases and self.parallel.rank == 0)
         self.shared = None
         if experts.shared_size:
             self.shared = SharedExpert(loader, prefix, experts.shared_size, names)
