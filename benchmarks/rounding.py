@@ -103,7 +103,7 @@ def _symmetric(weight: Tensor, group: int, bits: int, dtype: torch.dtype) -> lis
 
 def _by_rows(round_rows: Callable[[Tensor], tuple[Tensor, ...]], weight: Tensor) -> list[Tensor]:
     """A block of rows stays in the processor's cache through all the passes over it."""
-    pieces = [round_rows(rows.float()) for rows in weight.split(BLOCK)]
+    pieces = [round_rows(rows.contiguous().float()) for rows in weight.split(BLOCK)]
     return [torch.cat(results) for results in zip(*pieces, strict=True)]
 
 
