@@ -14,13 +14,13 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import pad
 
 
-def rewrite(source, folder, writer, config):
-    """Writes `folder`, and gives every tensor as the format means it."""
+def rewrite(source, folder, writer, config, modules):
+    """Writes `folder`, and gives every tensor as the format means it. `modules` is a pattern."""
     shutil.copytree(source, folder)
     stored, meant = {}, load_file(source / "model.safetensors")
     for name, weight in list(meant.items()):
         module = name.removesuffix(".weight")
-        if re.search(r"_proj(_with_mqa)?$", module) and (written := writer(module, weight)):
+        if re.search(modules, module) and (written := writer(module, weight)):
             tensors, meant[name] = written
             stored |= {f"{module}.{last}": tensor.contiguous() for last, tensor in tensors.items()}
         else:

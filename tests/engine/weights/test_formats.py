@@ -26,9 +26,11 @@ from tests.support.runners import Bench, assert_close, random_tokens, reference_
 
 TOKENS = random_tokens(48)
 MODELS = {
-    "dense": ("llama", {}),
+    "dense": ("llama", {"num_hidden_layers": 1}),
     "moe": ("qwen3_moe", {"num_hidden_layers": 1, "num_experts": 4}),
     "mla": ("deepseek_v3", {"num_hidden_layers": 2, "n_routed_experts": 4, "n_group": 2}),
+    # As in GLM-5, the heads of kv_b_proj start inside blocks.
+    "odd mla": ("deepseek_v3", {"num_hidden_layers": 1, "qk_nope_head_dim": 48, "v_head_dim": 64}),
     # Its heads are cut inside groups, at 8 ranks even off multiples of 16. Its MLP is ragged.
     "odd": ("llama", {"head_dim": 24, "intermediate_size": 160, "num_hidden_layers": 1}),
 }
@@ -36,6 +38,7 @@ MODELS = {
 INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
 INT8 = {"num_bits": 8, "strategy": "channel"}
 FP8 = {"type": "float", "num_bits": 8, "strategy": "channel"}
+RAGGED = FP8 | {"strategy": "block", "block_structure": [128, 128]}
 FP4 = INT4 | {"type": "float", "scale_dtype": "torch.uint8", "zp_dtype": "torch.uint8"}
 ASYMMETRIC = {"symmetric": False}
 
@@ -45,6 +48,7 @@ class Case(NamedTuple):
     writer: object
     config: dict
     widened: tuple[str, ...] = ()
+    modules: str = "_proj(_with_mqa)?$"
 
 
 def compressed_config(layout, groups, ignore=()):
@@ -88,9 +92,8 @@ CASES = {
     "fp8 per channel": Case("dense", writers.fp8("channel"), WHOLE),
     "float, channel": compressed("mla", "float-quantized", FP8, widened=("kv_b_proj",)),
     "float, tensor": compressed("dense", "float-quantized", FP8 | {"strategy": "tensor"}),
-    "float, ragged blocks": compressed(
-        "odd", "float-quantized", FP8 | {"strategy": "block", "block_structure": [128, 128]}
-    ),
+    "float, ragged blocks": compressed("odd", "float-quantized", RAGGED),
+    "float, ragged blocks, mla": compressed("odd mla", "float-quantized", RAGGED),
     "int8": compressed("dense", "int-quantized", INT8),
     "int8, asymmetric": compressed("dense", "int-quantized", INT8 | ASYMMETRIC),
     "int4 in bytes": compressed("dense", "int-quantized", INT4 | ASYMMETRIC),
@@ -141,6 +144,15 @@ CASES = {
     "gptq, act-order": Case(
         "moe", writers.gptq(symmetric=True, order=writers.act_order), gptq(sym=True, desc_act=True)
     ),
+    "gptq, with the embedding and the head": Case(
+        "dense", writers.gptq(), gptq(lm_head=True), modules="embed_tokens|lm_head"
+    ),
+    "gptq, unequal act-orders": Case(
+        "dense",
+        writers.by_pattern({"up_proj": writers.gptq(order=writers.act_order), "": writers.gptq()}),
+        gptq(desc_act=True),
+        widened=("gate_proj", "up_proj"),
+    ),
     "gptq, dynamic": Case(
         "dense",
         writers.by_pattern(
@@ -160,7 +172,7 @@ def written(tmp_path_factory):
         case, folder = CASES[name], tmp_path_factory.mktemp("format") / "model"
         family, overrides = MODELS[case.model]
         source = tiny_model(family, **overrides)
-        return folder, writers.rewrite(source, folder, case.writer, case.config)
+        return folder, writers.rewrite(source, folder, case.writer, case.config, case.modules)
 
     return write
 
@@ -248,7 +260,15 @@ def test_logits_agree_with_transformers_on_the_same_folder(name, written):
     assert_close(Bench(folder).logits(TOKENS), reference_logits(folder, TOKENS), 0.06, share=0.8)
 
 
-@pytest.mark.parametrize(("name", "ranks"), [("awq, mla", 2), ("gptq, act-order", 4), ("gptq", 8)])
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [
+        ("awq, mla", 2),
+        ("gptq, act-order", 4),
+        ("gptq", 8),
+        ("gptq, with the embedding and the head", 2),
+    ],
+)
 def test_ranks_agree_with_transformers_on_the_widened_weights(name, ranks, written, tmp_path):
     """transformers reads AWQ and GPTQ only through gptqmodel, which the tests do not install."""
     folder, meant = written(name)
