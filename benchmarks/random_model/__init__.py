@@ -9,13 +9,29 @@ from typing import Any
 
 import torch
 
-from benchmarks.random_model import deepseek, gemma3, llama, mistral, qwen, qwen3_next, sparse
+from benchmarks.random_model import (
+    deepseek,
+    gemma3,
+    glm4_moe,
+    gpt_oss,
+    llama,
+    mistral,
+    qwen,
+    qwen3_next,
+    sparse,
+)
 from benchmarks.random_model.files import write_json, write_tokenizer, write_weights
 
 FAMILIES: dict[str, type[llama.Llama]] = {
     "llama": llama.Llama,
     "mistral": mistral.Mistral,
+    "ministral": mistral.Ministral,
+    "mistral3": mistral.Mistral3,
+    "mixtral": mistral.Mixtral,
+    "minimax_m2": mistral.MiniMaxM2,
     "gemma3": gemma3.Gemma3,
+    "gpt_oss": gpt_oss.GptOss,
+    "glm4_moe": glm4_moe.Glm4Moe,
     "qwen2": qwen.Qwen2,
     "qwen3": qwen.Qwen3,
     "qwen3_moe": qwen.Qwen3Moe,
@@ -26,6 +42,8 @@ FAMILIES: dict[str, type[llama.Llama]] = {
     "deepseek_v3": deepseek.DeepseekV3,
     "deepseek_v32": sparse.DeepseekV32,
     "glm_moe_dsa": sparse.GlmMoeDsa,
+    "kimi_k2": deepseek.KimiK2,
+    "kimi_k25": deepseek.KimiK25,
 }
 
 

@@ -1,6 +1,6 @@
 """Random models with latent attention: DeepSeek's, and Kimi K2, which has V3's layers."""
 
-from benchmarks.random_model.llama import Llama, Shapes, linear
+from benchmarks.random_model.llama import Config, Llama, Shapes, linear
 
 
 class SharedExperts(Llama):
@@ -74,3 +74,39 @@ class DeepseekV3(Latent):
         "norm_topk_prob": True,
         "routed_scaling_factor": 1.5,
     }
+
+
+class KimiK2(DeepseekV3):
+    CONFIG = DeepseekV3.CONFIG | {
+        "model_type": "kimi_k2",
+        "num_hidden_layers": 2,
+        "n_group": 1,
+        "topk_group": 1,
+        "rope_scaling": {
+            "type": "yarn",
+            "factor": 32.0,
+            "original_max_position_embeddings": 128,
+            "beta_fast": 1.0,
+            "beta_slow": 1.0,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+        },
+    }
+
+
+class KimiK25(KimiK2):
+    def stored_config(self) -> Config:
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+        return {
+            "architectures": ["KimiK25ForConditionalGeneration"],
+            "model_type": "kimi_k25",
+            "tie_word_embeddings": self.config["tie_word_embeddings"],
+            "text_config": self.config,
+            "vision_config": vision | {"num_attention_heads": 1},
+        }
+
+    def stored_name(self, name: str) -> str:
+        return f"language_model.{name}"
+
+    def unused(self) -> Shapes:
+        yield "vision_tower.encoder.final_layernorm.weight", (8,)

@@ -1,15 +1,12 @@
-"""DeepSeek-V3 and R1: V2's layers, routed by sigmoid scores with a load-balancing bias.
+"""DeepSeek-V3, R1 and Kimi K2: V2's layers, routed by sigmoid scores with a load-balancing bias.
 
 The extra layer for multi-token prediction serves only speculation, and is not loaded.
 """
 
-from typing import Annotated
-
-from msgspec import Meta
 from msgspec.structs import replace
 
 from engine.models import deepseek_v2
-from engine.models.config import ConfigFile, ExpertConfig, Size
+from engine.models.config import ConfigFile, Count, ExpertConfig, Size
 
 
 class Config(deepseek_v2.Config, kw_only=True):
@@ -21,10 +18,10 @@ class Config(deepseek_v2.Config, kw_only=True):
     }
 
     max_position_embeddings: Size = 4096
-    first_k_dense_replace: Annotated[int, Meta(ge=0)] = 3
+    first_k_dense_replace: Count = 3
     moe_intermediate_size: Size = 2048
     n_routed_experts: Size = 256
-    n_shared_experts: Annotated[int, Meta(ge=0)] | None = 1
+    n_shared_experts: Count | None = 1
     num_experts_per_tok: Size = 8
     routed_scaling_factor: float = 2.5
     topk_method: str | None = "noaux_tc"

@@ -8,9 +8,14 @@ from engine.models import (
     deepseek_v3,
     deepseek_v32,
     gemma3,
+    glm4_moe,
     glm_moe_dsa,
+    gpt_oss,
     llama,
+    minimax_m2,
+    ministral3,
     mistral,
+    mixtral,
     qwen2,
     qwen3,
     qwen3_5,
@@ -32,7 +37,13 @@ class Family(NamedTuple):
 FAMILIES = {
     "llama": Family(llama.Config, llama.build_layer),
     "mistral": Family(mistral.Config, mistral.build_layer),
+    "ministral": Family(mistral.Config, mistral.build_layer, alias="MinistralForCausalLM"),
+    "ministral3": Family(ministral3.Config, ministral3.build_layer),
+    "mixtral": Family(mixtral.Config, mixtral.build_layer),
+    "minimax_m2": Family(minimax_m2.Config, minimax_m2.build_layer),
     "gemma3_text": Family(gemma3.Config, gemma3.build_layer),
+    "gpt_oss": Family(gpt_oss.Config, gpt_oss.build_layer),
+    "glm4_moe": Family(glm4_moe.Config, glm4_moe.build_layer),
     "qwen2": Family(qwen2.Config, qwen2.build_layer),
     "qwen3": Family(qwen3.Config, qwen3.build_layer),
     "qwen3_moe": Family(qwen3_moe.Config, qwen3_moe.build_layer),
@@ -43,11 +54,14 @@ FAMILIES = {
     "deepseek_v3": Family(deepseek_v3.Config, deepseek_v3.build_layer),
     "deepseek_v32": Family(deepseek_v32.Config, deepseek_v32.build_layer),
     "glm_moe_dsa": Family(glm_moe_dsa.Config, glm_moe_dsa.build_layer),
+    "kimi_k2": Family(deepseek_v3.Config, deepseek_v3.build_layer),
 }
 WRAPPERS = {
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
     "gemma3": "gemma3_text",
+    "mistral3": "mistral",
+    "kimi_k25": "kimi_k2",
 }
 """Multimodal types, each with the type of its language model where `text_config` names none."""
 

@@ -1,10 +1,13 @@
 """Every family against transformers in fp32, and against itself in other company."""
 
+import json
+import shutil
 from functools import cache
 from typing import NamedTuple
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from benchmarks.random_model import FAMILIES
 from engine.kernels.select import available_kernels
@@ -87,6 +90,14 @@ VARIANTS = {
         "deepseek_v3",
         {"rope_interleave": False, "attention_bias": True, "shards": 4} | ALL_EXPERTS,
     ),
+    "mixtral's window and routing": ("mixtral", {"num_hidden_layers": 1, "sliding_window": 24}),
+    "minimax routing": ("minimax_m2", {"num_hidden_layers": 1}),
+    "biased routing": ("gpt_oss", {"num_hidden_layers": 1}),
+    "sinks in both kinds of layer": ("gpt_oss", {"num_experts_per_tok": 8}),
+    "glm without norms, grouped routing": (
+        "glm4_moe",
+        {"use_qk_norm": False, "n_group": 4, "topk_group": 2},
+    ),
 }
 
 
@@ -159,6 +170,47 @@ def test_the_tolerance_would_not_hide_a_window_that_is_one_token_too_long():
     logits = Bench(tiny_model("mistral", sliding_window=41)).logits(TOKENS)
     measured = errors(logits, expected(tiny_model("mistral")))
     assert measured[:40].max() < TOLERANCE < measured[40:].median()
+
+
+@pytest.mark.parametrize(
+    ("variant", "tensor", "neutral"),
+    [
+        ("biased routing", "sinks", -1e4),
+        ("biased routing", "router.bias", 0),
+        ("biased routing", "gate_up_proj_bias", 0),
+        ("biased routing", "down_proj_bias", 0),
+        ("minimax routing", "e_score_correction_bias", 0),
+        ("minimax routing", "k_norm.weight", 1),
+    ],
+)
+def test_the_tolerance_would_not_hide_a_dropped_tensor(variant, tensor, neutral, tmp_path):
+    model = variant_model(variant)
+    shutil.copy(model / "config.json", tmp_path)
+    tensors = load_file(model / "model.safetensors")
+    dropped = {k: torch.full_like(v, neutral) for k, v in tensors.items() if k.endswith(tensor)}
+    save_file(tensors | dropped, tmp_path / "model.safetensors")
+    assert errors(Bench(tmp_path).logits(TOKENS), expected(model)).quantile(0.9) > TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("family", "setting", "other"),
+    [
+        ("gpt_oss", "swiglu_limit", 100.0),
+        ("glm4_moe", "partial_rotary_factor", 1.0),
+        ("minimax_m2", "rotary_dim", 32),
+        ("mistral3", "llama_4_scaling_beta", 0.0),
+    ],
+)
+def test_the_tolerance_would_not_hide_an_ignored_setting(family, setting, other, tmp_path):
+    model = tiny_model(family)
+    config = json.loads(
+        (model / "config.json").read_text(),
+        object_hook=lambda entries: entries | ({setting: other} if setting in entries else {}),
+    )
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    shutil.copy(model / "model.safetensors", tmp_path)
+    logits = alone(model, NATIVE_KERNELS[0], None).logits
+    assert errors(logits, reference_logits(tmp_path, TOKENS)).median() > TOLERANCE
 
 
 def test_the_real_model_agrees_with_transformers():

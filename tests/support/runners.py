@@ -87,12 +87,12 @@ def reference_logits(model, tokens, dtype=torch.float32):
     import transformers
 
     entries, _ = transformers.PreTrainedConfig.get_config_dict(model)
-    kind = transformers.AutoModelForCausalLM
+    kind, options = transformers.AutoModelForCausalLM, {"dtype": dtype}
     if "text_config" in entries:
         kind = transformers.AutoModelForImageTextToText
-    elif entries["model_type"] == "kimi_k2":  # its own code is a copy of DeepSeek's
-        kind = transformers.DeepseekV3ForCausalLM
-    reference, report = kind.from_pretrained(model, dtype=dtype, output_loading_info=True)
+    elif entries["model_type"] == "kimi_k2":  # transformers has it only under DeepSeek's name
+        options["config"] = transformers.DeepseekV3Config(**entries | {"model_type": "deepseek_v3"})
+    reference, report = kind.from_pretrained(model, output_loading_info=True, **options)
     assert all(_NOT_SERVED.search(str(name)) for names in report.values() for name in names), report
     with torch.no_grad():
         return reference(input_ids=torch.tensor([tokens])).logits[0].float()
