@@ -192,9 +192,8 @@ def test_mistral3_serves_the_language_model_that_it_names():
 def test_the_language_models_entries_come_before_its_wrappers():
     outer = MISTRAL3 | {"tie_word_embeddings": True}
     assert settings(outer | {"text_config": MISTRAL_SMALL}).tied
-    assert not settings(
-        outer | {"text_config": MISTRAL_SMALL | {"tie_word_embeddings": False}}
-    ).tied
+    untied = MISTRAL_SMALL | {"tie_word_embeddings": False}
+    assert not settings(outer | {"text_config": untied}).tied
 
 
 @pytest.mark.parametrize(
