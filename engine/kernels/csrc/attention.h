@@ -24,7 +24,7 @@ struct ValueCodes {
   i64 column;
   INLINE Words at(int step, int v, i64 count = LANES) const {
     return operand_of([&](int i) {
-      return decode(load_some<Codes>(rows[step * OPERAND_VALUES + i] + column + v * LANES, count));
+      return load_codes(rows[step * OPERAND_VALUES + i] + column + v * LANES, count);
     });
   }
   INLINE void advance() { rows += STEPS * OPERAND_VALUES; }
@@ -103,7 +103,9 @@ class Attention : public KeyTiles {
     return batch.rows[task.row].start + (task.first + query) / group_size;
   }
 
-  i64 last_key(i64 position) const { return op.top_k ? std::min(position, op.top_k - 1) : position; }
+  i64 last_key(i64 position) const {
+    return op.top_k ? std::min(position, op.top_k - 1) : position;
+  }
 
   bool is_sparse(const AttentionTask& task) const {
     return op.top_k && position_of(task, 0) >= op.top_k;
@@ -254,8 +256,10 @@ class Attention : public KeyTiles {
       }
     }
     for (int r = 0; r < R; r++) {
-      if (DIRECT || batch.fp8) soften<true>(weights[r], scores[0][r], scores[1][r], first + r, base);
-      else soften<false>(weights[r], scores[0][r], nullptr, first + r, base);
+      if (DIRECT || batch.fp8)
+        soften<true>(weights[r], scores[0][r], scores[1][r], first + r, base);
+      else
+        soften<false>(weights[r], scores[0][r], nullptr, first + r, base);
     }
 
     i64 words = ceil_div(visible, OPERAND_VALUES), v = 0;
@@ -325,7 +329,7 @@ inline i64 task_size(const AttentionOp& op, i64 tokens, i64 group_size, i64 thre
   return round_up(most, ROWS);
 }
 
-inline std::vector<AttentionTask> attention_tasks(const AttentionOp& op, const Batch& batch, i64 most) {
+inline std::vector<AttentionTask> list_tasks(const AttentionOp& op, const Batch& batch, i64 most) {
   std::vector<AttentionTask> tasks;
   i64 group_size = op.heads / batch.kv_heads;
   for (i64 row = 0; row < batch.row_count; row++) {
@@ -352,7 +356,7 @@ inline void run(Context& context, const AttentionOp& op, i64 tokens, const Batch
   kv::check_rows(op.place, op.rope, op.window, *batch);
   kv::write_kv(context, op, tokens, *batch);
   i64 most = kv::task_size(op, tokens, op.heads / batch->kv_heads, context.pool.size());
-  auto tasks = kv::attention_tasks(op, *batch, most);
+  auto tasks = kv::list_tasks(op, *batch, most);
   i64 count = tasks.size(), bytes = kv::Attention(op, *batch, most, nullptr).scratch_bytes;
   context.pool.run(count, bytes, [&](i64 index, Worker& worker) {
     kv::Attention attention(op, *batch, tasks[index].count, worker.scratch.as<char>());

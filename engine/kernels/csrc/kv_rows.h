@@ -1,7 +1,7 @@
 // How a key or a value is stored: as bf16, or as e4m3 codes and scales. See kv_cache/layout.py.
 #pragma once
 
-#include "simd.h"
+#include "simd_bytes.h"
 
 namespace kv {
 
@@ -17,15 +17,12 @@ INLINE Floats decode(Words codes, int index) {
   return Floats(Words(Ints(codes << (24 - 8 * index)) >> 4) & CODE_BITS);
 }
 
-INLINE Floats decode(Codes codes) {
-#if defined(__AVX512F__)
-  Words extended = Words(_mm512_cvtepi8_epi32(__m128i(codes)));
-#elif defined(__AVX2__)
-  Words extended = Words(_mm256_cvtepi8_epi32(_mm_loadu_si64(&codes)));
-#else
-  Words extended = Words(__builtin_convertvector(codes, Ints));
-#endif
-  return Floats(extended << 20 & CODE_BITS);
+// The first `count` codes, one in each lane. The rest is zero, and is not read.
+INLINE Floats load_codes(const char* from, i64 count) {
+  if (count >= LANES) return decode(load_lane_bytes(from), 0);
+  char some[LANES];
+  store(some, load_some<Codes>(from, count));
+  return decode(load_lane_bytes(some), 0);
 }
 
 // Rounds to nearest, ties to even. What would be subnormal becomes zero.

@@ -54,7 +54,8 @@ inline i64 first_visible(i64 window, i64 position) {
 
 // A wrong plan is an error, never a stray read or write.
 inline void check_rows(Place place, const Rope& rope, i64 window, const Batch& batch) {
-  if (place.group >= batch.groups) throw std::out_of_range("a row has no table for a layer's group");
+  if (place.group >= batch.groups)
+    throw std::out_of_range("a row has no table for a layer's group");
   for (i64 index = 0; index < batch.row_count; index++) {
     const Row& row = batch.rows[index];
     i64 end = row.start + row.count;
@@ -109,8 +110,10 @@ inline void write_kv(Context& context, const AttentionOp& op, i64 tokens, const 
       char* slot = pages.key(position);
       prepare_head(key, op.k[token] + head * width, width, op.k_norm, op.rope, position);
       write_vector(slot, key, width, op.value_width, batch.fp8);
-      if (op.v.data)
-        write_vector(slot + pages.value_offset, op.v[token] + head * width, width, width, batch.fp8);
+      if (op.v.data) {
+        const float* value = op.v[token] + head * width;
+        write_vector(slot + pages.value_offset, value, width, width, batch.fp8);
+      }
       std::fill_n(slot + batch.row_bytes - op.blank_bytes, op.blank_bytes, 0);
     }
   });

@@ -17,7 +17,8 @@ class Shortlist {
   static i64 capacity(i64 top_k) { return round_up(top_k + std::max<i64>(top_k, 2048), TILE); }
 
   Shortlist() = default;
-  Shortlist(int32_t* room, i64 top_k) : ranks(room), positions(room + capacity(top_k)), top_k(top_k) {}
+  Shortlist(int32_t* room, i64 top_k)
+      : ranks(room), positions(room + capacity(top_k)), top_k(top_k) {}
 
   // Adds the first `count` of a tile's scores.
   void add(const Floats* scores, i64 base, i64 count) {
