@@ -123,10 +123,11 @@ class Pacer(Generic[R]):
     def _draft(self, streams: list[R], others: list[R], budget: int, now: float) -> _Draft[R]:
         cost = self._cost()
         seconds = cost.step + sum(cost.of_stream(stream.planned) for stream in streams)
-        longest = self.longest_step(streams, others)
-        room, cost = longest - seconds, cost.when_filled(longest) if streams else cost
+        room = self.longest_step(streams, others) - seconds
         if room <= 0 and any(each.targets and seconds > each.targets.gap for each in streams):
             room = seconds / 4  # The gaps are lost anyway, and prompts must not starve.
+        if streams and room > 0:
+            cost = cost.when_filled(room)
         return _Draft(cost, now, seconds, seconds, max(room, cost.token), budget)
 
     def _triage(

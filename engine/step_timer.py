@@ -92,7 +92,9 @@ class StepTimer:
                 overrun = min(max(0.0, seconds - expected), _OUTLIER * jitter + _NOISE * expected)
                 jitter = sqrt(jitter**2 + (2 * overrun**2 - jitter**2) / _JITTER_STEPS)
         step, stream, token, context, pair = self._costs.tolist()
-        quickest = min(seconds / (streams + tokens), cost.quickest * (1 + _FORGETTING * seconds))
+        attention = (stream_context + prompt_context) * context + pairs * pair
+        each = max(step, seconds - attention) / (streams + tokens)
+        quickest = min(each, cost.quickest * (1 + _FORGETTING * seconds))
         learned = replace(cost, step=step, stream=stream, token=token, context=context, pair=pair)
         self.cost = replace(learned, jitter=jitter, quickest=quickest)
 

@@ -26,7 +26,7 @@ class StepCost(Struct, frozen=True, kw_only=True):
     jitter: float = 0.0
     """By how much a step with streams usually overruns its estimate."""
     quickest: float = 0.0
-    """The least that a step has lately taken for each of its tokens."""
+    """The least that a step has lately taken for each of its tokens, attention aside."""
     windows: tuple[tuple[int, float], ...] = ()
     """Each sliding window, with the share of the layers that have it."""
 
@@ -50,13 +50,13 @@ class StepCost(Struct, frozen=True, kw_only=True):
         """The length of the longest row from `start` that costs at most `seconds`."""
         return bisect_right(range(1, most + 1), seconds, key=partial(self.of_row, start))
 
-    def when_filled(self, seconds: float) -> "StepCost":
-        """The costs in a step that prompts fill to this length.
+    def when_filled(self, room: float) -> "StepCost":
+        """The costs in a step of which prompts are to take `room` seconds.
 
         A short row's arithmetic hides behind the reading of the weights, so `token` may have been
         learned as almost nothing. Yet no step gets through its tokens faster than `quickest`.
         """
-        least = self.quickest * (1 - self.step / seconds)
+        least = self.quickest * room / (room + self.step)
         return self if self.token >= least else replace(self, token=least)
 
     def can_keep(self, gap: float) -> bool:

@@ -1,9 +1,11 @@
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Annotated
 
+import psutil
 from typer import Option
 
 from benchmarks.errors import BenchError
@@ -36,6 +38,9 @@ async def run(
     gaps = set(parse_numbers("--gap-targets", gap_targets))
     if not sources or not gaps:
         raise BenchError("--workloads and --gap-targets each need at least one value.")
+    # Two set-ups are up at once, and the first would otherwise size its cache from all the memory.
+    half = f"--memory-budget {int(0.45 * psutil.virtual_memory().available)}"
+    setups = replace(setups, serve_args=f"{half} {setups.serve_args}")
     race = Race(report, setups, peers, sources, [{"ttft": ttft_target, "itl": g} for g in gaps])
     fixed = [each._replace(family=FIXED, setting=each.name) for each in race.fixed]
     try:

@@ -130,10 +130,14 @@ class Race:
                     ladders[contender, name] = Ladder(*given, turn=turn)
                 await ladders[contender, heats[0].workload].warm_up()
             for heat in heats:
-                searches = (
-                    self._search(each, ladders[each, heat.workload], heat, near)
+                searches = [
+                    asyncio.create_task(
+                        self._search(each, ladders[each, heat.workload], heat, near)
+                    )
                     for each in contenders
-                )
+                ]
+                for search in searches:
+                    stack.callback(search.cancel)  # If one fails, the other must not play on.
                 await asyncio.gather(*searches)
 
     async def _search(self, contender: Contender, ladder: Ladder, heat: Heat, near: bool) -> None:

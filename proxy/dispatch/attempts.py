@@ -76,7 +76,7 @@ class Attempts:
     def add_load(self, attempt: Attempt) -> None:
         decode, choices = attempt.decode, len(attempt.job.choices)
         decode.capacity.add(attempt.job, choices)
-        decode.add_load(streams=choices, arriving=attempt.arriving)
+        decode.add_load(streams=choices, arriving=attempt.arriving + decode.state_tokens)
         decode.forecast.add_streams(attempt.job.group or attempt.job.id, attempt.streams)
         decode.forecast.not_started += attempt.streams.count
         (attempt.prefill or decode).add_load(queued=attempt.queued)
@@ -187,7 +187,7 @@ class Attempts:
         self.leave_to_decode(attempt, 0)
         if not computing.queued:
             computing.forecast.clear_prompts()
-        attempt.decode.add_load(arriving=-attempt.arriving)
+        attempt.decode.add_load(arriving=-attempt.arriving - attempt.decode.state_tokens)
         attempt.decode.forecast.not_started -= attempt.streams.count
         attempt.arriving = 0
 

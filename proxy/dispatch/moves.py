@@ -173,6 +173,8 @@ def _is_better(node: Member, old: Attempt, targets: Targets, now: float) -> bool
         stride, begun = snapshot_stride(node.block_size), len(old.job.choices[0].output)
         if (tracked.context - 1) // stride * stride <= len(old.job.prompt) + begun:
             return False
+        if old.decode.free_tokens < node.state_tokens:  # It has had no room for one.
+            return False
     if node.status.role == "prefill":
         # Its prompts would stand still while the stream catches up.
         is_idle = old.decode.status.role == "decode" and not there.backlog(now)[1]

@@ -126,10 +126,11 @@ class Member:
         self._tokens_per_block = self.block_size / len(info.layout.get("groups") or [0])
         self.layers = sum(len(group["layers"]) for group in info.layout.get("groups", ()))
         self.kv_tokens: int = max(1, int(info.kv_blocks * self._tokens_per_block))
-        self.state_tokens = 0.0
+        self.state_tokens = 0
         """The tokens whose KV takes as much room as a sequence's recurrent state."""
         if "state" in info.layout:
-            self.state_tokens = convert(info.layout, KVLayout).state_blocks * self._tokens_per_block
+            blocks = convert(info.layout, KVLayout).state_blocks
+            self.state_tokens = round(blocks * self._tokens_per_block)
         self.max_model_len = info.max_model_len
         self.capacity = Capacity(info.max_num_seqs)
         self.turn = 0
@@ -172,6 +173,9 @@ class Member:
             cost = schedule.cost.scaled(self._fading)
         self.forecast.report(schedule, cost, now)
         self.add_load()
+
+    def seconds_to_receive(self, tokens: int) -> float:
+        return (tokens + self.state_tokens) * self.transfer_seconds
 
     def add_load(self, streams: int = 0, queued: int = 0, arriving: int = 0) -> None:
         """Change this proxy's share of the load, and update the figures that routing reads."""

@@ -75,10 +75,10 @@ class AutoRoutes:
         if self._stream_wait(decode):
             decode = min(decoders, key=self._stream_wait)
         options = [self._option(decode, prefill) for prefill in prefillers]
-        if prefillers and (holder := self._holder) and holder in decoders[1:]:
+        if prefillers and (holder := self._holder) and holder in decoders and holder is not decode:
             # It lends its prefix to a prefill node, or if it is crowded, hands the prompt off.
             options += [self._option(holder, prefill) for prefill in prefillers]
-            if holder.info.follows_targets and holder is not decode and self._stream_wait(holder):
+            if holder.info.follows_targets and self._stream_wait(holder):
                 options.append(self._option(decode, holder))
         # A node that does not pace its steps would stall its streams for the whole prompt.
         able = (n for n in decoders if n.info.follows_targets or not (n.streams and prefillers))
@@ -128,7 +128,7 @@ class AutoRoutes:
         """Whether a hand-off would cost more than the few tokens that it saves the decode node."""
         demand, missing = self._demand, self._demand.missing(decode)
         moved = max(missing, demand.missing(prefill))  # The prefill node borrows what it lacks.
-        handing_off = prefill.forecast.cost.step + moved * decode.transfer_seconds
+        handing_off = prefill.forecast.cost.step + decode.seconds_to_receive(moved)
         staying = decode.forecast.cost.of_row(demand.tokens - missing, missing)
         return 2 * missing <= demand.tokens and staying <= handing_off
 
@@ -149,7 +149,7 @@ class AutoRoutes:
         computing = seconds / forecast.prompt_speed()
         # A step is under way when the job arrives, and one more gives its first token.
         steps = forecast.cost.step + decode.forecast.present_step
-        moving = self._demand.missing(decode) * decode.transfer_seconds if prefill else 0.0
+        moving = decode.seconds_to_receive(self._demand.missing(decode)) if prefill else 0.0
         wait = self._stream_wait(decode)
         first_token = max(on_time + max(computing, moving), wait) + steps
         route = Route(self._demand, decode, prefill, is_safe=first_token <= SAFE * self._left)

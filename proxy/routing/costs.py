@@ -28,7 +28,7 @@ def staying(demand: Demand, node: Member) -> float:
 
 def handing_off(demand: Demand, node: Member, prefill: Member) -> float:
     """The cost of computing the prompt on `prefill`, moving its KV, and the last token's step."""
-    moving = demand.missing(node) * node.transfer_seconds
+    moving = node.seconds_to_receive(demand.missing(node))
     # The prefill node borrows what only the decode node has, instead of computing it.
     borrowed = max(0, demand.missing(prefill) - demand.missing(node))
     moving += borrowed * (node.transfer_seconds - 2 * prefill.token_seconds)

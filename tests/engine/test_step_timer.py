@@ -84,3 +84,13 @@ def test_a_long_step_that_overruns_does_not_shorten_the_steps_of_streams():
     before, step = timer.cost.jitter, rows((100, 1), (0, 200))
     timer.add(step, 1.5 * seconds_of(step))
     assert timer.cost.jitter == before
+
+
+def test_the_quickest_time_does_not_throttle_prompts_beside_long_streams():
+    true = StepCost(step=0.02, stream=5e-4, token=5e-4, context=1e-6)
+    timer, streams = StepTimer(true), [Row([0], 4500, [], 1)] * 8
+    for _ in range(3000):
+        room = 0.09 - timer.expected_seconds(streams)
+        tokens = timer.cost.when_filled(room).tokens_within(room, 0, 512)
+        timer.add([*streams, Row([0] * tokens, 0, [], 0)], 0.06 + true.of_row(0, tokens))
+    assert 55 <= tokens <= 60
