@@ -43,7 +43,7 @@ class Llama:
     """What the model adds to every stored norm weight."""
 
     def __init__(self, overrides: Config) -> None:
-        self.config = {"architectures": [self.ARCHITECTURE]} | self.CONFIG | overrides
+        self.config: Config = {"architectures": [self.ARCHITECTURE]} | self.CONFIG | overrides
         self.hidden: int = self.config["hidden_size"]
         self.heads: int = self.config["num_attention_heads"]
         self.head_dim: int = self.config.get("head_dim") or self.hidden // self.heads

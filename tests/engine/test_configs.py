@@ -1,13 +1,17 @@
 """config.json as publishers write it, with the published sizes, and as transformers saves it."""
 
 import json
+import shutil
 
 import pytest
 from msgspec import UNSET
 
+from api.model.files import ModelFiles
+from api.settings import ServiceSettings
 from benchmarks.random_model import FAMILIES
 from engine.errors import StartupError
 from engine.models.families import read_config
+from tests.support.checkpoints import tiny_model
 
 
 def sizes(vocab, hidden, inner, layers, heads, kv_heads, positions):
@@ -41,6 +45,7 @@ GPT_OSS_20B = named("gpt_oss", "GptOssForCausalLM") | {
     "num_experts_per_tok": 4,
     "experts_per_token": 4,
     "swiglu_limit": 7.0,
+    "eos_token_id": 200_002,
     "rope_theta": 150_000,
     "rope_scaling": yarn(32.0, 4096, truncate=False),
     "quantization_config": {"quant_method": "mxfp4"},
@@ -95,6 +100,7 @@ KIMI_K25 = named("kimi_k25", "KimiK25ForConditionalGeneration") | {
     | {
         "max_position_embeddings": 262_144,
         "rope_scaling": yarn(64.0, 4096, mscale=1.0, mscale_all_dim=1.0),
+        "eos_token_id": 163_585,
         "top_k": 50,  # for sampling, not for experts
         "quantization_config": {"quant_method": "compressed-tensors"},
     },
@@ -110,6 +116,7 @@ MISTRAL_SMALL = sizes(131_072, 5120, 32_768, 40, 32, 8, 131_072) | {
 }
 MINISTRAL_3_3B = sizes(131_072, 3072, 9216, 26, 32, 8, 262_144) | {
     "model_type": "ministral3",
+    "eos_token_id": 2,
     "head_dim": 128,
     "tie_word_embeddings": True,
     "rope_parameters": yarn(16.0, 16_384, rope_type="yarn", rope_theta=1e6, mscale=1.0)
@@ -217,6 +224,17 @@ def test_the_language_models_entries_come_before_its_wrappers():
 def test_what_is_not_built_is_refused_by_name(entries, cause):
     with pytest.raises(StartupError, match=cause):
         settings(entries)
+
+
+@pytest.mark.parametrize(
+    "entries", [GPT_OSS_20B, KIMI_K25, MISTRAL3 | {"text_config": MINISTRAL_3_3B}]
+)
+def test_the_proxy_reads_the_vocabulary_and_context_that_a_node_reads(entries, tmp_path):
+    shutil.copy(tiny_model() / "tokenizer.json", tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(entries))
+    files, spelled = ModelFiles.load(ServiceSettings(model=str(tmp_path))), read_config(entries)[0]
+    assert (files.vocab_size, files.max_model_len) == (spelled.vocab_size, spelled.max_model_len())
+    assert files.end_tokens == [entries.get("text_config", entries)["eos_token_id"]]
 
 
 @pytest.mark.parametrize("scaled", [False, True])
