@@ -58,7 +58,7 @@ class Gptq(Format, kw_only=True):
     def __post_init__(self) -> None:
         for pattern in self.dynamic:
             check_pattern(_expression(pattern))
-        for settings in (self, *self.dynamic.values()):
+        for settings in (_Override(self.bits, self.group_size), *self.dynamic.values()):
             if settings.bits is not UNSET:
                 require("bits", settings.bits, (4, 8))
             if settings.group_size is not UNSET:

@@ -51,7 +51,7 @@ def assert_loads(model, weights, ranks=(1, 2, 4)):
     checkpoint.tensors.check = parts.append
     for size in ranks:
         checkpoint.weight_bytes(size)
-    assert {part.name for part in parts} | {HEAD} == set(weights)
+    assert {part.name for part in parts} | {HEAD} == set(weights) - {"mtp.norm.weight"}
     with checkpoint.tensors.mapped() as view:
         for part in set(parts):
             expected = weights[part.name]
@@ -69,10 +69,13 @@ def refusal(model):
     return str(caught.value).replace(str(model), "")
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen2", "qwen3_moe", "deepseek_v2", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "family", ["gemma3", "qwen2", "qwen3_moe", "qwen3_next", "deepseek_v2", "deepseek_v3"]
+)
 def test_every_kind_of_layer_takes_a_lora_at_every_parallel_size(family, tmp_path):
     base = tiny_model(family)
-    write_adapter(tmp_path, base, [*LINEAR, "gate", "embed_tokens", "lm_head"])
+    delta = ["in_proj_qkvz", "in_proj_ba", "out_proj"]
+    write_adapter(tmp_path, base, [*LINEAR, *delta, "gate", "embed_tokens", "lm_head"])
     assert_loads(tmp_path, merged_weights(base, tmp_path), ranks=(1, 4))
 
 
@@ -100,9 +103,13 @@ def test_each_setting_is_merged_as_peft_defines_it(settings, scale, tmp_path, mo
     assert_loads(tmp_path, merged_weights(base, tmp_path, scale))
 
 
-@pytest.mark.parametrize("quantization", [None, "int8"])
-def test_beside_its_base_an_adapter_gives_the_logits_of_the_merged_model(quantization, tmp_path):
-    base, tokens = tiny_model(), random_tokens(20)
+@pytest.mark.parametrize(
+    ("family", "quantization"), [("llama", None), ("llama", "int8"), ("gpt_oss", None)]
+)
+def test_beside_its_base_an_adapter_gives_the_logits_of_the_merged_model(
+    family, quantization, tmp_path
+):
+    base, tokens = tiny_model(family), random_tokens(20)
     both, merged = (shutil.copytree(base, tmp_path / name) for name in ("both", "merged"))
     write_adapter(both, base, LINEAR, base_model_name_or_path="/where/it/was/trained")
     weights = {name: weight.bfloat16() for name, weight in merged_weights(base, both).items()}
@@ -159,6 +166,10 @@ def test_a_lora_on_fused_experts_is_dealt_out_to_each_expert(tmp_path):
     write_adapter(tmp_path, base, peft_version="0.18.1", **settings)  # it saved them transposed
     save_tensors(tmp_path, tensors)
     assert "peft 0.19 and later" in refusal(tmp_path)
+
+    write_adapter(tmp_path, tiny_model("gpt_oss"), **settings)  # its gates and ups alternate
+    save_tensors(tmp_path, tensors)
+    assert "gpt-oss's experts is not supported" in refusal(tmp_path)
 
 
 def test_beside_a_vision_tower_only_the_language_models_tensors_count(tmp_path):
