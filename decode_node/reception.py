@@ -132,4 +132,6 @@ def receiving(
     finally:
         peer.end(begin.id, incoming)
     node.metrics.transfer_seconds.inc(reception.seconds)
-    peers.transfer_rate.add(len(begin.tokens) - begin.have, reception.seconds)
+    layout = node.engine.layout
+    state = layout.state_blocks * layout.block_size // len(layout.groups)  # as tokens of KV
+    peers.transfer_rate.add(len(begin.tokens) - begin.have + state, reception.seconds)

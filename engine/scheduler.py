@@ -164,12 +164,12 @@ class Scheduler(Generic[R]):
         """Steps end in order. Each row that was `sampled` now needs `append` or `end`."""
         assert step is self._in_flight[0]
         self._in_flight.popleft()
+        self.cache.pool.release(step.pins)  # first, since a fork may need them
         for request, row in zip(step.requests, step.plan.rows, strict=True):
             if request.state is State.RUNNING:
                 filled = self.cache.computed(request.sequence, row.start + len(row.tokens))
                 self._gained(request, filled)
                 self._reach_target(request)
-        self.cache.pool.release(step.pins)
 
     @property
     def can_plan_ahead(self) -> bool:

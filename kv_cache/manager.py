@@ -172,7 +172,9 @@ class CacheManager:
         """Give an empty sequence the parent's KV. Returns the (from, to) blocks to copy."""
         last, partial_tokens = divmod(parent.computed_tokens, self.block_size)
         sources = [table.blocks[last] for table in parent.tables] if partial_tokens else []
-        if len(sources) + self.states.size > self.pool.free:
+        state, position = parent.state, parent.computed_tokens
+        for_state = self.states.blocks_to_fork(state, position) if state else 0
+        if len(sources) + for_state > self.pool.free:
             return None
         copies = [self.pool.take() for _ in sources]
         child.keys = parent.keys[:last]
@@ -184,8 +186,8 @@ class CacheManager:
             ),
         )
         self.pool.release(copies)
-        state = self.states.fork(parent.state, child.state) if parent.state and child.state else []
-        return [*zip(sources, copies, strict=True), *state]
+        of_state = self.states.fork(state, child.state, position) if state and child.state else []
+        return [*zip(sources, copies, strict=True), *of_state]
 
     # Loading and sending.
 

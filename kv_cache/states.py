@@ -157,9 +157,16 @@ class StateManager:
         self.snapshots.add(keys, position // self._block_size - 1, blocks)
         return self.resume(table, keys, position)
 
-    def fork(self, parent: StateTable, child: StateTable) -> list[tuple[int, int]]:
-        """Returns the (from, to) blocks to copy. As many as the parent has must be free."""
-        return self._copy(parent.blocks, child) if parent.blocks else []
+    def blocks_to_fork(self, parent: StateTable, position: int) -> int:
+        """Only an export is forked at its very end. It goes no further, so its state is shared."""
+        return len(parent.blocks) if position < parent.prompt_len else 0
+
+    def fork(self, parent: StateTable, child: StateTable, position: int) -> list[tuple[int, int]]:
+        """Returns the (from, to) blocks to copy. `blocks_to_fork` must be free."""
+        if self.blocks_to_fork(parent, position):
+            return self._copy(parent.blocks, child)
+        self._replace(child, list(parent.blocks), shared=True)
+        return []
 
     def _copy(self, sources: Sequence[int], table: StateTable) -> list[tuple[int, int]]:
         """Give the table new blocks. There are no `sources` before the first token."""

@@ -115,6 +115,28 @@ def test_streams_in_a_full_cache_skip_their_snapshots_and_are_not_preempted():
     assert all(rig.output(each) == answer(rig.prompts[each], 70) for each in requests)
 
 
+def test_two_states_are_room_enough_for_a_second_choice():
+    rig, prompt = rig_of(blocks=2 * STATE + 8), prompt_of(60)
+    leader = rig.add(prompt, 3, choices=2)
+    [follower] = leader.followers
+    rig.run()
+    assert rig.output(leader) == rig.output(follower) == answer(prompt, 3)
+    assert rig.computed_tokens == 59 + 2 * 3
+
+
+def test_a_leases_own_job_waits_only_for_the_store_of_its_snapshot():
+    rig, prompt = rig_of(blocks=3 * STATE), prompt_of(60)
+    rig.stores_are_slow = True
+    export, job = rig.request(prompt[:-1], export=True), rig.request(prompt)
+    export.lead([job], 59)
+    rig.scheduler.add(export)
+    rig.run()
+    rig.finish_stores()
+    rig.run()
+    assert rig.output(job) == answer(prompt, 1) and rig.computed_tokens == 60
+    assert rig.cache.pool.in_use == 4 + STATE
+
+
 def test_a_preempted_stream_resumes_from_its_last_snapshot():
     rig, prompt = rig_of(), prompt_of(30)
     request = rig.add(prompt, 120)

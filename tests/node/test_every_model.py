@@ -7,14 +7,14 @@ from contextlib import AsyncExitStack
 from itertools import cycle, islice
 
 import pytest
-from benchmarks.quantize import FORMATS
 from msgspec.structs import replace
-from tests.support.quantized import quantized_model
 
+from benchmarks.quantize import FORMATS
 from benchmarks.random_model import FAMILIES
 from tests.support.answers import prompt_of
 from tests.support.checkpoints import tiny_model
 from tests.support.local_nodes import local_node, until
+from tests.support.quantized import quantized_model
 
 PROMPT = prompt_of(81)
 """Past each window and top-k. Its hand-off ends with a block, so a receiver can pass it all on."""

@@ -143,8 +143,8 @@ def advance_in_place(real, states, table, *row):
     return real(states, table, *row)
 
 
-def fork_without_copying(real, states, parent, child):
-    return [(target, target) for _, target in real(states, parent, child)]
+def fork_without_copying(real, *arguments):
+    return [(target, target) for _, target in real(*arguments)]
 
 
 PLANTED = {
