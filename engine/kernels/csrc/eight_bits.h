@@ -25,8 +25,10 @@ struct Fp8Codes {
     sizes -= look_up(NORMALIZE, sizes);
     UNROLL for (int v = 0; v < 2; v++) {
       Words joined = Words(join_bytes(sizes, signs, v));
-      out[PAIR_STEPS - 1][v] = PAIR_STEPS == 1 ? joined << 4 : Words(widen_odd(joined << 4));
-      if (PAIR_STEPS == 2) out[0][v] = joined << 20;
+      out[0][v] = joined << (PAIR_STEPS == 1 ? 4 : 20);
+      // One multiply shifts the odd column and clears the even one.
+      if constexpr (PAIR_STEPS == 2)
+        out[PAIR_STEPS - 1][v] = Words(ShortVector(joined) * ShortVector(splat_word(16 << 16)));
     }
   }
 };
@@ -45,25 +47,29 @@ struct Int8Codes {
   }
 };
 
-// Adds a span's products to the totals, which are [STRIPS][R][2]. strip(w, pair, s) gives the
+// Adds a span's products to the totals, which are [STRIPS][R][2]. strip(room, pair, s) gives the
 // operands of a pair of columns. Every size of batch sums through this, and so in one order.
 template <int R, int STRIPS, class Strip>
 INLINE void add_span(Floats* totals, const Word* x, i64 pieces, const Floats* scales,
                      Fetcher& fetcher, Strip strip) {
   Floats sums[STRIPS * R][2];
   UNROLL for (int i = 0; i < STRIPS * R; i++) sums[i][0] = sums[i][1] = Floats{};
-  for (i64 pair = 0; pair < pieces * PIECE_COLUMNS / 2; pair += 2, x += R * 2 * PAIR_STEPS) {
+  i64 pair = 0;
+  do {
     UNROLL for (int i = 0; i < 2; i++) UNROLL for (int s = 0; s < STRIPS; s++) {
-      StripOperands w;
-      strip(w, pair + i, s);
-      UNROLL for (int step = 0; step < PAIR_STEPS; step++) UNROLL for (int r = 0; r < R; r++) {
-        Words a = splat_word(x[(2 * r + i) * PAIR_STEPS + step]);
-        UNROLL for (int v = 0; v < 2; v++)
-          sums[s * R + r][v] = dot(sums[s * R + r][v], w[step][v], a);
+      StripOperands room;
+      const StripOperands& operands = strip(room, pair + i, s);
+      UNROLL for (int step = 0; step < PAIR_STEPS; step++) {
+        Words w[2] = {operands[step][0], operands[step][1]};
+        UNROLL for (int r = 0; r < R; r++) {
+          Words a = splat_word(x[(2 * r + i) * PAIR_STEPS + step]);
+          UNROLL for (int v = 0; v < 2; v++) sums[s * R + r][v] = dot(sums[s * R + r][v], w[v], a);
+        }
       }
     }
     fetcher.advance();
-  }
+    x += R * 2 * PAIR_STEPS;
+  } while ((pair += 2) < pieces * PIECE_COLUMNS / 2);
   UNROLL for (int i = 0; i < STRIPS * R; i++) UNROLL for (int v = 0; v < 2; v++)
     totals[2 * i + v] = fma(sums[i][v], scales[i / R * 2 + v], totals[2 * i + v]);
 }
@@ -73,9 +79,8 @@ __attribute__((noinline)) void add_decoded(Floats* totals, const Word* x, i64 pi
                                            const Floats* scales, Fetcher& from,
                                            const StripOperands* decoded) {
   Fetcher fetcher = from;
-  add_span<R, 1>(totals, x, pieces, scales, fetcher, [&](auto& w, i64 pair, int) INLINE_LAMBDA {
-    UNROLL for (int i = 0; i < 2 * PAIR_STEPS; i++) w[i / 2][i % 2] = decoded[pair][i / 2][i % 2];
-  });
+  add_span<R, 1>(totals, x, pieces, scales, fetcher,
+                 [&](auto&, i64 pair, int) INLINE_LAMBDA -> auto& { return decoded[pair]; });
   from = fetcher;
 }
 
@@ -171,8 +176,9 @@ class EightBitFormat {
         groups.fetch_header(fetcher);
         add_span<R, STRIPS_AT_ONCE>(
             task.sums + strip / LANES * R, x + span.first * PIECE_WORDS * R, span.pieces, factors,
-            fetcher, [&](auto& w, i64 pair, int s) INLINE_LAMBDA {
-              Codes::decode(w, codes(span, pair, strip + s * STRIP), points + 2 * s);
+            fetcher, [&](auto& room, i64 pair, int s) INLINE_LAMBDA -> auto& {
+              Codes::decode(room, codes(span, pair, strip + s * STRIP), points + 2 * s);
+              return room;
             });
       });
   }

@@ -13,7 +13,7 @@ template <bool VNNI>
 class FourBitFormat {
   // Twice each fp4 value, plus 12.
   static constexpr ByteTable FP4{{12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0}};
-  static constexpr int LONGEST_SPAN = 4;
+  static constexpr int LONGEST_SPAN = 4, FEW_ROWS = 2;
 
   const Groups groups;
   const bool fp4;
@@ -22,7 +22,7 @@ class FourBitFormat {
   const i64 span_pieces, spans;
 
  public:
-  static constexpr int ROWS = LANES == 16 ? 12 : 4;
+  static constexpr int ROWS = LANES == 16 ? 8 : 5;
 
   explicit FourBitFormat(const Matrix& matrix)
       : groups(matrix), fp4(matrix.encoding == FP4_CODES), zero(fp4 ? 12 : 8),
@@ -57,17 +57,24 @@ class FourBitFormat {
   }
 
   void multiply(const Tiles<ROWS>& tiles, const PanelTask& task) const {
-    i64 count = tiles.count(), passes = count * (PANEL / STRIP);
+    i64 count = tiles.count(), width = tiles.rows <= FEW_ROWS ? STRIPS_AT_ONCE : 1;
+    i64 passes = count * (PANEL / STRIP / width);
     const char* ahead = task.weights + NEAR_BYTES + (passes > 1 ? groups.panel_bytes : 0);
     Fetcher fetcher = groups.fetcher(task.ahead ? task.ahead : ahead, spans, passes);
     for (i64 tile = 0; tile < count; tile++) {
       i64 first = tiles.start(tile), rows = tiles.start(tile + 1) - first;
-      for (i64 strip = 0; strip < PANEL; strip += STRIP) {
+      for (i64 strip = 0; strip < PANEL; strip += width * STRIP) {
         if (count > 1) task.outputs.fetch(first, rows, strip);
-        with_constant<ROWS>(rows, [&](auto r) {
-          sum_tile<r>(task.sums, tiles[tile], task.weights, strip, fetcher);
-        });
-        task.outputs.finish(task.sums, first, rows, strip);
+        if (width > 1)
+          with_constant<FEW_ROWS>(rows, [&](auto r) {
+            sum_tile<r, 2 * STRIPS_AT_ONCE>(task.sums, tiles[tile], task.weights, strip, fetcher);
+          });
+        else
+          with_constant<ROWS>(rows, [&](auto r) {
+            sum_tile<r, 2>(task.sums, tiles[tile], task.weights, strip, fetcher);
+          });
+        for (i64 i = 0; i < width; i++)
+          task.outputs.finish(task.sums + 2 * rows * i, first, rows, strip + i * STRIP);
       }
     }
   }
@@ -87,8 +94,6 @@ class FourBitFormat {
   }
 
  private:
-  using Exact = std::conditional_t<VNNI, Ints, ShortVector>;
-
   // Minus the sums of each word's first two and last two activations, times the common zero point.
   Word offset(Floats sum) const {
     int32_t factor = groups.has_zeros ? -1 : -zero;
@@ -97,58 +102,52 @@ class FourBitFormat {
     return VNNI && !groups.has_zeros ? low + high : (low & 0xffff) | high << 16;
   }
 
-  // The totals are [R][2].
-  template <int R>
+  // The totals are [strips][R][2].
+  template <int R, int V>
   __attribute__((noinline)) void sum_tile(Floats* totals, const Word* x, const char* panel,
                                           i64 strip, Fetcher& from) const {
     Fetcher fetcher = from;
     const bool has_table = fp4;
-    std::fill_n(totals, 2 * R, Floats{});
+    if (V * LANES == PANEL) strip = 0;  // as a constant, it saves registers
+    UNROLL for (int i = 0; i < R * V; i++) totals[i] = Floats{};
     groups.for_spans(panel, span_pieces, [&](const Span& span) INLINE_LAMBDA {
-      const Word* end = x + span.pieces * PIECE_COLUMNS / 4 * R;
-      Exact exact[R][2];
-      start_sums(exact, end, span, strip);
       groups.fetch_header(fetcher);
+      const Word* end = x + span.pieces * PIECE_COLUMNS / 4 * R;
+      Ints exact[R * V];  // without VNNI, each half of a lane has its own sum
+      UNROLL for (int i = 0; i < R * V; i++) exact[i] = Ints(splat_word(end[i / V * 2]));
+      if (groups.has_zeros) {
+        UNROLL for (int i = 0; i < R * V; i++) {
+          ShortVector points = groups.zeros(span, strip + i % V * LANES);
+          exact[i] = VNNI ? dot_int16(Words(exact[i]), Words(points))
+                          : Ints(ShortVector(exact[i]) * points);
+        }
+      }
       for (const char* codes = span.codes + 4 * strip; x < end; x += 2 * R, codes += ROW_BYTES) {
         UNROLL for (int step = 0; step < 2; step++) {
-          Words w[2];
-          UNROLL for (int v = 0; v < 2; v++) {
+          Words w[V];
+          UNROLL for (int v = 0; v < V; v++) {
             w[v] = load<Words>(codes + v * sizeof(Words)) >> 4 * step & 0x0f0f0f0f;
             if (has_table) w[v] = Words(look_up(FP4, ByteVector(w[v])));
           }
-          UNROLL for (int r = 0; r < R; r++) {
-            Words a = splat_word(x[2 * r + step]);
-            UNROLL for (int v = 0; v < 2; v++) {
-              if constexpr (VNNI) exact[r][v] = dot_int8(exact[r][v], w[v], a);
-              else exact[r][v] = dot_bytes(exact[r][v], w[v], a);
-            }
+          UNROLL for (int i = 0; i < R * V; i++) {
+            Words a = splat_word(x[i / V * 2 + step]);
+            exact[i] = VNNI ? dot_int8(exact[i], w[i % V], a) : dot_bytes(exact[i], w[i % V], a);
           }
         }
         fetcher.advance();
       }
-      Floats scales[2] = {groups.scales(span, strip), groups.scales(span, strip + LANES)};
-      UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < 2; v++) {
-        Ints whole = VNNI ? Ints(exact[r][v]) : dot_int16(Words(exact[r][v]), splat_word(0x10001));
-        Floats scale = scales[v] * Floats(splat_word(x[2 * r + 1]));
-        totals[2 * r + v] = fma(__builtin_convertvector(whole, Floats), scale, totals[2 * r + v]);
+      // Without this the compiler keeps the totals in registers, and spills the sums instead.
+      if (R * V > 2) asm volatile("" : "+r"(totals));
+      Floats scales[V];
+      UNROLL for (int v = 0; v < V; v++) scales[v] = groups.scales(span, strip + v * LANES);
+      UNROLL for (int i = 0; i < R * V; i++) {
+        Ints whole = VNNI ? exact[i] : dot_int16(Words(exact[i]), splat_word(0x10001));
+        Floats scale = scales[i % V] * Floats(splat_word(end[i / V * 2 + 1]));
+        Floats& total = totals[(i % V / 2 * R + i / V) * 2 + i % 2];
+        total = fma(__builtin_convertvector(whole, Floats), scale, total);
       }
-      x += 2 * R;
+      x = end + 2 * R;
     });
     from = fetcher;
-  }
-
-  template <int R>
-  INLINE void start_sums(Exact (&exact)[R][2], const Word* offsets, const Span& span,
-                         i64 strip) const {
-    UNROLL for (int r = 0; r < R; r++)
-      exact[r][0] = exact[r][1] = Exact(splat_word(offsets[2 * r]));
-    if (!groups.has_zeros) return;
-    UNROLL for (int v = 0; v < 2; v++) {
-      ShortVector points = groups.zeros(span, strip + v * LANES);
-      UNROLL for (int r = 0; r < R; r++) {
-        if constexpr (VNNI) exact[r][v] = dot_int16(Words(exact[r][v]), Words(points));
-        else exact[r][v] *= points;
-      }
-    }
   }
 };

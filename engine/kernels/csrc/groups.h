@@ -53,11 +53,12 @@ struct Groups {
   INLINE void split(i64 most, Start start, Body body) const {
     for (i64 first = 0; first < pieces;) {
       start();
-      for (i64 end = std::min(first + group_pieces, pieces); first < end;) {
+      i64 end = std::min(first + group_pieces, pieces);
+      do {
         i64 count = std::min(most, end - first);
         body(first, count);
         first += count;
-      }
+      } while (first < end);
     }
   }
 

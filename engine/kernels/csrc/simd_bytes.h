@@ -47,21 +47,21 @@ INLINE ShortVector join_bytes(ByteVector low, ByteVector high, int half) {
 #endif
 }
 
-// Adds two products of unsigned by signed bytes to each 16-bit value, which may wrap around.
+// Adds two products of unsigned by signed bytes to each half of a lane, which may wrap around.
 // The two products together must fit 16 bits.
-INLINE ShortVector dot_bytes(ShortVector sum, Words unsigned_bytes, Words signed_bytes) {
+INLINE Ints dot_bytes(Ints sum, Words unsigned_bytes, Words signed_bytes) {
 #if defined(__AVX2__)
-  // As assembly, the add follows its multiply, and the compiler needs no registers in between.
+  // Each add follows its multiply, so one register serves all the products. A single statement
+  // with two outputs would make the compiler copy the sums.
   Words products;
-  asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
-      : "+v"(sum), "=&v"(products)
-      : "v"(unsigned_bytes), "v"(signed_bytes));
+  asm volatile("vpmaddubsw %2, %1, %0" : "=v"(products) : "v"(unsigned_bytes), "v"(signed_bytes));
+  asm volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(products));
   return sum;
 #else
   typedef int16_t Signed __attribute__((vector_size(4 * LANES)));
   ShortVector a = ShortVector(unsigned_bytes), b = ShortVector(signed_bytes);
-  return sum + (a & 0xff) * ShortVector(Signed(b << 8) >> 8) +
-         (a >> 8) * ShortVector(Signed(b) >> 8);
+  return Ints(ShortVector(sum) + (a & 0xff) * ShortVector(Signed(b << 8) >> 8) +
+              (a >> 8) * ShortVector(Signed(b) >> 8));
 #endif
 }
 
