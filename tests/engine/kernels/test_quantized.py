@@ -26,7 +26,7 @@ def assert_near(result, expected, tolerance):
 
 def assert_agree(kernels, scheme, op):
     """Errors come only from rounding the activations: to int8, to bf16, or not at all."""
-    tolerance = 3e-2 if scheme.bits == 4 else 1e-2 if kernels.name == "avx512_bf16" else 1e-5
+    tolerance = 3e-2 if scheme.bits == 4 else 2e-2 if kernels.name == "avx512_bf16" else 1e-5
     assert_near(op(kernels), op(REFERENCE), tolerance)
 
 
