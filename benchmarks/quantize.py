@@ -170,7 +170,7 @@ def _gpt_oss_mxfp4(header: Header) -> Iterator[tuple[str, Tensor]]:
         return
     experts = [rounding.mxfp4(weight, 32) for weight in tensor.mT]
     blocks = torch.stack([expert["weight_packed"] for expert in experts])
-    yield f"{header.name}_blocks", blocks.unflatten(2, (-1, 16))
+    yield f"{header.name}_blocks", torch.unflatten(blocks, 2, (-1, 16))
     yield f"{header.name}_scales", torch.stack([expert["weight_scale"] for expert in experts])
 
 

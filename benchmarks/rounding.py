@@ -17,7 +17,7 @@ _FP8_MAX = 448.0
 
 def fp8_blocks(weight: Tensor, group: int) -> Stored:
     def round_rows(rows: Tensor) -> tuple[Tensor, ...]:
-        blocks = pad(rows, (0, -rows.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
+        blocks = torch.unflatten(pad(rows, (0, -rows.shape[1] % BLOCK)), 1, (-1, BLOCK))
         scales = _scales(blocks.abs().amax(2).amax(0) / _FP8_MAX, torch.float32)
         return _fp8(blocks / scales[:, None]).flatten(1)[:, : rows.shape[1]], scales[None]
 
@@ -36,7 +36,7 @@ def fp8_channels(weight: Tensor, group: int) -> Stored:
 
 def mxfp4(weight: Tensor, group: int) -> Stored:
     def round_rows(rows: Tensor) -> tuple[Tensor, ...]:
-        groups = rows.unflatten(1, (-1, 32))
+        groups = torch.unflatten(rows, 1, (-1, 32))
         # The largest code is 6. Letting values reach 7 clips a few, but halves many scales.
         exponents = (groups.abs().amax(2, keepdim=True) / 7).log2_().ceil_().clamp_(min=-126)
         values = (groups * (-exponents).exp2()).flatten(1)
@@ -70,14 +70,14 @@ def gptq(weight: Tensor, group: int) -> Stored:
 def awq(weight: Tensor, group: int) -> Stored:
     def across_outputs(codes: Tensor) -> Tensor:
         """int32 [outputs / 8, columns], with the even outputs in the low half of each word."""
-        outputs = codes.unflatten(0, (-1, 8))
+        outputs = torch.unflatten(codes, 0, (-1, 8))
         words = torch.zeros(outputs[:, 0].shape, dtype=torch.int32)
         for place, output in enumerate((0, 2, 4, 6, 1, 3, 5, 7)):
             words |= outputs[:, output].int() << 4 * place
         return words
 
     def round_rows(rows: Tensor) -> tuple[Tensor, ...]:
-        groups = rows.unflatten(1, (-1, group))
+        groups = torch.unflatten(rows, 1, (-1, group))
         low, high = groups.amin(2).clamp_(max=0), groups.amax(2).clamp_(min=0)
         scales = _scales((high - low) / 15, torch.float16)
         zeros = (-low / scales).round_().clamp_(0, 15)
@@ -93,7 +93,7 @@ def _symmetric(weight: Tensor, group: int, bits: int, dtype: torch.dtype) -> lis
     middle = 2 ** (bits - 1)
 
     def round_rows(rows: Tensor) -> tuple[Tensor, ...]:
-        groups = rows.unflatten(1, (-1, group))
+        groups = torch.unflatten(rows, 1, (-1, group))
         scales = _scales(groups.abs().amax(2) / (middle - 0.5), dtype)
         codes = (groups / scales.float()[..., None]).round_().clamp_(-middle, middle - 1) + middle
         return _pack(_bytes(codes).flatten(1), bits).view(torch.int32), scales
@@ -103,7 +103,7 @@ def _symmetric(weight: Tensor, group: int, bits: int, dtype: torch.dtype) -> lis
 
 def _by_rows(round_rows: Callable[[Tensor], tuple[Tensor, ...]], weight: Tensor) -> list[Tensor]:
     """A block of rows stays in the processor's cache through all the passes over it."""
-    pieces = [round_rows(rows.contiguous().float()) for rows in weight.split(BLOCK)]
+    pieces = [round_rows(rows.contiguous().float()) for rows in torch.split(weight, BLOCK)]
     return [torch.cat(results) for results in zip(*pieces, strict=True)]
 
 

@@ -133,5 +133,5 @@ def receiving(
         peer.end(begin.id, incoming)
     node.metrics.transfer_seconds.inc(reception.seconds)
     layout = node.engine.layout
-    state = layout.state_blocks * layout.block_size // len(layout.groups)  # as tokens of KV
+    state = layout.state_tokens
     peers.transfer_rate.add(len(begin.tokens) - begin.have + state, reception.seconds)

@@ -57,7 +57,8 @@ class TierSource:
         One is most often near the end, so it asks from there, in batches that grow.
         """
         cache, sequence, size = self._cache, load.request.sequence, self._cache.block_size
-        ends, count = [*range(load.start - load.start % size + size, reach, size), reach], 8
+        ends: list[int] = [*range(load.start - load.start % size + size, reach, size), reach]
+        count = 8
         while ends and ends[-1] > load.start:
             signs = {end: cache.sign_of_state(sequence, end) for end in ends[-count:]}
             there = await self._find(load, list(signs.values()))

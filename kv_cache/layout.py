@@ -92,6 +92,11 @@ class KVLayout(Struct, frozen=True, kw_only=True):
             raise ValueError("--block-size is too small to hold a line of the recurrent state")
         return -(-self.state.lines // (self.unit_bytes // self.state.line_bytes))
 
+    @property
+    def state_tokens(self) -> int:
+        """The tokens whose KV takes as much room as one recurrent state."""
+        return self.state_blocks * self.block_size // len(self.groups)
+
     def heads_of(self, rank: int, ranks: int) -> range:
         """The KV heads that a rank holds. With fewer heads than ranks, neighbours hold the same."""
         first = rank * self.kv_heads // ranks

@@ -24,6 +24,7 @@ from engine.sampling.device_sampler import DeviceSampler
 from engine.sampling.sampler import Sampler
 from kv_cache.holdings import Holdings
 from kv_cache.manager import CacheManager
+from kv_cache.states import snapshot_stride
 from node.cgroups import usable_cores
 from node.core import NodeCore
 from node.devices import UNPROVEN, usable_gpus
@@ -105,6 +106,8 @@ async def start_node(
         kernels=ranks.first.kernels,
         tensor_parallel_size=size,
         tiers=settings.tier_names,
+        state_tokens=layout.state_tokens,
+        snapshot_stride=snapshot_stride(layout.block_size),
         follows_targets=True,
         computes_ranges=splittable,
         reports_holdings=True,

@@ -46,6 +46,10 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     tensor_parallel_size: int = 1
     tiers: list[str] = []
     """Any of "host", "disk" and "remote"."""
+    state_tokens: int = 0
+    """The tokens whose KV takes as much room as a sequence's recurrent state, if it has one."""
+    snapshot_stride: int = 0
+    """An answer leaves a snapshot of that state at each multiple of this position."""
     # Its abilities. A default is what a node has that does not know the field.
     follows_targets: bool = False
     answers_probes: bool = True

@@ -7,6 +7,7 @@ scales     [groups, outputs]
 
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from engine.kernels.weights import Scheme
@@ -51,5 +52,5 @@ class Awq(Format, kw_only=True):
 def _unpack(words: Tensor, outputs: range, inputs: range) -> Tensor:
     first = outputs.start // 8 * 8
     codes = unpack(words, 4, inputs, range(first, count_of(outputs.stop, 8) * 8))
-    in_order = codes.unflatten(1, (-1, 2, 4)).permute(1, 3, 2, 0).flatten(0, 2)
+    in_order = torch.unflatten(codes, 1, (-1, 2, 4)).permute(1, 3, 2, 0).flatten(0, 2)
     return in_order[outputs.start - first : outputs.stop - first : outputs.step]

@@ -170,4 +170,4 @@ class CompressedTensors(Format, kw_only=True):
 
 
 def _unsigned(signed: Tensor, bits: int) -> Tensor:
-    return (signed + 2 ** (bits - 1)) & (2**bits - 1)
+    return (signed + (1 << bits - 1)) & (1 << bits) - 1

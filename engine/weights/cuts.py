@@ -125,7 +125,7 @@ def common_packing(stack: Sequence[Sequence[Cut]]) -> Packing:
         first, *others = (cut.groups() for cut in parts)
         if not all(torch.equal(first, other) for other in others):
             raise Unpackable("its parts group their inputs differently")
-        sizes = first.unique(return_counts=True)[1]
+        sizes = torch.unique(first, return_counts=True)[1]
         group, count = max(group, 16 * count_of(int(sizes.max()), 16)), max(count, len(sizes))
     return Packing(Scheme(encoding, group, scale_type, zeros), count * group)
 
@@ -139,7 +139,7 @@ def _sort_by_group(groups: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
     """The order of the inputs, and the stored group that each packed group is."""
     size = packing.scheme.group
     assert size and packing.columns
-    present, counts = groups.unique(return_counts=True)
+    present, counts = torch.unique(groups, return_counts=True)
     order = torch.full((packing.columns // size, size), -1, dtype=torch.int32)
     order[: len(present)][torch.arange(size) < counts[:, None]] = groups.argsort(stable=True).int()
     return order.flatten(), torch.nn.functional.pad(present, (0, len(order) - len(present)))

@@ -11,7 +11,6 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from kv_cache.states import snapshot_stride
 from protocol.jobs import Targets, Token
 from protocol.wire import Frame, FromPeer, Submit
 from proxy.dispatch.attempts import Attempts
@@ -170,7 +169,7 @@ def _is_better(node: Member, old: Attempt, targets: Targets, now: float) -> bool
     if (
         node.state_tokens
     ):  # A recurrent state moves as a snapshot, and the first may be yet to come.
-        stride, begun = snapshot_stride(node.block_size), len(old.job.choices[0].output)
+        stride, begun = node.info.snapshot_stride, len(old.job.choices[0].output)
         if (tracked.context - 1) // stride * stride <= len(old.job.prompt) + begun:
             return False
         if old.decode.free_tokens < node.state_tokens:  # It has had no room for one.

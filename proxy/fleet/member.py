@@ -4,9 +4,6 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from msgspec import convert
-
-from kv_cache.layout import KVLayout
 from protocol.jobs import Job, Targets, fair_share
 from protocol.step_cost import StepCost
 from protocol.wire import NodeInfo, NodeStatus, Schedule, ToNode
@@ -126,11 +123,7 @@ class Member:
         self._tokens_per_block = self.block_size / len(info.layout.get("groups") or [0])
         self.layers = sum(len(group["layers"]) for group in info.layout.get("groups", ()))
         self.kv_tokens: int = max(1, int(info.kv_blocks * self._tokens_per_block))
-        self.state_tokens = 0
-        """The tokens whose KV takes as much room as a sequence's recurrent state."""
-        if "state" in info.layout:
-            blocks = convert(info.layout, KVLayout).state_blocks
-            self.state_tokens = round(blocks * self._tokens_per_block)
+        self.state_tokens = info.state_tokens
         self.max_model_len = info.max_model_len
         self.capacity = Capacity(info.max_num_seqs)
         self.turn = 0

@@ -1,7 +1,6 @@
 import pytest
 from msgspec.structs import replace
 
-from kv_cache.states import snapshot_stride
 from protocol import wire
 from protocol.errors import Failure
 from proxy.dashboard.timeline import timeline_of
@@ -52,18 +51,17 @@ def test_the_new_node_fetches_the_kv_and_takes_over_with_its_first_new_token():
     assert [span.phase for span in second.spans] == ["decode"]
 
 
-@pytest.mark.parametrize(("prompt", "moves"), [(100, 0), (snapshot_stride(16) - 10, 1)])
+@pytest.mark.parametrize(("prompt", "moves"), [(100, 0), (54, 1)])
 def test_a_recurrent_state_moves_only_once_its_stream_has_left_a_snapshot(prompt, moves):
-    sizes = {"block_size": 16, "kv_heads": 1, "planes": 1, "width": 1, "config": "", "weights": ""}
-    layout = sizes | {"groups": [{"layers": [0]}], "state": {"lines": 8, "line_bytes": 32}}
-    rig = fleet("d0", info={"layout": layout})
+    state = {"state_tokens": 128, "snapshot_stride": 64}
+    rig = fleet("d0", info=state)
     rig.ask(new_prompt(prompt))
     rig.nodes["d0"].serve()
     rig.nodes["d0"].emit(*ANSWER[:20])
-    new = rig.join("d1", status(), follows_targets=True, layout=layout)
+    new = rig.join("d1", status(), follows_targets=True, **state)
     report(rig, "d0", streams=30)
     rig.wait(0.25)
-    assert len(new.got(wire.Submit)) == moves and new.member.state_tokens == 128
+    assert len(new.got(wire.Submit)) == moves
 
 
 MISHAPS = {
