@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from typing import Annotated, Literal, get_args
 
 import msgspec
@@ -19,7 +20,7 @@ from node.settings import NodeSettings
 from proxy.settings import ProxySettings
 
 REPORT_VERSION = 1
-_MODEL = "A Hugging Face id or a folder. Without one, memory is not checked."
+_MODEL = "A Hugging Face id or a folder. Without one, no model or memory is checked."
 
 app = typer.Typer()
 
@@ -41,7 +42,8 @@ def doctor(
     engine: _Node,
     process: ProcessSettings,
     only: Annotated[
-        Literal["machine", "cluster"] | None, typer.Option(help="Leave out the other part.")
+        Literal["machine", "cluster", "model"] | None,
+        typer.Option(help="Leave out the rest. The model is one of a machine's checks."),
     ] = None,
     node: Annotated[
         list[str] | None,
@@ -69,18 +71,22 @@ def doctor(
         from kvrelay.launcher import Launch
 
         for check in machine_checks(Launch(cluster, front, engine, process)):
-            yield from isolated(check, check_timeout)
+            if only != "model" or check.name == "model":
+                yield from isolated(check, check_timeout)
 
-    if node and only == "machine":
-        raise StartupError("--node has no meaning with --only machine")
+    if node and only in ("machine", "model"):
+        raise StartupError(f"--node has no meaning with --only {only}")
+    if only == "model" and not engine.model:
+        raise StartupError("--only model needs a MODEL")
     asked = bool(only or node) or "url" in control.model_fields_set
-    parts = {"machine": machine(), "cluster": _cluster(control, node or [], asked)}
     findings = []
-    for part in [only] if only else parts:
-        for finding in parts[part]:
-            findings.append(finding)
-            if not as_json:
-                print(finding, flush=True)
+    for finding in chain(
+        machine() if only != "cluster" else (),
+        _cluster(control, node or [], asked) if only in (None, "cluster") else (),
+    ):
+        findings.append(finding)
+        if not as_json:
+            print(finding, flush=True)
     counts = Counter(finding.status for finding in findings)
     failed = bool(counts["fail"] or (strict and counts["warn"]))
     if as_json:

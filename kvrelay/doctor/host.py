@@ -24,7 +24,7 @@ _SPARE_FILES = 256
 
 @contextmanager
 def unlogged() -> Iterator[None]:
-    """Silence the warnings of choosing GPUs, which the `gpu` check has already reported."""
+    """Silence warnings that another check reports: those of the GPUs, and of the model's files."""
     logging.disable(logging.WARNING)
     try:
         yield

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from kvrelay.doctor import host, memory, nixl, tiers
+from kvrelay.doctor import host, memory, model, nixl, tiers
 from kvrelay.doctor.findings import Finding
 from kvrelay.doctor.isolation import Check
 from kvrelay.launcher import Launch
@@ -29,10 +29,15 @@ def machine_checks(launch: Launch) -> list[Check]:
             "Leave --kernels at auto. If a set was not built, reinstall with a C++17 compiler.",
         ),
         Check(
+            "model",
+            partial(model.check, launch),
+            "Check MODEL and the options named. docs/models.md lists what is served.",
+        ),
+        Check(
             "memory",
             partial(memory.check, launch),
-            "Check MODEL. If memory is short, lower --max-model-len or --kv-cache-tokens, start "
-            "fewer nodes, or serve a smaller model.",
+            "If memory is short, lower --max-model-len or --kv-cache-tokens, start fewer nodes, "
+            "or serve a smaller model.",
         ),
         Check(
             "nixl",

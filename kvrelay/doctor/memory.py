@@ -3,9 +3,8 @@
 import os
 from collections.abc import Iterator
 
-from api.model.files import ModelFiles
+from api.model.files import ModelError, ModelFiles
 from engine.errors import StartupError
-from engine.models.files import WeightFiles
 from engine.sizing import GpuMemory, plan_gpu_memory
 from kv_cache.layout import KVLayout
 from kvrelay import secret
@@ -32,25 +31,24 @@ def check(launch: Launch) -> Iterator[Finding]:
     with listen("127.0.0.1", 0, has_secret=True) as listener, unlogged():
         _, nodes = launch.children(listener, secret.fresh())
     from engine.checkpoint import Checkpoint  # after the launcher's part, as torch takes memory
-    from engine.models.families import read_config
     from kv_cache.tiers.tier_set import check_sizes
 
-    context = ModelFiles.load(launch.node).max_model_len
-    files = WeightFiles(model, launch.node.revision)
-    base = files.source.base
-    if not base.is_local and not any(base.folder.glob("*.safetensors")):
-        read_config(files.config())[0].normalise()
-        advice = f"Run `hf download {base.model}`, and check again."
-        yield Finding("skip", "memory", f"{base.model} is supported, but not downloaded", advice)
+    asked = launch.node
+    try:
+        with unlogged():
+            checkpoint = Checkpoint.preview(model, asked.revision)
+            context = ModelFiles.load(asked).max_model_len
+            weights = {n: checkpoint.weight_bytes(n, asked.quantization) for n in {*launch.ranks}}
+    except (StartupError, ModelError):
+        advice = "Mend the `model` finding first."
+        yield Finding("fail", "memory", "the model is not served with these options", advice)
         return
-    checkpoint = Checkpoint.open(str(files.source.own.folder))
-    layout = checkpoint.shape(launch.node.block_size, launch.node.quantization)
-    check_sizes(launch.node, layout)
+    layout = checkpoint.shape(asked.block_size, asked.quantization, asked.kv_dtype)
+    check_sizes(asked, layout)
     for node in nodes:
         os.environ.update(node.environment)
         settings = NodeSettings()
-        weights = checkpoint.weight_bytes(settings.tensor_parallel_size, settings.quantization)
-        yield _fit(node.name, settings, layout, weights, context)
+        yield _fit(node.name, settings, layout, weights[settings.tensor_parallel_size], context)
 
 
 def _fit(

@@ -1,0 +1,77 @@
+"""Whether a model is served, and what memory it needs. No weights are downloaded for this."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from api.model.files import ModelFiles
+from kv_cache.manager import blocks_to_serve
+from kvrelay.doctor.findings import Finding, size
+from kvrelay.launcher import Launch
+from node.settings import NodeSettings
+
+if TYPE_CHECKING:
+    from engine.checkpoint import Checkpoint
+
+
+def check(launch: Launch) -> Iterator[Finding]:
+    settings = launch.node
+    if not settings.model:
+        yield Finding("skip", "model", "no model was named", "Give MODEL, as for `serve`.")
+        return
+    from engine.checkpoint import Checkpoint
+
+    checkpoint = Checkpoint.preview(settings.model, settings.revision)
+    files = ModelFiles.load(settings)
+    yield _served(settings, checkpoint, files)
+    for ranks in sorted(set(launch.ranks)):
+        yield from _needs(settings, checkpoint, ranks, files.max_model_len)
+
+
+def _served(settings: NodeSettings, checkpoint: "Checkpoint", files: ModelFiles) -> Finding:
+    family, format = checkpoint.config.family, checkpoint.format or settings.quantization or "bf16"
+    detail = f"{settings.model} is served: {family} in {format}, a context of {files.max_model_len}"
+    if files.chat_template is None:
+        detail += "; chats need --chat-template"
+    if not checkpoint.downloaded:
+        detail += "; its weights are not here, so they were not checked"
+    data = {
+        "family": family,
+        "format": format,
+        "max_model_len": files.max_model_len,
+        "chat_template": files.chat_template is not None,
+        "downloaded": checkpoint.downloaded,
+    }
+    return Finding("ok", "model", detail, data=data)
+
+
+def _needs(
+    settings: NodeSettings, checkpoint: "Checkpoint", ranks: int, context: int
+) -> Iterator[Finding]:
+    """A node's sizes count every copy, where several ranks hold the same weights or KV head."""
+
+    def finding(check: str, what: str, **figures: int) -> Finding:
+        data = {"tensor_parallel_size": ranks, **figures}
+        return Finding("ok", check, f"with {ranks} rank(s): {what}", data=data)
+
+    def shared(total: int, fullest: int) -> str:
+        return size(total) + (f" ({size(fullest)} on a rank)" if ranks > 1 else "")
+
+    def even(total: int) -> str:
+        return shared(total, total // ranks)
+
+    weights = checkpoint.rank_bytes(ranks, settings.quantization)
+    total, fullest = sum(weights), max(weights)
+    yield finding("weights", shared(total, fullest), bytes=total, rank_bytes=fullest)
+
+    layout = checkpoint.shape(settings.block_size, settings.quantization, settings.kv_dtype)
+    block = ranks * len(layout.heads_of(0, ranks)) * layout.unit_bytes
+    token = len(layout.groups) * block // layout.block_size
+    whole = blocks_to_serve(layout, context, settings.max_num_batched_tokens) * block
+    what = f"{even(token)} for each token in {layout.kv_dtype}"
+    if windows := [group.window for group in layout.groups if group.window]:
+        what += f", {len(windows) / len(layout.groups):.0%} of it for only the last {max(windows)}"
+    what += f"; one full context needs a cache of {even(whole)}"
+    yield finding("kv-cache", what, token_bytes=token, context_bytes=whole)
+
+    if state := layout.state_blocks * block:
+        yield finding("state", f"{even(state)} for each sequence", sequence_bytes=state)

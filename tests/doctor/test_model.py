@@ -1,0 +1,104 @@
+"""What the doctor says of a model whose weights it has not seen, held to what a rank then takes."""
+
+import json
+import os
+import shutil
+
+import pytest
+from tests.support.quantized import quantized_model
+from typer.testing import CliRunner
+
+from benchmarks.random_model import FAMILIES
+from engine.checkpoint import Checkpoint
+from kvrelay.cli import app
+from kvrelay.doctor import memory, model
+from kvrelay.launcher import Launch
+from kvrelay.options import load
+from kvrelay.settings import ClusterSettings, ProcessSettings
+from node.settings import NodeSettings
+from proxy.settings import ProxySettings
+from tests.support import chat_families
+from tests.support.checkpoints import tiny_model
+from tests.support.runners import Bench
+
+
+def launch_of(folder, **options):
+    kinds = (ClusterSettings, ProxySettings, NodeSettings, ProcessSettings)
+    return Launch(*(load(kind, {"model": str(folder)} | options) for kind in kinds))
+
+
+def small_files(source, tmp_path, **changes):
+    folder = shutil.copytree(source, tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors"))
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    return folder
+
+
+def figures(folder, **options):
+    return {each.check: each.data for each in model.check(launch_of(folder, **options))}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_proxy_and_the_engine_read_the_same_sizes(family):
+    files, checkpoint = (
+        chat_families.load(tiny_model(family)),
+        Checkpoint.open(str(tiny_model(family))),
+    )
+    assert (files.vocab_size, files.max_model_len) == (
+        checkpoint.vocab_size,
+        checkpoint.max_model_len,
+    )
+    assert files.end_tokens == [2]
+
+
+@pytest.mark.parametrize("format", ["fp8", "awq", "gptq"])
+def test_weights_are_sized_in_their_format(tmp_path, format):
+    source = quantized_model(format)
+    found = figures(small_files(source, tmp_path))
+    assert (found["model"]["format"], found["model"]["downloaded"]) == (format, False)
+    assert found["weights"]["bytes"] == pytest.approx(Bench(source).runner.weight_bytes, rel=0.05)
+    assert found["weights"]["bytes"] < 0.7 * figures(tiny_model())["weights"]["bytes"]
+
+
+def test_kv_follows_its_type_and_counts_the_copies_among_ranks(tmp_path):
+    folder = small_files(tiny_model(head_dim=64), tmp_path)
+    layers, planes, kv_heads = 2, 2, 2
+    one = figures(folder, max_model_len=512)
+    assert one["kv-cache"]["token_bytes"] == layers * planes * kv_heads * 64 * 2
+    assert one["kv-cache"]["context_bytes"] >= 512 * one["kv-cache"]["token_bytes"]
+    assert "state" not in one
+    halved = figures(folder, kv_cache_dtype="fp8")["kv-cache"]["token_bytes"]
+    assert 0.5 < halved / one["kv-cache"]["token_bytes"] < 0.55
+    four = figures(folder, tensor_parallel_size=4)
+    assert four["kv-cache"]["token_bytes"] == 2 * one["kv-cache"]["token_bytes"]
+    assert four["weights"]["rank_bytes"] < 0.35 * one["weights"]["bytes"]
+
+
+def test_a_recurrent_state_is_sized_for_each_sequence(tmp_path):
+    source = tiny_model("qwen3_next")
+    found = figures(small_files(source, tmp_path))
+    assert found["state"]["sequence_bytes"] == Bench(source).state(0).numel()
+
+
+def test_memory_is_planned_without_the_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(memory.memory_claims, "running_nodes", lambda: 0)
+    folder = small_files(tiny_model(), tmp_path, vocab_size=2**24)
+    [finding] = memory.check(launch_of(folder, prefill=0, memory_budget="2GB"))
+    assert finding.status == "fail" and "the weights take 8.0 GiB" in finding.detail
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "status", "words"),
+    [
+        ({}, [], 0, "is served: llama in bf16"),
+        ({"model_type": "mamba"}, [], 1, "mamba"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, [], 1, "bitsandbytes"),
+        ({}, ["--tensor-parallel-size", "3"], 1, "Sizes that work"),
+    ],
+)
+def test_the_command_names_the_cause_of_a_refusal(tmp_path, changes, options, status, words):
+    folder = small_files(tiny_model(), tmp_path, **changes)
+    done = CliRunner().invoke(app, ["doctor", str(folder), "--only", "model", *options])
+    assert done.exit_code == status and words in done.output
+    assert "kernels" not in done.output
