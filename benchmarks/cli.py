@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 SUITES = (
     *("compare", "goodput", "speed", "latency", "light", "handoff", "perplexity", "models"),
-    *("tiers", "blocks", "pressure", "faults", "routing", "proxy", "features"),
+    *("formats", "tiers", "blocks", "pressure", "faults", "routing", "proxy", "features"),
 )
 SOAK = Path(__file__).parents[1] / "scripts" / "soak"
 

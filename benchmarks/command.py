@@ -175,7 +175,7 @@ def _execute(
         """Keeps the measurements of a long run, should its process be killed."""
         while output.save_result:
             await asyncio.sleep(SAVE_SECONDS)
-            if report.data:
+            if report.data or report.all_tables:
                 save_json(structs.replace(report, cut_short=True), path)
 
     async def main() -> None:

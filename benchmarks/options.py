@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -166,6 +167,14 @@ def parse_targets(given: list[str] | None) -> dict[str, float]:
             )
         targets[match[1]] = float(match[2])
     return targets
+
+
+def parse_names(option: str, given: str | None, known: Sequence[str]) -> list[str]:
+    """None stands for all that are known."""
+    names = list(dict.fromkeys(known if given is None else given.replace(",", " ").split()))
+    if not names or not set(names) <= set(known):
+        raise BenchError(f"{option} takes some of {','.join(known)}, not {given!r}.")
+    return names
 
 
 def parse_numbers(option: str, given: str) -> list[int]:

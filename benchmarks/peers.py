@@ -3,7 +3,7 @@
 import os
 import shlex
 import subprocess
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +17,11 @@ from benchmarks.command import publishable
 from benchmarks.errors import BenchError
 from benchmarks.load.client import Client, connect
 from benchmarks.report.results import Report
+
+LlamaServer = Annotated[Path | None, Option(help="llama.cpp's server, built natively.")]
+LlamaArgs = Annotated[
+    list[str] | None, Option(help="Its options. Repeat this to try several; the best counts.")
+]
 
 
 class Contender(NamedTuple):
@@ -49,12 +54,10 @@ def ours(
 
 @dataclass(frozen=True)
 class Peers:
-    llama_server: Annotated[Path | None, Option(help="llama.cpp's server, built natively.")] = None
+    llama_server: LlamaServer = None
     gguf: Annotated[Path | None, Option(help="The model for it, as BF16.")] = None
     gguf_q8: Annotated[Path | None, Option(help="The model for it, as Q8_0.")] = None
-    llama_args: Annotated[
-        list[str] | None, Option(help="Its options. Repeat this to try several; the best counts.")
-    ] = None
+    llama_args: LlamaArgs = None
     vllm: Annotated[Path | None, Option(help="The `vllm` program of a CPU build.")] = None
     vllm_args: Annotated[list[str] | None, Option(help="As --llama-args.")] = None
     peer: Annotated[
@@ -68,28 +71,18 @@ class Peers:
         files = {"llama.cpp BF16": self.gguf, "llama.cpp Q8_0": self.gguf_q8}
         if bool(self.llama_server) != any(files.values()):
             raise BenchError("--llama-server and --gguf (or --gguf-q8) go together.")
-        for path in (self.llama_server, self.vllm, *files.values()):
-            if path and not path.is_file():
-                raise BenchError(f"{path} is not a file.")
-        found = []
-
-        def add(family: str, tries: list[str] | None, argv: list[object], **env: str) -> None:
-            for args in tries or [""]:
-                command = [*argv, *split(args)]
-                start = partial(_client_of, servers.server, family, command, cores, env)
-                found.append(Contender(family, publishable(args), start))
-
+        found: list[Contender] = []
         if self.llama_server:
-            report.versions["llama.cpp"] = _version(self.llama_server)
-            sizes = ["-t", len(cores), "-np", streams, "-c", streams * context]
-            for family, file in files.items():
-                if file:
-                    add(family, self.llama_args, [self.llama_server, "-m", file, *sizes])
+            ggufs = {family: file for family, file in files.items() if file}
+            program, tries = self.llama_server, self.llama_args
+            found += llama_cpp(report, program, ggufs, tries, cores, streams, context)
         if self.vllm:
-            add(
+            _check_files(self.vllm)
+            found += _settings(
                 "vLLM",
                 self.vllm_args,
                 [self.vllm, "serve", model, "--max-model-len", context],
+                cores,
                 VLLM_CPU_OMP_THREADS_BIND=",".join(map(str, cores)),
                 VLLM_CPU_KVCACHE_SPACE="2",
                 VLLM_NO_USAGE_STATS="1",
@@ -102,6 +95,40 @@ class Peers:
                 raise BenchError("--peer takes NAME=URL.")
             found.append(Contender(name, "", partial(_running, url)))
         return found
+
+
+def llama_cpp(
+    report: Report,
+    program: Path,
+    files: dict[str, Path],
+    tries: list[str] | None,
+    cores: Sequence[int],
+    streams: int,
+    context: int,
+) -> list[Contender]:
+    """A family for each of the GGUF files, with each of `tries` as a setting."""
+    _check_files(program, *files.values())
+    report.versions["llama.cpp"] = _version(program)
+    sizes = ["-t", len(cores), "-np", streams, "-c", streams * context]
+    return [
+        contender
+        for family, file in files.items()
+        for contender in _settings(family, tries, [program, "-m", file, *sizes], cores)
+    ]
+
+
+def _settings(
+    family: str, tries: list[str] | None, argv: list[object], cores: Sequence[int], **env: str
+) -> Iterator[Contender]:
+    for args in tries or [""]:
+        start = partial(_client_of, servers.server, family, [*argv, *split(args)], cores, env)
+        yield Contender(family, publishable(args), start)
+
+
+def _check_files(*paths: Path) -> None:
+    for path in paths:
+        if not path.is_file():
+            raise BenchError(f"{path} is not a file.")
 
 
 def split(args: str) -> list[str]:

@@ -52,6 +52,21 @@ class Process:
         if self.handle.poll() is not None:
             raise self.fault(f"ended with status {self.handle.returncode}")
 
+    async def finish(self) -> None:
+        """Wait for a program that ends by itself."""
+        if await asyncio.to_thread(self.handle.wait):
+            self.check()
+
+    def pin(self, cores: Sequence[int]) -> None:
+        """Move it to these cores, with all of its threads and the processes that it has started."""
+        self.check()
+        root = psutil.Process(self.handle.pid)
+        for member in (root, *root.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                for thread in member.threads():
+                    with suppress(ProcessLookupError):
+                        os.sched_setaffinity(thread.id, cores)
+
     async def ask(self, question: object) -> Any:
         """For our own worker modules, which answer a line of JSON with another."""
         assert self.handle.stdin and self.handle.stdout

@@ -7,6 +7,7 @@ from typer import Option
 
 from benchmarks import machine, servers
 from benchmarks.command import Count, Length, Rounds
+from benchmarks.options import parse_names
 from benchmarks.peers import ours
 from benchmarks.report.results import Report
 from benchmarks.suites import shapes
@@ -20,37 +21,68 @@ SIZES: dict[str, Any] = {
     "num_attention_heads": 12,
     "num_experts_per_tok": 4,
 }
-MODELS: dict[str, dict[str, Any]] = {
-    "deepseek_v3": {
-        "n_routed_experts": 16,
-        "num_key_value_heads": 12,
-        "q_lora_rank": 384,
-        "kv_lora_rank": 256,
-        "qk_nope_head_dim": 64,
-        "qk_rope_head_dim": 32,
-        "v_head_dim": 64,
-    },
-    "qwen3_moe": {"num_experts": 16, "num_key_value_heads": 4, "head_dim": 64},
+REACH = 128
+"""The tokens in a sliding window, and those that sparse attention picks."""
+_DEEPSEEK = {
+    "n_routed_experts": 16,
+    "num_key_value_heads": 12,
+    "q_lora_rank": 384,
+    "kv_lora_rank": 256,
+    "qk_nope_head_dim": 64,
+    "qk_rope_head_dim": 32,
+    "v_head_dim": 64,
 }
+MODELS: dict[str, dict[str, Any]] = {
+    "deepseek_v3": _DEEPSEEK,
+    "qwen3_moe": {"num_experts": 16, "num_key_value_heads": 4, "head_dim": 64},
+    "gpt_oss": {
+        "num_local_experts": 16,
+        "intermediate_size": 384,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "sliding_window": REACH,
+    },
+    # Its heads have the real widths, and are as many for the hidden size as in the real model.
+    "qwen3_next": {
+        "num_experts": 12,
+        "shared_expert_intermediate_size": 384,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 6,
+        "linear_num_value_heads": 12,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+    },
+    "deepseek_v32": _DEEPSEEK | {"index_n_heads": 6, "index_head_dim": 64, "index_topk": REACH},
+}
+OVER_TRANSFORMERS = dict.fromkeys(MODELS, 3.0) | {"deepseek_v3": 1.5, "qwen3_moe": 1.5}
 
 
 async def run(
     report: Report,
+    families: Annotated[str, Option(help="The models to write.")] = ",".join(MODELS),
     layers: Annotated[int, Option(min=2, help="8 gives about 150M parameters.")] = 8,
     prompt_len: Length = 512,
     steps: Count = 32,
     rounds: Rounds = 3,
+    ranks: Annotated[bool, Option(help="Also compare a rank's memory at sizes 1 and 2.")] = True,
 ) -> None:
-    """MLA and mixture-of-experts speed beside transformers, and a rank's share of the weights."""
+    """Each kind of layer's speed beside transformers, and a rank's share of the weights."""
     from benchmarks.random_model import write_model
 
+    chosen = parse_names("--families", families, list(MODELS))
+    if prompt_len <= REACH:
+        report.warn(f"Windows and sparse attention leave tokens out only after the first {REACH}.")
     cores, wanted = machine.cores(), [Shape(prompt_len), Shape(prompt_len, 1, steps)]
     longest = prompt_len + steps + 16
     options: dict[str, Any] = {"prefill": 0, "disaggregate": "always", "max_model_len": longest}
-    options["kv_cache_tokens"] = 4 * longest
-    for family, config in MODELS.items():
+    for family in chosen:
+        config = SIZES | MODELS[family] | {"num_hidden_layers": layers}
+        if family == "qwen3_next":
+            config["full_attention_interval"] = min(4, layers)
         with tempfile.TemporaryDirectory() as folder:
-            path = write_model(Path(folder), family, num_hidden_layers=layers, **SIZES, **config)
+            path = write_model(Path(folder), family, **config)
             size = (path / "model.safetensors").stat().st_size // 2
             contenders = [ours("kvrelay", "", folder, cores[:1], **options)]
             dtypes = ["bfloat16", "float32"]
@@ -60,8 +92,10 @@ async def run(
             )
             for shape in wanted:
                 mine, theirs = (shapes.best(rates, shape, f) for f in ("kvrelay", "transformers"))
-                report.at_least(f"{family}, {shape}: over transformers", mine / theirs, 1.5, "x")
-            await _ranks(report, family, folder, options)
+                what, bound = f"{family}, {shape}: over transformers", OVER_TRANSFORMERS[family]
+                report.at_least(what, mine / theirs, bound, "x")
+            if ranks:
+                await _ranks(report, family, folder, options)
 
 
 async def _ranks(report: Report, family: str, model: str, options: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 from importlib.util import find_spec
 from typing import NamedTuple, Protocol
 
-from benchmarks import servers
+from benchmarks import machine, servers
 from benchmarks.errors import BenchError
 from benchmarks.load.client import Client
 from benchmarks.load.generator import new_prompt, send_new
@@ -15,6 +15,7 @@ from benchmarks.peers import Contender
 from benchmarks.report.results import Repeats, Report, stderr
 
 LIMIT = "the machine's limit"
+PEER = "benchmarks.workers.transformers_peer"
 
 
 class Shape(NamedTuple):
@@ -55,13 +56,12 @@ class OverHttp:
 
 class Transformers(NamedTuple):
     worker: servers.Process
+    dtype: str
 
     async def rate(self, shape: Shape) -> float:
-        if shape.streams:
-            return float(
-                await self.worker.ask(["decode", shape.streams, shape.tokens, shape.steps])
-            )
-        return float(await self.worker.ask(["prefill", shape.tokens]))
+        decode = ["decode", shape.streams, shape.tokens, shape.steps]
+        question = decode if shape.streams else ["prefill", shape.tokens]
+        return float(await self.worker.ask([self.dtype, *question]))
 
 
 Rates = dict[tuple[str, str], dict[Shape, Repeats]]
@@ -78,6 +78,7 @@ async def measure(
     shapes: Sequence[Shape],
     rounds: int,
     limit: Engine | None = None,
+    warm_up: Sequence[Shape] | None = None,
 ) -> Rates:
     """Fills a table as it goes. `dtypes` are those to run transformers in.
 
@@ -87,17 +88,18 @@ async def measure(
         raise BenchError("transformers is not installed: install kvrelay's `bench` extra.")
     async with AsyncExitStack() as stack:
         engines: dict[tuple[str, str], Engine] = {}
+        if dtypes:  # Its imports are slow, so they may use any core while the servers start.
+            anywhere = sorted({*cores, *machine.cores()})
+            worker = stack.enter_context(servers.worker(anywhere, PEER, model, len(cores)))
         for contender in contenders:
             client = await stack.enter_async_context(contender.start())
             engines[contender.family, contender.setting] = OverHttp(client)
-        for dtype in dtypes:
-            worker = servers.worker(
-                cores, "benchmarks.workers.transformers_peer", model, dtype, len(cores)
-            )
-            engines["transformers", dtype] = Transformers(stack.enter_context(worker))
+        if dtypes:
+            worker.pin(cores)
+            engines |= {("transformers", dtype): Transformers(worker, dtype) for dtype in dtypes}
         for engine in engines.values():
-            await engine.rate(Shape(min(128, shapes[0].tokens)))
-            await engine.rate(Shape(16, 1, 8))
+            for shape in warm_up or [Shape(min(128, shapes[0].tokens)), Shape(16, 1, 8)]:
+                await engine.rate(shape)
         if limit:
             engines = {(LIMIT, ""): limit} | engines
         rates: Rates = {key: {shape: Repeats() for shape in shapes} for key in engines}
