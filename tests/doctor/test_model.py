@@ -5,7 +5,6 @@ import os
 import shutil
 
 import pytest
-from tests.support.quantized import quantized_model
 from typer.testing import CliRunner
 
 from benchmarks.random_model import FAMILIES
@@ -19,6 +18,7 @@ from node.settings import NodeSettings
 from proxy.settings import ProxySettings
 from tests.support import chat_families
 from tests.support.checkpoints import tiny_model
+from tests.support.quantized import quantized_model
 from tests.support.runners import Bench
 
 
