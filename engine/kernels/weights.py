@@ -65,7 +65,7 @@ class Scheme:
         if self.encoding == "fp4":
             return torch.tensor(_E2M1)[piece.codes.int()]
         if piece.zeros is None:
-            return piece.codes.float() - 2 ** (self.bits - 1)
+            return piece.codes.float() - (1 << self.bits - 1)
         return piece.codes.float() - self._per_column(piece.zeros, piece)
 
     def weights(self, piece: Piece) -> Tensor:
