@@ -28,6 +28,8 @@ MAX_ECHOED_CHARACTERS = 2**26
 MAX_ECHOED_IDS = 2**23
 """Both count each prompt `n` times, since every choice of a completion repeats its prompt."""
 MAX_TOOLS = 512
+MAX_IGNORED = 64
+"""Entries of the account's `ignored`. One more says that the list was cut."""
 MAX_TOKENIZED = 2**17
 """Tokens of a text that is only counted or truncated, unless the context is longer."""
 MAX_GRAMMAR_LENGTH = 2**19

@@ -3,7 +3,7 @@
 import logging
 import secrets
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -38,6 +38,15 @@ class RequestContext:
     request_id: str
     max_model_len: int
     trace: Trace | None = None
+    ignored: list[str] = field(default_factory=list)
+
+    def ignore(self, param: str, reason: str) -> None:
+        """Say in the response's account that the request does not get what `param` asks for."""
+        entry = f"{param[:300]}: {reason[:300]}"
+        if len(self.ignored) >= limits.MAX_IGNORED:
+            entry = "and more"
+        if entry not in self.ignored:
+            self.ignored.append(entry)
 
     @property
     def max_tokenized(self) -> int:
@@ -220,7 +229,7 @@ class Preparer:
             jobs = within_held_logprobs(jobs, by_default=max_tokens is None)
         if len(jobs) > 1:
             jobs = [msgspec.structs.replace(job, group=jobs[0].id) for job in jobs]
-        return Order(jobs, self._text_rules(options, shape, opens_text))
+        return Order(jobs, self._text_rules(options, shape, opens_text), context.ignored)
 
     def _handoff(self, options: Options) -> dict[str, Any] | None:
         params = options.kv_transfer_params

@@ -1,6 +1,7 @@
-"""Request fields that would change the answer, and that kvrelay cannot honour."""
+"""What a request asks for and kvrelay cannot honour. It is refused, or ignored and reported."""
 
 import functools
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
@@ -8,6 +9,8 @@ from msgspec import Meta, Struct, structs
 from protocol.errors import unsupported
 
 Refused = Annotated[Any, Meta(description="Not supported: refused unless it changes nothing.")]
+Ignore = Callable[[str, str], None]
+"""Reports a field, and why it is not honoured, in the account. See `RequestContext.ignore`."""
 
 
 def refuse_unsupported(part: Struct, param: str = "") -> None:

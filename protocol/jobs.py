@@ -137,6 +137,8 @@ class Account(Struct, kw_only=True):
     moves: int = 0
     """How often its stream left a crowded node."""
     seconds: Seconds = field(default_factory=Seconds)
+    ignored: list[str] = []
+    """What the request asked for and did not get, each as `field: reason`."""
 
 
 class Served(Struct, kw_only=True):

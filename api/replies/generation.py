@@ -32,6 +32,7 @@ class Order(Struct):
 
     jobs: list[Job]
     rules: TextRules
+    ignored: list[str] = []
 
 
 class Generation:
@@ -43,6 +44,7 @@ class Generation:
         self.n = len(jobs[0].choices)
         self.outputs = [Output(index, rules) for index in range(len(jobs) * self.n)]
         self.unfinished = len(self.outputs)
+        self._ignored = order.ignored
         self._streams: list[TokenStream] = []
         self._begun: set[int] = set()
 
@@ -124,7 +126,7 @@ class Generation:
         """For several prompts, sum the counts, and take the longest times and the first nodes."""
         accounts = [stream.served.account for stream in self._streams]
         if len(accounts) == 1:
-            return accounts[0]
+            return msgspec.structs.replace(accounts[0], ignored=self._ignored)
         tokens = zip(*(msgspec.structs.astuple(a.prompt_tokens) for a in accounts), strict=True)
         seconds = zip(*(msgspec.structs.astuple(a.seconds) for a in accounts), strict=True)
         return msgspec.structs.replace(
@@ -134,6 +136,7 @@ class Generation:
             failovers=sum(a.failovers for a in accounts),
             moves=sum(a.moves for a in accounts),
             seconds=Seconds(*map(max, seconds)),
+            ignored=self._ignored,
         )
 
 
