@@ -5,7 +5,22 @@ from msgspec import Struct
 from engine.parcels import Parcel
 from kv_cache.attention_types import NO_BLOCK
 
-__all__ = ["NO_BLOCK", "LayerSlice", "Row", "StepPlan"]
+__all__ = ["NO_BLOCK", "Draw", "LayerSlice", "Row", "StepPlan"]
+
+
+class Draw(Struct, array_like=True, gc=False):
+    """How the ranks draw a row's drafts: with the same numbers as the draws that verify them."""
+
+    seed: int
+    choice: int
+    position: int
+    """Of the first draft, among the choice's output tokens."""
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    least_chance: float = 0.0
+    """A further draft pays only if it, and all before it, are accepted at least this often."""
 
 
 class Row(Struct, array_like=True, gc=False):
@@ -21,6 +36,10 @@ class Row(Struct, array_like=True, gc=False):
     """For how many of the last tokens the step returns logits."""
     state: bytes = b""
     """The int32 ids of the blocks with the recurrent state at `start`, which the step advances."""
+    drafts: int = 0
+    """How many of the last tokens are only guesses. The logits before each one verify it."""
+    draw: Draw | None = None
+    """If set, the ranks make the drafts, and `tokens` has zeros in their place."""
 
 
 class LayerSlice(Struct, array_like=True):

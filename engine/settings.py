@@ -1,9 +1,11 @@
 """The engine's options. Importing them loads no torch."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
+from pydantic_settings import NoDecode
 
+from engine.speculation.config import SpeculativeConfig
 from kv_cache.tiers.settings import TierSettings
 
 
@@ -46,6 +48,12 @@ class EngineSettings(TierSettings):
         Field("auto", description="The kernel set. Default: the best that the device runs.")
     )
     quantization: Literal["int8"] | None = Field(None, description="Hold the weights as int8.")
+    speculation: bool = Field(
+        True, description="Guess tokens ahead and verify them in one step. No token changes."
+    )
+    speculative_config: Annotated[SpeculativeConfig | None, NoDecode] = Field(
+        None, description='Adds a draft model, `{"model": ID}`, or a head, `{"method": "mtp"}`.'
+    )
     kv_load_failure_policy: Literal["recompute", "fail"] = Field(
         "recompute", description="What a failed KV load does to its request."
     )
@@ -66,3 +74,9 @@ class EngineSettings(TierSettings):
     def kv_dtype(self) -> str:
         """`kv_cache_dtype`, as a KV layout spells it."""
         return "bfloat16" if self.kv_cache_dtype == "auto" else "fp8"
+
+    @property
+    def rank_drafter(self) -> SpeculativeConfig | None:
+        """The draft model or head that the ranks load, if any."""
+        config = self.speculative_config
+        return config if self.speculation and config and config.runs_on_ranks else None

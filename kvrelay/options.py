@@ -15,11 +15,18 @@ from pydantic_core import to_jsonable_python
 from pydantic_settings import BaseSettings
 
 from engine.errors import StartupError
+from engine.speculation.config import SpeculativeConfig
 
 S = TypeVar("S", bound=BaseSettings)
 Command = Callable[..., None]
 
-_METAVARS: dict[Any, str] = {int: "N", float: "X", ByteSize: "SIZE", Path: "PATH"}
+_METAVARS: dict[Any, str] = {
+    int: "N",
+    float: "X",
+    ByteSize: "SIZE",
+    Path: "PATH",
+    SpeculativeConfig: "JSON",
+}
 
 
 def flag(name: str) -> str:
@@ -148,4 +155,6 @@ def _complaints(
         elif problem["type"] == "string_pattern_mismatch":
             reason += f". {field.description}"
         value = "" if SecretStr in _kinds(field) else f" {problem['input']!r}"
+        if SpeculativeConfig in _kinds(field) and problem["loc"][1:]:
+            value = f" {problem['loc'][1]}{value}"
         yield f"{flag(name) if name in given else variable(name)}{value}: {reason}"

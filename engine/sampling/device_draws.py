@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from engine.plan import Draw
 from engine.streams import upload
 from protocol.jobs import Sampling
 
@@ -13,7 +14,7 @@ from protocol.jobs import Sampling
 _SCALE = 2.0**40
 
 
-def draw(scores: Tensor, samplings: Sequence[Sampling], uniforms: Sequence[float]) -> Tensor:
+def draw(scores: Tensor, samplings: Sequence[Sampling | Draw], uniforms: Sequence[float]) -> Tensor:
     """The token that each row's number selects. In `scores` [rows, vocab], -inf rules one out."""
     device, vocab = scores.device, scores.shape[1]
     table = [

@@ -15,9 +15,8 @@ from torch import Tensor
 
 from engine.errors import SamplingError
 from engine.sampling.device_draws import draw
-from engine.sampling.draws import uniform
+from engine.sampling.draws import GREEDY_BELOW, uniform
 from engine.sampling.sampler import (
-    GREEDY_BELOW,
     LEAST_LOGPROB,
     ChoiceState,
     Drawing,

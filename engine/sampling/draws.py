@@ -12,11 +12,13 @@ The definition, which any other sampler can follow to make the same draws:
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.plan import Draw
 from protocol.jobs import Sampling
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
+GREEDY_BELOW = 1e-5
 _WORD = 2**64 - 1
 _BLOCK = 512
 
@@ -35,7 +37,7 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return (x >> 11) / 2**53
 
 
-def draw(scores: Floats, highest: float, sampling: Sampling, u: float) -> int:
+def draw(scores: Floats, highest: float, sampling: Sampling | Draw, u: float) -> int:
     """The token that `u` selects. `scores` is overwritten; -inf rules a token out."""
     if 0 < sampling.top_k < len(scores):
         # Both cuts keep the likeliest, so `top_k` may go first and spare most of the exponentials.
@@ -57,7 +59,7 @@ def largest(values: Floats, count: int) -> Ids:
     return kept
 
 
-def _draw_among(weights: Floats, highest: float, sampling: Sampling, u: float) -> int:
+def _draw_among(weights: Floats, highest: float, sampling: Sampling | Draw, u: float) -> int:
     weights -= highest
     if sampling.temperature != 1:
         weights /= sampling.temperature

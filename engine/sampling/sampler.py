@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from engine.errors import SamplingError
-from engine.sampling.draws import Floats, draw, largest, uniform
+from engine.sampling.draws import GREEDY_BELOW, Floats, draw, largest, uniform
 from engine.sampling.grammar import Grammars, Mask, Masker
 from protocol.jobs import Choice, FinishReason, Logprob, Sampling, Token
 
@@ -26,7 +26,6 @@ logger = logging.getLogger(__name__)
 LEAST_LOGPROB = -9999.0
 """OpenAI's stand-in for minus infinity, which JSON lacks."""
 
-GREEDY_BELOW = 1e-5
 _MASK_WAIT_SECONDS = 0.001
 """For all the masks of one step together."""
 

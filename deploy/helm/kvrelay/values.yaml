@@ -10,6 +10,7 @@ image:
 # Options for every service, named as on the command line, such as `max-model-len: 4096`.
 # The proxy and each pool have `options` of their own, which take precedence. A null is not set.
 # Options that shape the KV, such as `kv-cache-dtype: fp8`, go here: all nodes must agree on them.
+# For a draft model: { speculative-config: { model: HuggingFaceTB/SmolLM2-135M-Instruct } }
 # For traces and JSON logs: { otlp-traces-endpoint: "http://collector:4318", log-format: json }
 options: {}
 
