@@ -47,7 +47,10 @@ def check_job(job: Job, vocab_size: int, max_model_len: int) -> None:
             "context_length_exceeded",
         )
     outputs = (choice.output for choice in job.choices)
-    for tokens in (job.prompt, list(sampling.logit_bias), *outputs):
+    named = (list(sampling.logit_bias), sampling.allowed_token_ids, *sampling.bad_words)
+    if not all(sampling.bad_words):
+        raise bad_request("A bad word has no tokens.", "bad_words")
+    for tokens in (job.prompt, *named, *outputs):
         if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
             raise bad_request(f"Token ids must be from 0 to {vocab_size - 1}.", "prompt")
 
@@ -97,8 +100,7 @@ class RunningJob(Owner):
             self._engine.open_sequence(job.prompt + choice.output, job.cache_salt),
             group=group,
             scores_prompt=choice is job.choices[0] and sampling.prompt_logprobs is not None,
-            # A grammar must see each token before the next is drawn.
-            ahead_until=0 if sampling.grammar else len(job.prompt) + sampling.max_tokens,
+            ahead_until=0 if sampling.constrained else len(job.prompt) + sampling.max_tokens,
             targets=job.targets,
             one_token=sampling.max_tokens - len(choice.output) == 1,
             arrived=timeline.arrived_at,

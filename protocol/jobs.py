@@ -36,12 +36,25 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = {}
+    allowed_token_ids: list[int] = []
+    """If there are any, no other token is drawn."""
+    bad_words: list[list[int]] = []
+    """Runs of tokens that the output never completes."""
     stop_token_ids: list[int] = []
     """Every token that ends a choice: the request's, and the model's unless `ignore_eos`."""
     logprobs: int | None = None
     """How many alternatives to give beside each output token's logprob."""
     prompt_logprobs: int | None = None
     grammar: Grammar | None = None
+
+    @property
+    def restricted(self) -> bool:
+        return bool(self.allowed_token_ids or self.bad_words)
+
+    @property
+    def constrained(self) -> bool:
+        """The host's sampler must see each of its tokens before the next is drawn."""
+        return self.grammar is not None or self.restricted
 
 
 class Choice(Struct, frozen=True):
@@ -96,6 +109,8 @@ class Logprob(Struct, array_like=True, gc=False):
     value: float
     top: list[tuple[int, float]]
     """(token, logprob), likeliest first."""
+    rank: int | None = None
+    """Of a prompt token: 1 if no token was likelier."""
 
 
 class Token(Struct, array_like=True, omit_defaults=True, gc=False):

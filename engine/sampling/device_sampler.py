@@ -1,8 +1,8 @@
 """Sampling on the device, in two halves: one is enqueued behind its step, one reads the result.
 
 It follows `sampler.py` step for step. All that the next draw depends on stays on the device,
-so that draw can be enqueued before this one is read. Grammars live on the host: their rows are
-copied there, and drawn by the host's sampler.
+so that draw can be enqueued before this one is read. Constraints, such as grammars, live on the
+host: their rows are copied there, and drawn by the host's sampler.
 """
 
 import math
@@ -37,7 +37,7 @@ def sampling_bytes(vocab_size: int, max_seqs: int) -> int:
 
 
 class DeviceChoice(ChoiceState):
-    """A choice without a grammar. Only the thread that enqueues steps changes it."""
+    """A choice without a constraint. Only the thread that enqueues steps changes it."""
 
     def __init__(self, sampling: Sampling, choice: Choice, prompt: list[int]) -> None:
         super().__init__(sampling, choice, prompt, None)
@@ -61,7 +61,7 @@ class DeviceSampler(Sampler):
     def open(
         self, sampling: Sampling, choice: Choice, prompt: list[int], group: str | None = None
     ) -> ChoiceState:
-        if sampling.grammar:
+        if sampling.constrained:
             return super().open(sampling, choice, prompt, group)
         return DeviceChoice(sampling, choice, prompt)
 

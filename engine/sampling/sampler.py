@@ -1,8 +1,8 @@
 """Turns logits into tokens, row by row.
 
 A choice's next token depends only on its logits, its request and its output so far, so it is the
-same in any batch and on whichever node resumes it. The steps come in vLLM's order: grammar, logit
-bias, `min_tokens`, penalties, then the draw.
+same in any batch and on whichever node resumes it. The steps come in vLLM's order: grammar, allowed
+tokens and bad words, logit bias, `min_tokens`, penalties, then the draw.
 """
 
 import logging
@@ -19,6 +19,7 @@ import torch
 from engine.errors import SamplingError
 from engine.sampling.draws import GREEDY_BELOW, Floats, draw, largest, uniform
 from engine.sampling.grammar import Grammars, Mask, Masker
+from engine.sampling.restrictions import restrict
 from protocol.jobs import Choice, FinishReason, Logprob, Sampling, Token
 
 logger = logging.getLogger(__name__)
@@ -80,7 +81,7 @@ class ChoiceState:
         self._position = len(choice.output)
         self._stops = frozenset(sampling.stop_token_ids)
         self._bias: tuple[np.ndarray, Floats] | None = None
-        self._prompt, self._resumed_from = prompt, list(choice.output)
+        self._prompt, self._output = prompt, list(choice.output)
         self.penalized = bool(
             sampling.presence_penalty
             or sampling.frequency_penalty
@@ -96,7 +97,7 @@ class ChoiceState:
         """Made at the first draw. Sorting a long prompt for each choice would stall the node."""
         if not self.penalized:
             return None
-        return Penalties(self._sampling, self._prompt, self._resumed_from)
+        return Penalties(self._sampling, self._prompt, self._output)
 
     def request_mask(self) -> Future[Mask] | None:
         """Start the work on its next mask, if it has a grammar. The first includes compiling."""
@@ -119,6 +120,7 @@ class ChoiceState:
         token = self._choose(logits, best, mask)
 
         self._position += 1
+        self._output.append(token)
         finish: FinishReason | None = None
         if token in self._stops or (mask and token in mask.end_tokens):
             finish = "stop"
@@ -138,6 +140,9 @@ class ChoiceState:
         if sampling.logit_bias or self._penalties:
             self._adjust(scores)
             best = _best(scores, "The penalties and logit_bias leave no finite logits.")
+        if sampling.restricted:
+            restrict(scores, sampling, self._output)
+            best = _best(scores, "allowed_token_ids and bad_words rule out every token.")
         barred = self._barred(mask)
         if greedy and best not in barred and (mask is None or mask.allows(best)):
             return best
@@ -241,7 +246,11 @@ class Sampler:
 def prompt_logprobs(logits: torch.Tensor, next_tokens: Sequence[int], top: int) -> list[Logprob]:
     """For each row of `logits`, the logprob of the token that follows it in the prompt."""
     rows = logits.cpu().numpy()
-    return [_logprob(row, token, top) for row, token in zip(rows, next_tokens, strict=True)]
+    logprobs = []
+    for row, token in zip(rows, next_tokens, strict=True):
+        logprobs.append(logprob := _logprob(row, token, top))
+        logprob.rank = 1 + int(np.count_nonzero(row > row[token]))
+    return logprobs
 
 
 def _defer(state: ChoiceState, mask: Future[Mask], logits: Floats) -> Future[Token]:

@@ -169,7 +169,9 @@ def test_logprobs_are_the_models_own_whatever_shaped_the_draw(sampler):
     assert token.logprob.value == pytest.approx(expected[77].item(), abs=1e-5)
     assert [other for other, _ in token.logprob.top] == expected.topk(5).indices.tolist()
     assert [v for _, v in token.logprob.top] == pytest.approx(expected.topk(5)[0].tolist(), 1e-5)
-    assert prompt_logprobs(noise([])[None], [77], 5) == [token.logprob]
+    [scored] = prompt_logprobs(noise([])[None], [77], 5)
+    assert (scored.value, scored.top) == (token.logprob.value, token.logprob.top)
+    assert scored.rank == 1 + noise([]).argsort(descending=True).tolist().index(77) > 5
 
 
 def test_logprobs_stay_finite():
