@@ -25,6 +25,8 @@ from engine.sampling.sampler import Sampler
 from engine.schedule import schedule_of
 from engine.scheduler import Limits, Scheduler
 from engine.settings import EngineSettings
+from engine.speculation.methods import Methods
+from engine.speculation.speculator import Speculator
 from engine.step_timer import StepTimer
 from engine.watchdog import Watchdog
 from kv_cache.keys import BlockRef
@@ -62,7 +64,15 @@ class Engine:
         self._wake = asyncio.Event()
         self.layout = layout
         self.sampler = sampler
-        self.step_timer = step_timer = StepTimer(step_cost)
+        step_cost = replace(step_cost, drafts_read_kv=sampler.on_device)
+        self.step_timer = step_timer = StepTimer(step_cost, ranks.draft_share)
+        self.drafters = speculator = None
+        if settings.speculation:
+            self.drafters = Methods(settings.speculative_config)
+            most = settings.most_stream_tokens
+            speculator = Speculator(
+                cache, lambda: step_timer.cost, most, layout.state_tokens, ranks.draft_share
+            )
         self.io = BlockIO(ranks, cache.pool, self._wake.set)
         self.open_sequence = cache.open
         loads = LoadPath(settings, cache, self.io, metrics, lambda: self._scheduler, self._wake.set)
@@ -76,6 +86,7 @@ class Engine:
             advanced=lambda export: export.owner.on_progress(),
             preempted=self._preempted,
             storing=lambda: loads.storing() or self.ranges.holds_blocks,
+            speculator=speculator,
         )
         self.ranges = Ranges(
             settings,
@@ -88,7 +99,14 @@ class Engine:
         )
         self.watchdog = Watchdog(self._scheduler, settings.stall_timeout, self.ranges)
         self.run = EngineLoop(
-            self._scheduler, self.ranges, ranks, sampler, step_timer, metrics, self._wake
+            self._scheduler,
+            self.ranges,
+            ranks,
+            sampler,
+            step_timer,
+            metrics,
+            self._wake,
+            speculator,
         ).run
 
     def add(self, request: LiveRequest) -> None:

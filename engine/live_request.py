@@ -8,7 +8,7 @@ from engine.own_range import OwnRange
 from engine.request import Load, Request
 from engine.sampling.sampler import ChoiceState
 from protocol.errors import Failure
-from protocol.jobs import Logprob, Token
+from protocol.jobs import Logprob, Speculation, Token
 from telemetry.tracing import Stage, Trace
 
 PEER = "peer"
@@ -23,6 +23,9 @@ class Owner:
 
     def on_token(self, request: "LiveRequest", token: Token) -> None:
         pass
+
+    def on_drafts(self, counts: Speculation) -> None:
+        """A step has verified drafts. Its tokens come next."""
 
     def on_failure(self, failure: Failure) -> None:
         """The owner must now end the request."""

@@ -2,7 +2,8 @@
 
 The next step is planned and queued before the running one ends, so the ranks never wait for Python.
 They feed each sampled token to the next step themselves, and the loop learns it a step later. A
-choice that stops has therefore cost one row too many, whose token is dropped.
+choice that stops has therefore cost one row too many, whose token is dropped. Only drafts make the
+ranks wait, since a row with drafts begins and ends with tokens that the loop must have seen.
 
 All bookkeeping happens on the event loop, so none of it needs a lock.
 """
@@ -12,10 +13,8 @@ import time
 from collections import deque
 from concurrent.futures import Future
 from functools import partial
-from itertools import accumulate, compress
+from itertools import compress
 from typing import NamedTuple
-
-from torch import Tensor
 
 from engine.errors import SamplingError
 from engine.live_request import LiveRequest
@@ -24,12 +23,13 @@ from engine.plan import StepPlan
 from engine.ranges import Ranges, ScheduledSlice
 from engine.ranks.group import Ranks
 from engine.request import State
-from engine.sampling.sampler import Outcome, Sampler, prompt_logprobs
+from engine.sampling.sampler import Sampler
 from engine.scheduler import ScheduledStep, Scheduler
+from engine.speculation.speculator import Speculator
+from engine.step_output import Drawn, StepOutput
 from engine.step_timer import StepTimer
-from engine.streams import download, take_rows
 from protocol.errors import Failure
-from protocol.jobs import LATE_SHARE, Token
+from protocol.jobs import LATE_SHARE, Speculation, Token
 
 _MOST_IN_FLIGHT = 2
 """A row can name only the samples of the step just before it."""
@@ -47,7 +47,7 @@ class _InFlight(NamedTuple):
     slices: list[ScheduledSlice]
     expected_seconds: float
     queued_at: float
-    outcomes: asyncio.Task[list[Outcome] | None]
+    drawn: asyncio.Task[Drawn | None]
 
 
 class EngineLoop:
@@ -62,6 +62,7 @@ class EngineLoop:
         step_timer: StepTimer,
         metrics: EngineMetrics,
         wake: asyncio.Event,
+        speculator: Speculator | None,
     ) -> None:
         self._scheduler = scheduler
         self._ranges = ranges
@@ -70,14 +71,16 @@ class EngineLoop:
         self._step_timer = step_timer
         self._metrics = metrics
         self._wake = wake
+        self._speculator = speculator
         self._in_flight: deque[_InFlight] = deque()
         self._last_end = 0.0
+        self._has_just_ended = False
         self._idle = 0.0
 
     async def run(self) -> None:
         while True:
             self._wake.clear()
-            if self._in_flight and self._in_flight[0].outcomes.done():
+            if self._in_flight and self._in_flight[0].drawn.done():
                 self._finish(self._in_flight.popleft())
             elif (delay := self._seconds_until_planning()) is None:
                 await self._wake.wait()
@@ -121,27 +124,35 @@ class EngineLoop:
         self._idle = 0.0
         plan.slices = [each.plan for each in slices]
         expected += sum(each.seconds for each in slices)
-        sample = partial(_StepOutput, self._sampler, step) if step else None
+        sample = partial(StepOutput, self._sampler, step, expected) if step else None
         # Tasks start in the order in which they are made, and so do their steps.
         task = asyncio.create_task(self._ranks.run(plan, sample))
         task.add_done_callback(lambda _: self._wake.set())
-        self._in_flight.append(_InFlight(step, slices, expected, time.monotonic(), task))
+        now = time.monotonic()
+        if self._speculator and self._has_just_ended and not self._in_flight:
+            self._speculator.note_pause(now - self._last_end)
+        self._in_flight.append(_InFlight(step, slices, expected, now, task))
         return True
 
     def _finish(self, ended: _InFlight) -> None:
         step, began, self._last_end = ended.step, self._began(ended), time.monotonic()
-        outcomes, seconds = ended.outcomes.result() or [], self._last_end - began
+        drawn, seconds = ended.drawn.result(), self._last_end - began
+        self._has_just_ended = True
         self._metrics.step_seconds.observe(seconds)
         if ended.slices:
             slowness = seconds / ended.expected_seconds
             self._metrics.count_rows(self._ranges.step_ended(ended.slices, slowness))
-        if step is None:
+        if step is None or drawn is None:
             return
         self._metrics.count_rows(zip(step.requests, step.plan.rows, strict=True))
         if not ended.slices:
-            self._step_timer.add(step.plan.rows, seconds)
-        self._scheduler.step_ended(step)
-        for request, outcome in zip(compress(step.requests, step.sampled), outcomes, strict=True):
+            made = {index: verdict.drafted for index, verdict in drawn.verdicts.items()}
+            self._step_timer.add(step.plan.rows, seconds, made)
+        self._scheduler.step_ended(step, drawn.verdicts)
+        for index, verdict in drawn.verdicts.items():
+            self._deliver_drafts(step.requests[index], verdict.drafted, drawn.accepted[index])
+        sampled = compress(step.requests, step.sampled)
+        for request, outcome in zip(sampled, drawn.outcomes, strict=True):
             if not isinstance(outcome, Future):
                 self._deliver(request, outcome)
             elif outcome.done():
@@ -156,6 +167,14 @@ class EngineLoop:
             self._deliver(request, token.result())
         self._wake.set()
 
+    def _deliver_drafts(self, request: LiveRequest, drafted: int, accepted: list[Token]) -> None:
+        assert request.drafting and request.drafting.last_used
+        counts = Speculation(drafted, len(accepted))
+        self._metrics.count_drafts(request.drafting.last_used.name, counts)
+        request.owner.on_drafts(counts)
+        for token in accepted:  # If the request ends meanwhile, it gets an owner that is deaf.
+            request.owner.on_token(request, token)
+
     def _deliver(self, request: LiveRequest, token: Token) -> None:
         if request.state is not State.ENDED:
             request.scores_prompt = False
@@ -163,6 +182,7 @@ class EngineLoop:
             request.owner.on_token(request, token)
 
     async def _rest(self) -> None:
+        self._has_just_ended = False
         started, scheduler = time.monotonic(), self._scheduler
         is_stuck = not self._in_flight and bool(scheduler.active or scheduler.waiting)
         await self._wake.wait()
@@ -174,27 +194,3 @@ def refuse(request: LiveRequest, error: BaseException) -> None:
     """Fail a request whose grammar or sampling has failed."""
     status = error.status if isinstance(error, SamplingError) else 400
     request.owner.on_failure(Failure(status, str(error), "sampling_failed"))
-
-
-class _StepOutput:
-    """What a step's logits become. It is made on the compute thread, as the step is enqueued."""
-
-    def __init__(self, sampler: Sampler, step: ScheduledStep[LiveRequest], logits: Tensor) -> None:
-        ends = list(accumulate(row.logits for row in step.plan.rows))
-        self._scored: list[tuple[LiveRequest, int, Tensor]] = []
-        for request, row, end in zip(step.requests, step.plan.rows, ends, strict=True):
-            count = min(row.logits, request.prompt_len - 1 - row.start)
-            if request.scores_prompt and count > 0:
-                first = end - row.logits
-                self._scored.append((request, row.start, download(logits[first : first + count])))
-        choices = [r.sampling for r in compress(step.requests, step.sampled) if r.sampling]
-        last_rows = [end - 1 for end in compress(ends, step.sampled)]
-        self.tokens, self._read = sampler.start(choices, take_rows(logits, last_rows))
-
-    def read(self) -> list[Outcome]:
-        for request, start, logits in self._scored:
-            end, scores = start + len(logits), request.scores
-            following = request.sequence.tokens[start + 1 : end + 1]
-            # A slice, because a preempted prompt is scored again from its start.
-            scores.logprobs[start:end] = prompt_logprobs(logits, following, scores.alternatives)
-        return self._read()

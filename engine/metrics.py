@@ -6,6 +6,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from engine.live_request import LiveRequest
 from engine.plan import Row
+from engine.speculation.methods import NAMES
+from protocol.jobs import Speculation
 
 _STEP_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 LOAD_SOURCES = ("peer", "host", "disk", "remote")
@@ -38,6 +40,9 @@ class EngineMetrics:
             "repeated_promises", "Loads that failed a request on a copy that had failed it before."
         )
         self.preemptions = counter("preemptions", "Requests that gave up their blocks.")
+        drafted = counter("drafted_tokens", "Drafts that steps have verified.", "drafter")
+        accepted = counter("accepted_tokens", "Drafts that proved right.", "drafter")
+        self._drafts = {name: (drafted.labels(name), accepted.labels(name)) for name in NAMES}
         self.step_seconds = Histogram(
             "kvrelay_step_seconds", "One step.", buckets=_STEP_BUCKETS, registry=self.registry
         )
@@ -51,7 +56,7 @@ class EngineMetrics:
         """Recomputation is counted only here, since until now another source could prevent it."""
         prompt = output = 0
         for request, row in rows:
-            start, end = row.start, row.start + len(row.tokens)
+            start, end = row.start, row.start + len(row.tokens) - row.drafts
             if start < request.prompt_len:
                 prompt += end - start
             else:
@@ -63,6 +68,12 @@ class EngineMetrics:
                 self._unloaded.inc(until - start)
         self._prompt_tokens.inc(prompt)
         self._output_tokens.inc(output)
+
+    def count_drafts(self, drafter: str, counts: Speculation) -> None:
+        drafted, accepted = self._drafts[drafter]
+        drafted.inc(counts.drafted)
+        accepted.inc(counts.accepted)
+        self._output_tokens.inc(counts.accepted)
 
     def note_idle(self, seconds: float) -> None:
         if seconds > self._longest_idle_seconds:

@@ -5,6 +5,7 @@ from enum import Enum, auto
 from math import inf
 from typing import Generic, Protocol, Self, TypeVar
 
+from engine.speculation.drafter import Drafting
 from kv_cache.keys import BlockRef
 from kv_cache.manager import Sequence
 from protocol.jobs import Targets
@@ -44,6 +45,7 @@ class Request:
     ahead_until: int = 0
     """Below this length, the row for its next token may be planned before that token is known.
     The token must then be appended, or the request ended, as soon as its step has ended."""
+    drafting: Drafting | None = None
     targets: Targets | None = None
     one_token: bool = False
     """Its first token is its last, so it never becomes a stream."""
@@ -54,6 +56,8 @@ class Request:
     planned: int = 0
     """The tokens whose KV is ready, or will be when the steps in flight have ended."""
     awaits_token: bool = False
+    fell_back: bool = False
+    """A draft was rejected, so its state must go through some tokens of its answer again."""
     sources: list[str] = field(default_factory=list)
     """The sources of KV that have not been asked yet, cheapest first."""
     load: "Load[Self] | None" = None

@@ -9,14 +9,17 @@ from msgspec.structs import asdict
 from engine.engine import Engine
 from engine.live_request import PEER, Handoff, LiveRequest, Owner, PromptScores, RequestTimeline
 from engine.request import LOCAL
+from engine.speculation.ngrams import PromptIndex
 from protocol.errors import Failure, bad_request, error_name
-from protocol.jobs import Account, Choice, Job, PromptTokens, Seconds, Served, Token
+from protocol.jobs import Account, Choice, Job, PromptTokens, Seconds, Served, Speculation, Token
 from protocol.wire import handoff_tokens
 from telemetry.tracing import Stage
 
 
 class Listener(Protocol):
     def on_served(self, job: str, served: Served) -> None: ...
+
+    def on_drafts(self, job: str, counts: Speculation) -> None: ...
 
     def on_token(self, job: str, token: Token) -> None: ...
 
@@ -82,8 +85,9 @@ class RunningJob(Owner):
         """From the first token on."""
         self._tokens = 0
         timeline = RequestTimeline(job.request_id or job.id, job.trace)
+        prompt = PromptIndex(job.prompt)
         self._choices = {
-            choice.index: self._request(choice, timeline, None if number else handoff)
+            choice.index: self._request(choice, prompt, timeline, None if number else handoff)
             for number, choice in enumerate(job.choices)
         }
         choices = list(self._choices.values())
@@ -92,15 +96,24 @@ class RunningJob(Owner):
         engine.add(self._leader)
 
     def _request(
-        self, choice: Choice, timeline: RequestTimeline, handoff: Handoff | None
+        self,
+        choice: Choice,
+        prompt: PromptIndex,
+        timeline: RequestTimeline,
+        handoff: Handoff | None,
     ) -> LiveRequest:
         job, sampling, group = self.job, self.job.sampling, self.job.group or self.job.id
+        sequence = self._engine.open_sequence(job.prompt + choice.output, job.cache_salt)
+        state = self._engine.sampler.open(sampling, choice, job.prompt, group)
+        drafters = self._engine.drafters
         return LiveRequest(
             f"{job.id}/{choice.index}",
-            self._engine.open_sequence(job.prompt + choice.output, job.cache_salt),
+            sequence,
             group=group,
             scores_prompt=choice is job.choices[0] and sampling.prompt_logprobs is not None,
             ahead_until=0 if sampling.constrained else len(job.prompt) + sampling.max_tokens,
+            drafting=drafters
+            and drafters.open(sequence, prompt, sampling, choice.index, state.forced),
             targets=job.targets,
             one_token=sampling.max_tokens - len(choice.output) == 1,
             arrived=timeline.arrived_at,
@@ -108,7 +121,7 @@ class RunningJob(Owner):
             owner=self,
             timeline=timeline,
             handoff=handoff,
-            sampling=self._engine.sampler.open(sampling, choice, job.prompt, group),
+            sampling=state,
             scores=PromptScores(sampling.prompt_logprobs or 0),
         )
 
@@ -126,6 +139,9 @@ class RunningJob(Owner):
         if self._choices:
             self._listener.on_failure(self.job.id, failure)
             self.close(error_name(failure))
+
+    def on_drafts(self, counts: Speculation) -> None:
+        self._listener.on_drafts(self.job.id, counts)
 
     def on_token(self, request: LiveRequest, token: Token) -> None:
         if self._decoding is None:

@@ -4,7 +4,7 @@ A state machine over integers. It has no clock and does no I/O; results are pass
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Generic, NamedTuple
@@ -13,6 +13,8 @@ from engine.fairness import Ranking, share_fairly
 from engine.pacer import Pacer
 from engine.plan import Row, StepPlan
 from engine.request import LOCAL, Load, R, Request, Sources, State
+from engine.speculation.drafter import Verdict
+from engine.speculation.speculator import Room, Speculator
 from kv_cache.keys import BlockRef
 from kv_cache.manager import CacheManager
 from protocol.jobs import fair_share
@@ -35,6 +37,13 @@ class ScheduledStep(Generic[R]):
     sampled: list[bool] = field(default_factory=list)
     """For each row, whether its last logits yield a token."""
     pins: list[int] = field(default_factory=list)
+    only_streams: bool = True
+    """Only such a step takes drafts. In any other, prompts have a better use for the time."""
+    has_drafts: bool = False
+    chose_drafts: bool = False
+    """It was planned with all earlier tokens known, so it has any drafts that pay."""
+    holds_next: bool | None = None
+    """Whether the next step waits for its tokens, in order to draft. None until that is asked."""
 
 
 class _Refusal(NamedTuple):
@@ -68,6 +77,7 @@ class Scheduler(Generic[R]):
         preempted: Callable[[R], None] = lambda request: None,
         storing: Callable[[], bool] = lambda: False,
         admitted: Callable[[R], None] = lambda request: None,
+        speculator: Speculator | None = None,
     ) -> None:
         self.cache = cache
         self.limits = limits
@@ -83,6 +93,7 @@ class Scheduler(Generic[R]):
         self._cost = cost
         self._pacer = Pacer[R](cost)
         self._admitted = admitted
+        self._speculator = speculator
         self._next = ScheduledStep[R](StepPlan([]))
         self._in_flight: deque[ScheduledStep[R]] = deque()
         self._starved = False
@@ -135,13 +146,14 @@ class Scheduler(Generic[R]):
                 self._take_new_hit(request)
         others = []
         for request in list(self.active):
-            if request.state is not State.RUNNING:
+            left = request.target - request.planned
+            if request.state is not State.RUNNING or (left > 0 and request.awaits_token):
                 continue
             # With targets, the pacer decides when an answer begins.
             is_sure = request not in surplus and (request.started or not request.targets)
-            if request.target - request.planned == 1 and is_sure:
-                budget -= self._schedule(request, 1)
-            elif request.target > request.planned or (request in ahead and not is_sure):
+            if (left == 1 or (left > 1 and request.fell_back)) and is_sure:
+                budget -= self._schedule(request, left)
+            elif left > 0 or (request in ahead and not is_sure):
                 others.append(request)
         shares = self._share_out(others, surplus, budget, now, reserve)
         for request, tokens in shares.items():
@@ -156,19 +168,31 @@ class Scheduler(Generic[R]):
         step = self._next
         if not (step.plan.rows or step.plan.shares or step.plan.copies):
             return None
+        step.only_streams &= not (reserve or self._starved)
+        if self._speculator and step.only_streams and not self._in_flight:
+            self._add_drafts(self._speculator, step)
         self._next = ScheduledStep(StepPlan([]))
         self._in_flight.append(step)
         return step
 
-    def step_ended(self, step: ScheduledStep[R]) -> None:
-        """Steps end in order. Each row that was `sampled` now needs `append` or `end`."""
+    def step_ended(self, step: ScheduledStep[R], verdicts: Mapping[int, Verdict] = {}) -> None:
+        """Steps end in order. Each row that was `sampled` now needs `append` or `end`.
+
+        Each row with drafts needs a verdict, by its index. Its accepted drafts are appended here.
+        """
         assert step is self._in_flight[0]
         self._in_flight.popleft()
         self.cache.pool.release(step.pins)  # first, since a fork may need them
-        for request, row in zip(step.requests, step.plan.rows, strict=True):
+        for index, (request, row) in enumerate(zip(step.requests, step.plan.rows, strict=True)):
             if request.state is State.RUNNING:
-                filled = self.cache.computed(request.sequence, row.start + len(row.tokens))
-                self._gained(request, filled)
+                end = row.start + len(row.tokens)
+                if row.drafts:
+                    assert self._speculator and request.drafting
+                    request.planned = end = self._speculator.settle(
+                        request.drafting, row, verdicts[index], lambda: self.spare_blocks
+                    )
+                request.fell_back = end == row.start
+                self._gained(request, self.cache.computed(request.sequence, end))
                 self._reach_target(request)
 
     @property
@@ -178,7 +202,26 @@ class Scheduler(Generic[R]):
         Otherwise the streams would split into two batches that take turns, each at half speed.
         """
         last = self._in_flight[-1]
-        return all(request.ahead_until for request in compress(last.requests, last.sampled))
+        streams = compress(last.requests, last.sampled)
+        if last.has_drafts or not all(request.ahead_until for request in streams):
+            return False
+        if self._speculator and last.only_streams and last.holds_next is None:
+            drafting = [request.drafting for request in last.requests]
+            last.holds_next = self._speculator.wants_next_tokens(
+                last.plan.rows, drafting, self._room(last), last.chose_drafts
+            )
+        return not last.holds_next
+
+    def _add_drafts(self, speculator: Speculator, step: ScheduledStep[R]) -> None:
+        drafting = [request.drafting for request in step.requests]
+        step.chose_drafts = True
+        if speculator.add_drafts(step.plan, drafting, self._room(step)):
+            step.has_drafts = True
+            for request, row in zip(step.requests, step.plan.rows, strict=True):
+                request.planned = row.start + len(row.tokens)
+
+    def _room(self, step: ScheduledStep[R]) -> Room:
+        return Room(lambda: self.spare_seconds(step.plan.rows), lambda: self.spare_blocks)
 
     def _able_to_run_ahead(self) -> dict[R, int]:
         """Requests whose next token is being sampled now, each with that sample's index."""
@@ -263,6 +306,7 @@ class Scheduler(Generic[R]):
         self._next.plan.rows.append(row)
         self._next.requests.append(request)
         self._next.sampled.append(sampled)
+        self._next.only_streams &= sampled and (len(tokens) == 1 or request.fell_back)
         request.planned, request.awaits_token = end, sampled
         request.started |= sampled
         if request.first_computed is None or start < request.first_computed:
@@ -368,7 +412,7 @@ class Scheduler(Generic[R]):
         if _is_in_a_step(request):  # That step is still writing in its blocks.
             self._pin(self._in_flight[-1], self.cache.held(request.sequence))
         self.cache.free(request.sequence)
-        request.planned = 0
+        request.planned, request.fell_back = 0, False
 
     def _pin(self, step: ScheduledStep[R], blocks: list[int]) -> None:
         self.cache.pool.hold(blocks)

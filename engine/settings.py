@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 from pydantic_settings import NoDecode
 
-from engine.speculation.config import SpeculativeConfig
+from engine.speculation.config import MOST_DRAFTS, SpeculativeConfig
 from kv_cache.tiers.settings import TierSettings
 
 
@@ -80,3 +80,12 @@ class EngineSettings(TierSettings):
         """The draft model or head that the ranks load, if any."""
         config = self.speculative_config
         return config if self.speculation and config and config.runs_on_ranks else None
+
+    @property
+    def most_stream_tokens(self) -> int:
+        """The most tokens, drafts included, in a step of streams. A GPU has graphs for so many."""
+        seqs = self.max_num_seqs
+        if not self.speculation:
+            return seqs
+        # In the next step, prompts may get a quarter of the budget, whatever must be redone there.
+        return max(seqs, min(seqs + max(seqs, MOST_DRAFTS), self.max_num_batched_tokens * 3 // 4))

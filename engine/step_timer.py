@@ -5,7 +5,7 @@ together, as they do when a neighbour takes the node's cores, and hardly ever ap
 is learned within a few steps, and what was learned about long contexts survives it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from math import copysign, sqrt
 
 import numpy as np
@@ -49,7 +49,9 @@ def first_guess(layout: KVLayout, step: float, token: float, weight_bytes: int) 
 
 
 class StepTimer:
-    def __init__(self, guess: StepCost) -> None:
+    def __init__(self, guess: StepCost, draft_share: float = 0.0) -> None:
+        """`draft_share` is a pass of the ranks' drafter, as a share of a step of the model."""
+        self._draft_share = draft_share
         self.spent_on_prompts = 0.0
         self.spent_on_streams = 0.0
         # The guess comes from a step of which the weights took a third at most.
@@ -60,27 +62,44 @@ class StepTimer:
         self._last_outlier = 0.0
 
     def expected_seconds(self, rows: Iterable[Row]) -> float:
-        cost = self.cost
-        return cost.step + sum(cost.of_row(row.start, len(row.tokens)) for row in rows)
-
-    def add(self, rows: Iterable[Row], seconds: float) -> None:
-        cost, streams, tokens = self.cost, 0, 0
-        stream_context = prompt_context = pairs = 0.0
+        cost, passes = self.cost, 0
+        seconds = cost.step
         for row in rows:
-            if (count := len(row.tokens)) == 1:
+            seconds += cost.of_row(row.start, len(row.tokens) - row.drafts)
+            if row.drafts:
+                seconds += row.drafts * cost.of_draft(row.start)
+                passes = max(passes, row.drafts if row.draw else 0)
+        return seconds + passes * self._draft_share * cost.step
+
+    def add(self, rows: Iterable[Row], seconds: float, drafted: Mapping[int, int] = {}) -> None:
+        """`drafted` has, by row, how many drafts were made. Each has logits, as a stream has."""
+        cost, streams, tokens, passes = self.cost, 0, 0, 0
+        stream_context = prompt_context = pairs = drafts = draft_context = 0.0
+        for index, row in enumerate(rows):
+            if (count := len(row.tokens) - row.drafts) == 1:
                 streams += 1
                 stream_context += cost.seen(row.start)
             else:
                 tokens += count
                 prompt_context += cost.seen(row.start + count)
                 pairs += count * cost.seen(row.start + count / 2)
+            if row.drafts:
+                drafts += drafted[index] * (1 + self._draft_share if row.draw else 1)
+                draft_context += drafted[index] * cost.seen(row.start)
+                passes = max(passes, drafted[index] if row.draw else 0)
         if not (streams or tokens) or seconds <= 0:
             return
+        # Drafts are not counted as load, since they give way to it.
         self.spent_on_streams += streams * cost.stream + stream_context * cost.context
         self.spent_on_prompts += tokens * cost.token + pairs * cost.pair
-        terms = np.array([1.0, streams, tokens, stream_context + prompt_context, pairs])
+        if cost.drafts_read_kv:
+            stream_context += draft_context
+        else:
+            pairs += draft_context
+        steps, with_logits = 1 + passes * self._draft_share, streams + drafts
+        terms = np.array([steps, with_logits, tokens, stream_context + prompt_context, pairs])
         expected, jitter = float(terms @ self._costs), cost.jitter
-        if expected > _LONG_STEP * (cost.step + streams * cost.stream):
+        if expected > _LONG_STEP * (steps * cost.step + with_logits * cost.stream):
             # Its arithmetic hides the reading of weights and KV, so it says nothing of that.
             terms[_READING] = 0
             self._learn(terms, expected, seconds)
@@ -93,7 +112,7 @@ class StepTimer:
                 jitter = sqrt(jitter**2 + (2 * overrun**2 - jitter**2) / _JITTER_STEPS)
         step, stream, token, context, pair = self._costs.tolist()
         attention = (stream_context + prompt_context) * context + pairs * pair
-        each = max(step, seconds - attention) / (streams + tokens)
+        each = max(step, seconds - attention) / (with_logits + tokens)
         quickest = min(each, cost.quickest * (1 + _FORGETTING * seconds))
         learned = replace(cost, step=step, stream=stream, token=token, context=context, pair=pair)
         self.cost = replace(learned, jitter=jitter, quickest=quickest)

@@ -53,6 +53,9 @@ class TypeManager(ABC):
     def grow(self, table: BlockTable, tokens: int) -> None:
         table.blocks.extend(self.pool.take() for _ in range(self.blocks_needed(table, tokens)))
 
+    def shrink(self, table: BlockTable, tokens: int) -> None:
+        self._truncate(table, self.blocks_for(tokens))
+
     def drop_unneeded(self, table: BlockTable, position: int) -> None:
         """Release the blocks that no query from this position on attends to."""
         first = self.first_needed(position)

@@ -108,6 +108,11 @@ class CacheManager:
                 group.grow(table, tokens)
         return True
 
+    def shrink(self, sequence: Sequence, tokens: int) -> None:
+        """Release the blocks past `tokens`, which held only drafts that were rejected."""
+        for group, table in zip(self._groups, sequence.tables, strict=True):
+            group.shrink(table, tokens)
+
     def computed(self, sequence: Sequence, tokens: int) -> list[BlockRef]:
         """Record that KV is in place up to `tokens`. Returns the blocks that this filled.
 

@@ -2,12 +2,13 @@
 
 A state sums up all tokens so far in a fixed number of blocks, and a step advances it in place. So a
 sequence can resume only from a snapshot, and a state that others may read is *shared*: the sequence
-copies it before it goes on. That one rule covers hits, loads and the taking of snapshots.
+copies it before it goes on. That one rule covers hits, loads and the taking of snapshots. Drafts
+advance a copy too, so that the sequence can fall back if one of them is rejected.
 """
 
 from array import array
 from collections.abc import Callable, Sequence
-from itertools import count, takewhile
+from itertools import chain, count, takewhile
 
 from kv_cache.attention_types import NO_BLOCK
 from kv_cache.holdings import Holdings
@@ -35,6 +36,10 @@ class StateTable:
         self.shared = False
         self.due: dict[int, array[int]] = {}
         """By position, the blocks that become a snapshot when a step in flight has ended."""
+        self.origin = array("i")
+        """The shared blocks that the last row's state was copied from, if it was."""
+        self.fallback = array("i")
+        """While a step verifies drafts, the state from before that step."""
         self.prompt_len = len(tokens)
         self.last_in_answer: int | None = None
         """The depth of its answer's latest snapshot."""
@@ -50,6 +55,10 @@ class StateTable:
         # A sequence that computes its answer again stops only once, near the end.
         stop = max(len(self._tokens), start + 1) // self._stride * self._stride
         return stop if stop > max(start, self.prompt_len) else None
+
+    def tokens_to_stop(self, position: int) -> int:
+        """How far a row of its answer may go on from here."""
+        return -position % self._stride
 
     def note_match(self, hit: int, reach: int) -> None:
         """Attention's blocks are there up to `reach`, but the last snapshot is at `hit`.
@@ -84,9 +93,10 @@ class StateManager:
     def free(self, table: StateTable) -> None:
         self._pool.release(self.held(table))
         table.blocks, table.shared, table.due, table.junction = array("i"), False, {}, 0
+        table.fallback = array("i")
 
     def held(self, table: StateTable) -> list[int]:
-        return [block for blocks in (*table.due.values(), table.blocks) for block in blocks]
+        return [*chain(*table.due.values(), table.fallback, table.blocks)]
 
     def refs(self, key: bytes, depth: int, blocks: Sequence[int] = ()) -> list[BlockRef]:
         """The state after the block, full or partial, with this key. All its bytes count."""
@@ -110,14 +120,42 @@ class StateManager:
 
         Returns the (from, to) blocks to copy before it. The caller must then release each `from`.
         """
+        table.origin = table.blocks if table.shared else array("i")
         copies = self._copy(table.blocks, table) if self.blocks_needed(table) else []
+        self._stop_at(table, start, end, spare_blocks)
+        return copies
+
+    def branch(self, table: StateTable) -> list[tuple[int, int]]:
+        """After `advance`, keep the state as it is before the row. A state's blocks must be free.
+
+        Returns the (from, to) blocks to copy before the row.
+        """
+        if table.origin:  # The row has a copy already.
+            self._pool.hold(table.origin)
+            table.fallback = table.origin
+            return []
+        table.fallback = table.blocks
+        return self._copy(table.blocks, table)
+
+    def keep(self, table: StateTable, end: int, spare_blocks: Callable[[], int]) -> None:
+        """All drafts since `branch` were accepted, and have brought the state to `end`."""
+        self._pool.release(table.fallback)
+        table.fallback = array("i")
+        self._stop_at(table, end - 1, end, spare_blocks)
+
+    def fall_back(self, table: StateTable) -> None:
+        self._pool.release(table.blocks)
+        table.blocks, table.shared, table.fallback = table.fallback, bool(table.origin), array("i")
+
+    def _stop_at(
+        self, table: StateTable, start: int, end: int, spare_blocks: Callable[[], int]
+    ) -> None:
         # An answer's snapshot is not worth a preemption.
         if end == table.next_stop(start) and (
             end < table.prompt_len or spare_blocks() >= self.size
         ):
             self._pool.hold(table.blocks)
             table.due[end], table.shared = table.blocks, True
-        return copies
 
     def computed(self, table: StateTable, keys: list[bytes], position: int) -> list[BlockRef]:
         """A step has brought the state to `position`. Returns the blocks that are worth storing."""

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 from node.service import Node
 from protocol.errors import ApiError, Failure
-from protocol.jobs import Job, Served, Token
+from protocol.jobs import Job, Served, Speculation, Token
 from protocol.wire import FromPeer
 
 MAX_WAITING = 4096
@@ -26,6 +26,9 @@ class LocalStream:
 
     def on_served(self, job: str, served: Served) -> None:
         self.served = served
+
+    def on_drafts(self, job: str, counts: Speculation) -> None:
+        self.served.account.speculation += counts
 
     def on_token(self, job: str, token: Token) -> None:
         self._tokens.append(token)

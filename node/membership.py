@@ -14,7 +14,7 @@ from node.service import Node
 from node.store_probe import probe_store
 from protocol import wire
 from protocol.errors import ApiError, Failure
-from protocol.jobs import Job, Served, Token
+from protocol.jobs import Job, Served, Speculation, Token
 from protocol.link import Dialled, Link, LinkError
 
 logger = logging.getLogger(__name__)
@@ -61,6 +61,9 @@ class Session:
 
     def on_served(self, job: str, served: Served) -> None:
         self._pending().served.append((job, served))
+
+    def on_drafts(self, job: str, counts: Speculation) -> None:
+        self._pending().drafts.append((job, counts))
 
     def on_token(self, job: str, token: Token) -> None:
         self._pending().tokens.append((job, token))

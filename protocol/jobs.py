@@ -139,6 +139,16 @@ class Seconds(Struct):
     first_token: float = 0.0
 
 
+class Speculation(Struct, frozen=True):
+    """The drafts that were verified, and those of them that proved right."""
+
+    drafted: int = 0
+    accepted: int = 0
+
+    def __add__(self, other: "Speculation") -> "Speculation":
+        return Speculation(self.drafted + other.drafted, self.accepted + other.accepted)
+
+
 class Account(Struct, kw_only=True):
     """How a request was served: the `kvrelay` field of its response."""
 
@@ -152,6 +162,7 @@ class Account(Struct, kw_only=True):
     moves: int = 0
     """How often its stream left a crowded node."""
     seconds: Seconds = field(default_factory=Seconds)
+    speculation: Speculation = Speculation()
     ignored: list[str] = []
     """What the request asked for and did not get, each as `field: reason`."""
 

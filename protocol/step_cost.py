@@ -29,6 +29,8 @@ class StepCost(Struct, frozen=True, kw_only=True):
     """The least that a step has lately taken for each of its tokens, attention aside."""
     windows: tuple[tuple[int, float], ...] = ()
     """Each sliding window, with the share of the layers that have it."""
+    drafts_read_kv: bool = False
+    """Each draft reads its context's KV again, as it does in a GPU's graphs."""
 
     def seen(self, positions: float) -> float:
         """How many of these positions the average layer attends to."""
@@ -39,6 +41,11 @@ class StepCost(Struct, frozen=True, kw_only=True):
 
     def of_stream(self, context: float) -> float:
         return self.stream + self.context * self.seen(context)
+
+    def of_draft(self, context: float) -> float:
+        """A draft has logits, as a stream's token has, so it costs as much."""
+        each = self.context if self.drafts_read_kv else self.pair
+        return self.stream + each * self.seen(context)
 
     def of_row(self, start: int, tokens: int) -> float:
         if tokens <= 1:
@@ -93,6 +100,7 @@ class StepCost(Struct, frozen=True, kw_only=True):
             jitter=factor * self.jitter,
             quickest=factor * self.quickest,
             windows=self.windows,
+            drafts_read_kv=self.drafts_read_kv,
         )
 
     @property

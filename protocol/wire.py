@@ -11,7 +11,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from protocol.errors import Failure
-from protocol.jobs import Job, Served, Token
+from protocol.jobs import Job, Served, Speculation, Token
 from protocol.step_cost import StepCost
 
 PROTOCOL_VERSION = 1
@@ -281,6 +281,8 @@ class Frame(Message):
     """All that happened since the last frame, by job id. The fields apply in this order."""
 
     served: list[tuple[str, Served]] = []
+    drafts: list[tuple[str, Speculation]] = []
+    """The counts of the steps that gave these tokens."""
     tokens: list[tuple[str, Token]] = []
     stored: list[tuple[str, FromStore]] = []
     failed: list[tuple[str, Failure]] = []

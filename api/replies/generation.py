@@ -8,7 +8,17 @@ from msgspec import Struct
 
 from api.replies.output import Output, TextRules
 from protocol.errors import ApiError, Failure
-from protocol.jobs import Account, Backend, Job, PromptTokens, Seconds, Served, Token, TokenStream
+from protocol.jobs import (
+    Account,
+    Backend,
+    Job,
+    PromptTokens,
+    Seconds,
+    Served,
+    Speculation,
+    Token,
+    TokenStream,
+)
 
 
 class PromptDetails(Struct):
@@ -135,6 +145,7 @@ class Generation:
             load_failures=sum(a.load_failures for a in accounts),
             failovers=sum(a.failovers for a in accounts),
             moves=sum(a.moves for a in accounts),
+            speculation=sum((a.speculation for a in accounts), Speculation()),
             seconds=Seconds(*map(max, seconds)),
             ignored=self._ignored,
         )

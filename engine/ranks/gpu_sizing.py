@@ -23,7 +23,8 @@ _COPY_BYTES = 16 * BATCH_BYTES
 def size_buffers(settings: EngineSettings, runner: Runner, max_tokens: int) -> MemoryPlan:
     """All ranks come to the same plan, or the same error: that of the fullest GPU."""
     parallel, device, seqs = runner.parallel, runner.device, settings.max_num_seqs
-    steps = profile(runner, max_tokens, seqs) + sampling_bytes(runner.vocab_size, seqs)
+    steps = profile(runner, max_tokens, settings.most_stream_tokens)
+    steps += sampling_bytes(runner.vocab_size, seqs)
     free, total = torch.cuda.mem_get_info(device)
     held = torch.cuda.memory_reserved(device) + _CONTEXT_BYTES
     table = torch.zeros(parallel.ranks, 4, dtype=torch.int64)

@@ -24,6 +24,8 @@ _REPORT_SECONDS = 5.0
 class Ranks(Protocol):
     hidden_bytes: int
     """The size of one token's hidden state."""
+    draft_share: float
+    """The time of one pass of the ranks' drafter, as a share of the model's. 0 without one."""
 
     async def run(self, plan: StepPlan, sample: Sample[T] | None) -> T | None:
         """Run a step on every rank, and return what `sample(logits).read()` returns.
@@ -41,6 +43,7 @@ class RankGroup:
     ) -> None:
         self.first = first
         self.hidden_bytes = first.hidden_bytes
+        self.draft_share = first.draft_share
         self._handle = handle
         self._others = others
         owning = owners(first.cache.layout, 1 + len(others))

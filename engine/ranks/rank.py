@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -45,7 +45,16 @@ class Sampled(Protocol[T_co]):
         """Called once, off the event loop, after the step has ended on the device."""
 
 
-Sample = Callable[[Tensor], Sampled[T]]
+class Drafted(NamedTuple):
+    """The drafts that the ranks made, for the rows that have a `draw`."""
+
+    counts: list[int]
+    """A row may get fewer than were planned, and then has fewer logits too."""
+    tokens: Tensor
+    """int64, end to end, on the logits' device."""
+
+
+Sample = Callable[[Tensor, Drafted | None], Sampled[T]]
 """Called on the compute thread with a step's logits, right after the step was enqueued."""
 
 
@@ -81,6 +90,7 @@ class Rank:
         device = f"cuda:{setup.gpus[index]}" if setup.gpus else "cpu"
         kernels = select_kernels(settings.kernels, setup.threads, device, settings.batch_invariant)
         self.kernels = kernels.name
+        self.draft_share = 0.0
         # The host's sampler would have to wait for the device before the next step is enqueued.
         self.samples_on_device = self._asynchronous = kernels.asynchronous
         self._stream = Stream(kernels.device)
@@ -121,7 +131,7 @@ class Rank:
     def _enqueue(self, plan: StepPlan, sample: Sample[T] | None) -> Callable[[], T | None]:
         """Returns a function that waits for the step's end, and then reads its samples."""
         logits = self._runner.run(plan, self._previous_samples(plan))
-        sampled = None if sample is None else sample(logits)
+        sampled = None if sample is None else sample(logits, None)
         self._samples = None if sampled is None else sampled.tokens
         wait = self._stream.mark()
 
@@ -174,7 +184,7 @@ class Rank:
             self.inbox: Memory | None = None
             if index in owners(layout, ranks):
                 self.inbox = kernels.allocate(layout, heads, self.memory.inbox_blocks)
-            self._runner.attach(torch.as_tensor(self.cache.data), seqs)
+            self._runner.attach(torch.as_tensor(self.cache.data), settings.most_stream_tokens)
         except torch.OutOfMemoryError as error:
             raise StartupError(
                 f"too little memory on {device}, of which another process may just have taken "

@@ -5,6 +5,7 @@ On a GPU a step is only enqueued, so nothing here may read a value back from the
 
 import ctypes
 from collections.abc import Callable
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from engine.parallel import Parallel
 from engine.parcels import Parcel
 from engine.plan import LayerSlice, Row, StepPlan
 from engine.ranks.spare_blocks import HiddenStates, pack, unpack
-from engine.streams import upload
+from engine.streams import take_rows
 from kv_cache.layout import KVLayout
 
 Forward = Callable[[Batch], Tensor]
@@ -162,9 +163,10 @@ class Runner:
     def _compute(self, rows: list[Row], previous: Tensor | None) -> Tensor | None:
         """Write all rows' KV, and return the final hidden states of the tokens that need logits."""
         batch, prepare = self._batch(rows), self._kernels.prepare
+        graphs = self._graphs
+        if graphs is not None and all(row.logits for row in rows) and graphs.covers(batch):
+            return take_rows(graphs.run(batch, previous), _with_logits(rows))
         if all(row.logits == len(row.tokens) for row in rows):
-            if self._graphs is not None and self._graphs.covers(batch):
-                return self._graphs.run(batch, previous)
             return self._forward(prepare(batch, previous))
 
         # A token without logits needs only its KV from the last layer. So write every token's KV,
@@ -175,16 +177,14 @@ class Runner:
             layer.attention.write_kv(hidden, batch)
         else:
             hidden = self._forward(batch)
-        tails, wanted, end = [], list[int](), 0
+        tails = []
         for row in rows:
-            end += len(row.tokens)
             if row.logits:  # a layer reads no token ids, so zeros stand in for them
                 start = row.start + len(row.tokens) - row.logits
                 tails.append(Row([0] * row.logits, start, row.tables, row.logits, row.state))
-                wanted += range(end - row.logits, end)
         if not tails:
             return None
-        hidden = hidden.index_select(0, upload(wanted, torch.int64, self.device))
+        hidden = take_rows(hidden, _with_logits(rows))
         if not self._runs_tails:
             return hidden
         return layer(hidden, prepare(Batch.of(tails, self._cache), None))
@@ -220,6 +220,12 @@ class _Captured:
             self._capacity = max(64, 1 << (tokens - 1).bit_length())
             self._replay = self._kernels.capture(self._forward, self._capacity)
         return self._replay(batch)
+
+
+def _with_logits(rows: list[Row]) -> list[int]:
+    """Where the tokens that need logits are in the batch."""
+    ends = zip(rows, accumulate(len(row.tokens) for row in rows), strict=True)
+    return [place for row, end in ends for place in range(end - row.logits, end)]
 
 
 def _return_freed_memory() -> None:

@@ -30,6 +30,8 @@ class Mask(NamedTuple):
     """One for each of the tokenizer's tokens, lowest first; set if it is allowed."""
     end_tokens: list[int]
     """Those that end the text. They are allowed once it is a whole sentence of the grammar."""
+    forced: list[int] = []
+    """The next tokens, as far as the grammar leaves no choice."""
 
     def allows(self, token: int) -> bool:
         return token >> 3 < len(self.bits) and bool(self.bits[token >> 3] >> (token & 7) & 1)
@@ -106,14 +108,18 @@ class Masker:
                 else:
                     self._watch()  # The first message is long, and the sandbox may be starting.
 
-    def collect(self, patience: float) -> None:
-        """Finish the masks that come within `patience` seconds. A thread waits for the rest."""
+    def collect(self, patience: float, is_due: bool = True) -> None:
+        """Finish the masks that come within `patience` seconds.
+
+        If they are due now, a thread waits for the rest.
+        """
         self.send()
         with self._lock:
             if self._watched or not (self._worker and self._sent):
                 return
             if not self._worker.has_news(patience):
-                self._watch()
+                if is_due:
+                    self._watch()
                 return
             results = self._settle(_receive(self._worker))
             if self._queued:
@@ -163,7 +169,7 @@ class Masker:
     def _settle(self, answer: Masks | SamplingError) -> "_Results":
         sent, self._sent = self._sent, []
         if isinstance(answer, Masks):
-            masks = (Mask(bits, answer.end_tokens) for bits in answer.bits)
+            masks = (Mask(each.bits, answer.end_tokens, each.forced) for each in answer.masks)
             return list(zip(sent, masks, strict=True))
         self._error = answer
         queued, self._queued = self._queued, []

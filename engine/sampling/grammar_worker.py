@@ -14,6 +14,7 @@ from protocol.jobs import Grammar
 from sandbox.limits import Limit, limited
 
 _MAX_ERROR_CHARS = 500
+_MOST_FORCED = 64
 # A request's choices share one lexer, so a limit on its states would let one choice fail another.
 # The limit on memory bounds them instead.
 _PARSER_LIMITS = LLParserLimits(max_lexer_states=2**30, verbose_errors=False)
@@ -44,9 +45,15 @@ class MaskOrder(Struct, array_like=True):
     """Choices to forget."""
 
 
+class Next(Struct, array_like=True, gc=False):
+    bits: bytes
+    forced: list[int]
+    """The first of the tokens that the grammar leaves no choice about."""
+
+
 class Masks(Struct, array_like=True):
-    bits: list[bytes]
-    """A mask for each advance, unless there is a problem, which ends the whole request."""
+    masks: list[Next]
+    """One for each advance, unless there is a problem, which ends the whole request."""
     end_tokens: list[int] = []
     problem: str | None = None
 
@@ -64,7 +71,7 @@ class _Follower:
     def forget(self, choice: int) -> None:
         self._choices.pop(choice, None)
 
-    def advance(self, advance: Advance) -> bytes:
+    def advance(self, advance: Advance) -> Next:
         if not advance.tokens:
             return self._first_mask
         # A token may take longer than its allowance, so long as later ones make up for it.
@@ -78,14 +85,15 @@ class _Follower:
                 matcher.consume_token(token)
             if is_new:
                 self._check(matcher, "does not match the output to resume from")
-            bits = self._mask(matcher)
+            mask = self._mask(matcher)
         self._overdraft = max(0.0, spent + time.process_time() - began)
-        return bits
+        return mask
 
-    def _mask(self, matcher: LLMatcher) -> bytes:
+    def _mask(self, matcher: LLMatcher) -> Next:
+        forced = matcher.compute_ff_tokens()[:_MOST_FORCED]
         bits = matcher.compute_bitmask()
         self._check(matcher, "cannot be followed")
-        return bits
+        return Next(bits, forced)
 
     def _check(self, matcher: LLMatcher, problem: str) -> None:
         if matcher.is_error():
@@ -107,7 +115,7 @@ class _Handler:
             masks = Masks([], problem=str(error))
         return msgspec.msgpack.encode(masks)
 
-    def _answer(self, batch: MaskOrder) -> list[bytes]:
+    def _answer(self, batch: MaskOrder) -> list[Next]:
         if batch.grammar:
             self._follower = None  # The last request's memory must not count against this one.
             self._follower = _Follower(self._tokenizer, batch.grammar)

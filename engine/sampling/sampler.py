@@ -8,7 +8,7 @@ tokens and bad words, logit bias, `min_tokens`, penalties, then the draw.
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError, Future
 from functools import cached_property
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from engine.errors import SamplingError
 from engine.sampling.draws import GREEDY_BELOW, Floats, draw, largest, uniform
 from engine.sampling.grammar import Grammars, Mask, Masker
 from engine.sampling.restrictions import restrict
+from engine.sampling.verification import verify_in_turn
 from protocol.jobs import Choice, FinishReason, Logprob, Sampling, Token
 
 logger = logging.getLogger(__name__)
@@ -29,10 +30,15 @@ LEAST_LOGPROB = -9999.0
 
 _MASK_WAIT_SECONDS = 0.001
 """For all the masks of one step together."""
+_MASK_POLL_SECONDS = 0.00005
+"""A worker can be waited for only in whole milliseconds, so a shorter wait has to poll."""
 
 
 Outcome = Token | Future[Token]
 """A future if the row's mask is late, or if the row failed: then it raises SamplingError."""
+
+Drafts = list[int] | torch.Tensor
+"""One choice's drafts. Those that the ranks made are on the logits' device."""
 
 
 class Drawing(NamedTuple):
@@ -87,6 +93,7 @@ class ChoiceState:
             or sampling.frequency_penalty
             or sampling.repetition_penalty != 1
         )
+        self._still_forced: list[int] = []
         self.masker = masker
         if masker:
             self._number = masker.add_choice()
@@ -104,6 +111,13 @@ class ChoiceState:
         if self.masker:
             self.masker.send()
         return self.mask
+
+    def forced(self) -> list[int]:
+        """The next tokens, as far as its grammar is known by now to force them."""
+        mask = self.mask
+        if mask and mask.done() and not (mask.cancelled() or mask.exception()):
+            return mask.result().forced
+        return self._still_forced
 
     def close(self) -> None:
         """Stop any work on its grammar. It may be called again."""
@@ -129,7 +143,8 @@ class ChoiceState:
         else:
             if self._penalties:
                 self._penalties.add(token)
-            if self.masker:
+            if self.masker and mask:
+                self._still_forced = mask.forced[1:] if mask.forced[:1] == [token] else []
                 self.mask = self.masker.ask(self._number, [token])
         logprob = None if raw is None else _logprob(raw, token, sampling.logprobs or 0)
         return Token(self._index, token, finish, logprob)
@@ -222,9 +237,50 @@ class Sampler:
         A row that gets a future must not be sampled again until that is done. A completed grammar
         is followed by an end token, so a choice never stops on a token of its text.
         """
+        return self._sample(states, logits.cpu().numpy(), _MASK_WAIT_SECONDS)
+
+    def verify(
+        self,
+        states: Sequence[ChoiceState],
+        logits: torch.Tensor,
+        drafts: Sequence[Drafts],
+        patience: float,
+    ) -> Callable[[], list[list[Outcome]]]:
+        """Draw for rows with drafts. Each has logits before its first draft and after every one.
+
+        When the step has ended, the result gives each choice's accepted drafts and one outcome.
+        """
+        runs = self._verify(states, logits, drafts, patience)
+        return lambda: runs
+
+    def await_forced(self, states: Sequence[ChoiceState], patience: float) -> None:
+        """Give grammars a moment to say what they force next, in time for the next step's plan."""
+        deadline = time.monotonic() + min(patience, _MASK_WAIT_SECONDS)
+        waiting = [(state.masker, state.mask) for state in states if state.masker and state.mask]
+        while waiting:
+            for masker in {masker for masker, _ in waiting}:
+                masker.collect(0, is_due=False)
+            waiting = [(masker, mask) for masker, mask in waiting if not mask.done()]
+            if not waiting or time.monotonic() >= deadline:
+                return
+            time.sleep(_MASK_POLL_SECONDS)
+
+    def _verify(
+        self,
+        states: Sequence[ChoiceState],
+        logits: torch.Tensor,
+        drafts: Sequence[Drafts],
+        patience: float,
+    ) -> list[list[Outcome]]:
+        known = [each if isinstance(each, list) else each.tolist() for each in drafts]
+        row = logits.cpu().numpy().__getitem__
+        return verify_in_turn(self._sample, states, row, known, patience + _MASK_WAIT_SECONDS)
+
+    def _sample(
+        self, states: Sequence[ChoiceState], rows: Iterable[Floats], patience: float
+    ) -> list[Outcome]:
         results: list[Outcome] = []
-        patience = _MASK_WAIT_SECONDS
-        for state, row in zip(states, logits.cpu().numpy(), strict=True):
+        for state, row in zip(states, rows, strict=True):
             if state.masker and state.mask and not state.mask.done():
                 began = time.monotonic()
                 state.masker.collect(max(patience, 0))

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from protocol.jobs import Account
+from protocol.jobs import Account, Speculation
 from proxy.dashboard.series import Slots, Tally
 from proxy.dashboard.timeline import Timeline, timeline_of
 from proxy.dispatch.tracked_job import AttemptRecord, TrackedJob
@@ -128,12 +128,17 @@ class Entry:
         self._counted_attempts = 0
         self._counted_failovers = 0
         self._counted_prompt = False
+        self._counted_drafts = Speculation()
         self._last_token_at: float | None = None
 
     def note_unread(self) -> None:
         """Count the unread tokens. Call it just before they are read."""
         tracked, tally = self.tracked, self._history.tally
         tally.counts["output"] += len(tracked.unread)
+        if tracked.served and tracked.served.account.speculation != self._counted_drafts:
+            before, self._counted_drafts = self._counted_drafts, tracked.served.account.speculation
+            tally.counts["drafted"] += self._counted_drafts.drafted - before.drafted
+            tally.counts["accepted"] += self._counted_drafts.accepted - before.accepted
         if self._last_token_at is not None:
             tally.token_gap.add(tracked.unread_since - self._last_token_at)
         self._last_token_at = tracked.last_token_at

@@ -94,6 +94,9 @@ class Attempts:
             if (attempt := self.by_job.get(job)) and attempt.decode is member:
                 self.prompt_done(attempt)
                 attempt.tracked.note_served(served)
+        for job, counts in frame.drafts:
+            if (attempt := self.by_job.get(job)) and attempt.decode is member:
+                attempt.tracked.note_drafts(counts)
         if frame.tokens:
             self._deliver(member, frame.tokens, now)
         for job, stored in frame.stored:

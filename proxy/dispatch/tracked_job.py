@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from protocol.errors import Failure
-from protocol.jobs import Account, Choice, Job, Served, Token
+from protocol.jobs import Account, Choice, Job, Served, Speculation, Token
 from proxy.fleet.forecast import Streams
 from proxy.fleet.member import Member
 from proxy.routing.prefixes import Mark
@@ -191,10 +191,17 @@ class TrackedJob:
         if earlier is not None:
             served.prompt_logprobs = served.prompt_logprobs or earlier.prompt_logprobs
             account.moves = earlier.account.moves
+            account.speculation = earlier.account.speculation
             account.load_failures += earlier.account.load_failures
             if self.last_token_at is not None:
                 account.seconds = earlier.account.seconds
         self.served = served
+
+    def note_drafts(self, counts: Speculation) -> None:
+        if self.served:
+            self.served.account.speculation += counts
+        if account := self.log.records[-1].account:
+            account.speculation += counts
 
     def take(self, token: Token, now: float) -> bool:
         """Queue a token for the reader, unless its choice has ended."""

@@ -109,6 +109,28 @@ def test_bad_rows_fail_alone_and_a_grammar_is_followed_beside_them(samplers, dev
     assert all(0 <= token < VOCAB for token in drawing.tokens.tolist())
 
 
+@on_each_device
+def test_drafts_are_verified_as_on_the_host_and_the_next_draw_follows_them(samplers, device):
+    count, (host, ours) = 40, samplers
+    logits = 3 * torch.randn(count, 6, VOCAB, generator=torch.Generator().manual_seed(0))
+    logits[:, :, :20] += 6
+    plain = [host.open(*how) for how in random_choices(count)]
+    right = list(zip(*(host.sample(plain, step.clone()) for step in logits.unbind(1)), strict=True))
+    # Choice c has four drafts, of which number c % 5 is wrong. Half are made on the device.
+    drafts = [[t.id ^ (at == c % 5) for at, t in enumerate(right[c][:4])] for c in range(count)]
+    drafts[::2] = torch.tensor(drafts[::2], device=device)
+    states = [ours.open(*how) for how in random_choices(count)]
+    read = ours.verify(states, logits[:, :5].flatten(0, 1).to(device), drafts, 0.0)
+    wait_for(device)
+    runs = read()
+    drawing = ours.start(states, logits[range(count), list(map(len, runs))].to(device))
+    wait_for(device)
+    for c, (run, following) in enumerate(zip(runs, drawing.read(), strict=True)):
+        assert len(run) == 1 + c % 5 or (run[-1].finish and len(run) < 1 + c % 5)
+        found = [(token.id, token.finish) for token in run + [following] * (not run[-1].finish)]
+        assert found == [(token.id, token.finish) for token in right[c][: len(found)]]
+
+
 @pytest.mark.gpu
 def test_enqueuing_draws_never_waits_for_the_gpu(samplers):
     states = [samplers[1].open(*how) for how in random_choices(100)]
@@ -117,6 +139,7 @@ def test_enqueuing_draws_never_waits_for_the_gpu(samplers):
     logits = torch.randn(len(states), VOCAB, device="cuda")
     torch.cuda.set_sync_debug_mode("error")
     try:
+        samplers[1].verify(states[:20], logits.clone(), [[1, 2, 3, 4]] * 20, 0.0)
         drawing = samplers[1].start(states, logits)
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -10,15 +10,17 @@ from engine.request import State
 from kv_cache import states
 from kv_cache.manager import blocks_to_serve
 from protocol.jobs import Targets
-from tests.support.scheduling import Rig, answer, layout_of
+from protocol.step_cost import StepCost
+from tests.support.scheduling import Guesser, Rig, answer, layout_of
 
 LENGTH = 60
 TARGETS = [None, None, Targets(30, 5), Targets(30, 9, waited=40), Targets(9, 5, resumed=True)]
+CHEAP_ROWS = StepCost(step=2.0, stream=0.1, token=0.1)
 SHAPES = [(None,), (7,), (1,), (None, 6, 6), (None, None, 9, 5, 5)]
 
 
 class World:
-    def __init__(self, seed, runs_ahead=False, recurrent=False):
+    def __init__(self, seed, runs_ahead=False, recurrent=False, drafts=False):
         self.random = pick = random.Random(seed)
         windows, size, chunk = pick.choice(SHAPES), pick.choice([1, 4, 8]), pick.choice([1, 5, 32])
         state = pick.choice([1, 3, 10]) if recurrent else 0
@@ -26,7 +28,10 @@ class World:
         blocks = int(least * pick.choice([1, 1.2, 2, 4]))
         sources = ["host", "peer"][: pick.randrange(3)]
         seqs = pick.choice([1, 3, 8])
-        self.rig = Rig(blocks, windows, seqs, chunk, sources, size, LENGTH, state_blocks=state)
+        how = {"state_blocks": state}
+        if drafts:
+            how |= {"drafter": Guesser(lambda _: pick.random() < 0.15), "cost": lambda: CHEAP_ROWS}
+        self.rig = Rig(blocks, windows, seqs, chunk, sources, size, LENGTH, **how)
         self.rig.stores_are_slow = recurrent and pick.random() < 0.5
         if runs_ahead:
             self.rig.runs_ahead, self.rig.stop_token = True, pick.choice([None, None, 2])
@@ -134,6 +139,8 @@ class World:
             hits=sum(each[0] == "local" for request in self.rig.prompts for each in request.reused),
             ahead=self.rig.rows_ahead,
             past_a_stop=self.rig.wasted_rows,
+            accepted=sum(len(each.accepted) for each in self.rig.verdicts),
+            rejected=sum(len(each.accepted) < each.drafted for each in self.rig.verdicts),
         )
 
 
@@ -164,6 +171,18 @@ def test_no_block_is_lost_or_written_twice_and_every_request_ends(
     assert all(seen[kind] > 20 for kind in ("preemptions", "evictions", "aborts", "short loads"))
     assert all((seen[kind] > 20) == runs_ahead for kind in ("ahead", "past_a_stop"))
     assert seen["hits"] > 20 and (seen["awaited states"] > 20) == recurrent
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_what_a_rejected_draft_wrote_is_never_read_cached_or_stored(monkeypatch, recurrent):
+    monkeypatch.setattr(states, "STRIDE_TOKENS", 8)
+    monkeypatch.setattr(states, "REWRITTEN_TOKENS", 2)
+    seen = Counter()
+    for seed in range(30):
+        world = World(seed, seed % 2, recurrent, drafts=True)
+        world.live_out()
+        seen += world.seen
+    assert all(seen[kind] > 10 for kind in ("accepted", "rejected", "preemptions", "hits"))
 
 
 @pytest.mark.parametrize("blocks", [64, 12])

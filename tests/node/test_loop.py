@@ -72,6 +72,7 @@ async def test_through_stops_forks_grammars_preemptions_and_aborts(monkeypatch, 
         {"max_tokens": 1},
     ]
     options = {"max_model_len": 128, "kv_cache_tokens": 256, "max_num_batched_tokens": 24}
+    options["speculation"] = False  # Steps with drafts do not overlap.
     with monkeypatch.context() as patch:
         one_step_at_a_time(patch)
         async with local_node("plain", **options) as local:

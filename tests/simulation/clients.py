@@ -105,6 +105,11 @@ def _check_account(world, order, served):
     counts = [getattr(account.prompt_tokens, n) for n in account.prompt_tokens.__struct_fields__]
     adds_up = min(counts) >= 0 and sum(counts) == len(job.prompt)
     require(adds_up, f"the account of {job.id} does not add up: {account}")
+    drafts, tokens = account.speculation, sum(map(len, order.right.values()))
+    require(
+        drafts.accepted <= drafts.drafted and (world.disturbed or drafts.accepted < tokens),
+        f"the drafts of {job.id} do not add up: {account}",
+    )
     # Recomputing and moving hide faults, so without one there must be neither.
     require(
         (world.faults.outages or not account.failovers)

@@ -7,6 +7,7 @@ import asyncio
 from concurrent.futures import Future
 
 from engine.parcels import layer_places
+from engine.sampling.verification import verify_in_turn
 from protocol.jobs import Logprob, Token
 
 VOCAB = 50_000
@@ -49,8 +50,12 @@ def forward(tokens, position, layers, state):
 
 
 class Choosing:
-    def __init__(self, sampling, index, position):
+    def __init__(self, sampling, index, position, guess=None):
         self.sampling, self.index, self.position = sampling, index, position
+        self._guess = guess
+
+    def forced(self):
+        return self._guess(self.sampling.seed, self.index, self.position, 3)
 
     def request_mask(self):
         return None
@@ -60,10 +65,13 @@ class Choosing:
 
     def next_token(self, logits):
         sampling = self.sampling
-        token = hash((logits, sampling.seed, self.index, self.position)) % VOCAB
+        number = hash((logits, sampling.seed, self.index, self.position))
+        # With a small `top_k` an answer repeats itself, and only its logprobs show every fault.
+        token, logprob = number % (sampling.top_k or VOCAB), Logprob(float(number % VOCAB), [])
         self.position += 1
         finish = "length" if self.position >= sampling.max_tokens else None
-        return Token(self.index, token, "stop" if token in sampling.stop_token_ids else finish)
+        finish = "stop" if token in sampling.stop_token_ids else finish
+        return Token(self.index, token, finish, logprob if sampling.top_k else None)
 
 
 def scores_of(logits, following, top):
@@ -103,9 +111,9 @@ class Sampler:
         """The tokens of the last step, which a device feeds to the next one by itself."""
 
     def open(self, sampling, choice, prompt, group):
-        return Choosing(sampling, choice.index, len(choice.output))
+        return Choosing(sampling, choice.index, len(choice.output), self._world.guess)
 
-    def sample(self, states, logits):
+    def sample(self, states, logits, patience=0):
         tokens = [state.next_token(row) for state, row in zip(states, logits, strict=True)]
         self.last = [token.id for token in tokens]
         return [
@@ -116,6 +124,14 @@ class Sampler:
     def start(self, states, logits):
         outcomes = self.sample(states, logits)
         return self.last, lambda: outcomes
+
+    def verify(self, states, logits, drafts, patience):
+        runs = verify_in_turn(self.sample, states, logits.__getitem__, drafts, patience)
+        self.last = None
+        return lambda: runs
+
+    def await_forced(self, states, patience):
+        pass
 
     def _late(self, token):
         future = Future()

@@ -11,11 +11,13 @@ from functools import partial
 from itertools import chain
 from types import SimpleNamespace
 
+from msgspec.structs import replace
+
 from engine.errors import LoadFailure
 from engine.parcels import layer_places
 from engine.ranks.commands import Result
 from engine.ranks.range_commands import Pack
-from engine.ranks.rank import owners
+from engine.ranks.rank import Drafted, owners
 from engine.ranks.tier_commands import handle_tiers
 from kv_cache.tiers.news import TierReport
 from kv_cache.tiers.reader import Loaded
@@ -336,6 +338,7 @@ class Ranks:
         self._places = layer_places(layout)
         self._slow_from = host.shape.slow_from
         self.busy_until = 0.0
+        self.draft_share = 0.05 if settings.rank_drafter else 0.0
 
     async def run(self, plan, sample):
         world, cost = self._world, self._world.scenario.step_cost
@@ -350,10 +353,11 @@ class Ranks:
                 cache.values[cache.block(copy)] = cache.values[cache.block(source)]
         for piece in plan.slices:
             self._compute_slice(piece)
-        logits = Logits()
+        logits, drafted = Logits(), Drafted([], [])
         for row in plan.rows:
+            row = self._with_drafts(row, drafted) if row.draw else row
             logits += self._compute(row)[len(row.tokens) - row.logits :]
-        return sample and sample(logits).read()
+        return sample and sample(logits, drafted).read()
 
     def ask(self, command):
         answer = self._world.loop.create_future()
@@ -366,6 +370,14 @@ class Ranks:
         for reply in replies:
             reply.add_done_callback(partial(self._world.loop.call_soon, replied))
         return answer
+
+    def _with_drafts(self, row, drafted):
+        """Like a real drafter, it may stop early."""
+        draw, most = row.draw, self._world.rng.choice((0, 1, row.drafts, row.drafts, row.drafts))
+        drafts = self._world.guess(draw.seed, draw.choice, draw.position, most)
+        drafted.counts.append(len(drafts))
+        drafted.tokens.extend(drafts)
+        return replace(row, tokens=row.tokens[: -row.drafts] + drafts, logits=1 + len(drafts))
 
     def _share(self, blocks):
         for cache, first in zip(self._caches, self._first_replicas, strict=True):

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field
 from math import inf
+from random import Random
 
 from msgspec.structs import replace
 
+from engine.speculation.config import SpeculativeConfig
 from kv_cache.layout import KVLayout, StateLayout, group_layers
 from kv_cache.manager import blocks_to_serve
 from protocol.jobs import Choice, Grammar, Job, Sampling
@@ -18,6 +20,13 @@ WINDOWS = ([None], [None] * 2, [None] * 3, [None, 6], [9, None, 9, 9, None], [5,
 
 THEMES = (None, None, None, None, "splits", "splits", "moves")
 """What the targets, the caches and the traffic of a seed are chosen to bring about."""
+
+SPECULATION = (
+    {"speculation": False},
+    {"speculation": True},
+    {"speculation": True, "speculative_config": SpeculativeConfig(method="mtp")},
+)
+"""Each node has one of these, so streams pass between nodes that speculate differently."""
 
 EVENTS = (
     *("crash", "host lost", "freeze", "partition", "reset", "hung step", "drain", "switch"),
@@ -78,7 +87,7 @@ class Event:
 
 class Scenario:
     def __init__(self, rng, seed):
-        self._rng = rng
+        self._rng, self._drafts_rng = rng, Random(f"drafts {seed}")
         pick, chance = rng.choice, lambda share: rng.random() < share
         self.layout = KVLayout(
             block_size=pick((2, 4, 4, 4, 8)),
@@ -151,6 +160,7 @@ class Scenario:
             "kv_load_failure_policy": self.policy,
             "cpu_cache": rng.random() < 0.15,
             "disk_cache": self.proxy_options["transfer"] == "store" or rng.random() < 0.15,
+            **self._drafts_rng.choice(SPECULATION),
         }
         blocks = int(least * pick((1.3, 4, 4, 6) if self.theme else (1, 1, 1.3, 2, 4)))
         inbox = pick((groups, 4 * groups, least, 2 * least, 2 * least))
@@ -173,6 +183,7 @@ class Scenario:
             at=at,
             seed=rng.randrange(2**32),
             max_tokens=most,
+            top_k=self._drafts_rng.choice((0, 0, 1, 2)),
             prompt_logprobs=0 if rng.random() < 0.08 else None,
             grammar=Grammar("regex", ".*") if rng.random() < 0.1 else None,
         )

@@ -24,6 +24,7 @@ BORROW = Engine.borrow
 REPORTED = (
     *("failovers", "routes", "prompt_tokens", "store_fallbacks", "loaded_tokens"),
     *("load_failures", "recomputed_tokens", "preemptions", "inbox_full", "moves"),
+    *("drafted_tokens", "accepted_tokens"),
 )
 
 
@@ -92,9 +93,9 @@ class Simulator(ExitStack, logging.Handler):
             "kv_cache.states.REWRITTEN_TOKENS": 2,
             "engine.engine.Engine.borrow": lambda *arguments: self._borrow(*arguments),
             "engine.ranks.commands.Future": Promise,
-            "engine.loop.prompt_logprobs": scores_of,
-            "engine.loop.download": list,
-            "engine.loop.take_rows": lambda logits, rows: logits[rows],
+            "engine.step_output.prompt_logprobs": scores_of,
+            "engine.step_output.download": list,
+            "engine.step_output.take_rows": lambda logits, rows: logits[rows],
             "decode_node.peers.Inbox": WatchedInbox,
         }.items():
             self.enter_context(patch(target, fake))

@@ -41,6 +41,7 @@ CONSEQUENCES = (
     *("prompt_tokens local", "prompt_tokens pushed", "prompt_tokens pulled"),
     *("prompt_tokens offloaded", "store_fallbacks", "late reads", "states advanced"),
     *("routes split", "parcels unpacked", "load_failures peer full", "moves moved", "moves stayed"),
+    *("accepted_tokens ngram", "accepted_tokens grammar", "accepted_tokens model"),
 )
 
 
@@ -143,6 +144,12 @@ def advance_in_place(real, states, table, *row):
     return real(states, table, *row)
 
 
+def branch_in_place(real, states, table):
+    states._pool.hold(table.blocks)
+    table.fallback = table.blocks
+    return []
+
+
 def fork_without_copying(real, *arguments):
     return [(target, target) for _, target in real(*arguments)]
 
@@ -172,6 +179,10 @@ PLANTED = {
     ),
     "a choice forks without the state": (
         instead(StateManager, "fork", fork_without_copying),
+        "wrong ",
+    ),
+    "drafts advance the state in place": (
+        instead(StateManager, "branch", branch_in_place),
         "wrong ",
     ),
     "a moved stream starts again": (instead(Attempts, "start", forget_the_output), "wrong token"),

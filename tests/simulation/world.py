@@ -127,6 +127,12 @@ class World:
         share = self.rng.random()
         return self.scenario.latency * (share if share > 0.05 else 200 * share)
 
+    def guess(self, seed, choice, position, most):
+        """The next tokens of an answer, from which a drafter strays now and then."""
+        [right] = [each.right for each in self.scenario.orders if each.job.sampling.seed == seed]
+        tokens = right[choice][position : position + most]
+        return [token.id if self.chance(0.8) else 0 for token in tokens]
+
     def strikes(self, hazard):
         share = self.scenario.hazards.get(hazard)
         return share is not None and not self.calm and self.rng.random() < share

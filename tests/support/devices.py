@@ -72,7 +72,7 @@ class Rig:
 
     LENGTH = 48
 
-    def __init__(self, entries, device, *, seqs=4, invariant=False, parallel=None):
+    def __init__(self, entries, device, *, seqs=4, invariant=False, parallel=None, graph_rows=None):
         parallel = parallel or Parallel.single()
         checkpoint = random_checkpoint(entries, torch.device("cpu"))
         layout = checkpoint.layout(8)
@@ -84,7 +84,7 @@ class Rig:
         kernels = TorchKernels() if device is None else TritonKernels(device, invariant)
         self.data = torch.as_tensor(kernels.allocate(layout, heads, blocks).data)
         self.runner = Runner(checkpoint, layout, kernels, parallel, self.LENGTH)
-        self.runner.attach(self.data, seqs)
+        self.runner.attach(self.data, graph_rows or seqs)
 
     def row(self, sequence, tokens, start=0, logits=None):
         tables = [array("i", table).tobytes() for table in self.tables[sequence]]

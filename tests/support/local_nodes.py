@@ -65,6 +65,9 @@ class Asked:
     def on_served(self, job, served):
         self.served, self.scores = served, list(served.prompt_logprobs or [])
 
+    def on_drafts(self, job, counts):
+        self.served.account.speculation += counts
+
     def on_token(self, job, token):
         self.tokens.append(token.id)
         self.choices[token.choice].append(token)

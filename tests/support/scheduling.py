@@ -12,6 +12,8 @@ from msgspec.structs import replace
 
 from engine.request import Request, State
 from engine.scheduler import Limits, Scheduler
+from engine.speculation.drafter import Draft, Drafter, Drafting, Verdict
+from engine.speculation.speculator import Speculator
 from kv_cache.layout import KVLayout, StateLayout, group_layers
 from kv_cache.manager import CacheManager
 from protocol.step_cost import StepCost
@@ -52,6 +54,20 @@ def answer(prompt, length, stop_token=None):
     return tokens[len(prompt) :]
 
 
+class Guesser(Drafter):
+    """It knows the answer, and gets wrong each position for which `errs` says so."""
+
+    name = "guesser"
+
+    def __init__(self, errs=lambda position: False, chance=0.95):
+        self._errs, self._chance = errs, chance
+
+    def propose(self, tokens, most, least_chance):
+        right = enumerate(answer(tokens, most), len(tokens))
+        guesses = [(token + self._errs(position)) % 3 for position, token in right]
+        return Draft(guesses, [self._chance ** (1 + depth) for depth in range(most)])
+
+
 class Rig:
     def __init__(
         self,
@@ -64,12 +80,13 @@ class Rig:
         length=200,
         cost=lambda: UNIT_COST,
         state_blocks=0,
+        drafter=None,
     ):
         self.layout = layout_of(windows, block_size, state_blocks=state_blocks)
         self.size = block_size
         self.cache = CacheManager(self.layout, blocks, length)
         self.preempted = []
-        self.now = 0.0
+        self.now, self.drafter, self.verdicts = 0.0, drafter, []
         self.scheduler = Scheduler(
             self.cache,
             Limits(seqs, chunk),
@@ -77,6 +94,7 @@ class Rig:
             cost,
             preempted=self.preempted.append,
             storing=lambda: bool(self.being_stored),
+            speculator=drafter and Speculator(self.cache, cost, chunk),
         )
         self.stores_are_slow, self.being_stored = False, []
         self.sources = list(sources)
@@ -121,6 +139,9 @@ class Rig:
         )
         self.prompts[request], self.lengths[request] = list(prompt), length
         request.ahead_until = (len(prompt) + length) * self.runs_ahead
+        if self.drafter:
+            lengths = range(len(prompt) + 1, len(prompt) + length - 1)
+            request.drafting = Drafting(request.sequence, [self.drafter], lengths)
         return request
 
     def add(self, prompt, length=1, choices=1, **how):
@@ -156,6 +177,8 @@ class Rig:
         self.being_stored = []
 
     def plan(self):
+        if self.drafter and self.steps and not self.scheduler.can_plan_ahead:
+            return None
         if step := self.scheduler.plan(self.now):
             self.steps.append(step)
         return step
@@ -167,18 +190,25 @@ class Rig:
             assert copy not in sources
             for slot in range(self.size):
                 self.memory[copy, slot] = self.memory.get((source, slot))
-        previous, self.samples = self.samples, []
-        for request, row, sampled in zip(step.requests, step.plan.rows, step.sampled, strict=True):
+        previous, self.samples, verdicts = self.samples, [], {}
+        rows = zip(step.requests, step.plan.rows, step.sampled, strict=True)
+        for index, (request, row, sampled) in enumerate(rows):
             fed = [previous[-1 - token] if token < 0 else token for token in row.tokens]
             tokens = request.sequence.tokens[: row.start] + fed
+            known = right = len(tokens) - row.drafts
             if request.state is not State.ENDED:
-                assert tokens == request.sequence.tokens[: len(tokens)]
+                assert tokens[:known] == request.sequence.tokens[:known]
             assert len(tokens) <= len(self.prompts[request]) + self.lengths[request] - sampled
             self.rows_ahead += fed != row.tokens
             self.wasted_rows += fed != row.tokens and fed == [self.stop_token]
             self._compute(tokens, row)
-            self.samples += [next_token(tokens)] * sampled
-        self.scheduler.step_ended(step)
+            if row.drafts:
+                while tokens[right:][:1] == [next_token(tokens[:right])] != [self.stop_token]:
+                    right += 1
+                verdicts[index] = Verdict(row.drafts, tokens[known:right])
+            self.samples += [next_token(tokens[:right])] * sampled
+        self.verdicts += verdicts.values()
+        self.scheduler.step_ended(step, verdicts)
         for request, token in zip(compress(step.requests, step.sampled), self.samples, strict=True):
             if request.state is not State.ENDED:
                 self.scheduler.append(request, token)

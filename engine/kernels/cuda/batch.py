@@ -24,6 +24,8 @@ class DeviceBatch(Batch):
     """These three are per token. An owner is an index into `records`."""
     records: Tensor
     """`rows`, `table_starts` and `states` side by side, with the rows of one token first."""
+    runs: Tensor
+    """The records that a recurrent state goes through, each row's tokens one after another."""
     blocks: Tensor
     """`tables`. In a fixed buffer, it runs on to that buffer's end."""
     singles: int
@@ -33,8 +35,9 @@ class DeviceBatch(Batch):
 
 
 def buffer_size(rows: int, groups: int, state_blocks: int, blocks_per_table: int) -> int:
-    """The length of a buffer that holds any batch of this many rows of one token."""
-    return _sections(rows, rows, 3 + groups + state_blocks)[-1] + rows * groups * blocks_per_table
+    """The length of a buffer that holds any batch of this many tokens."""
+    record = 3 + groups + state_blocks
+    return _sections(rows, rows, record, state_blocks > 0)[-1] + rows * groups * blocks_per_table
 
 
 def to_device(
@@ -42,11 +45,16 @@ def to_device(
 ) -> DeviceBatch:
     """Upload a batch, with rows added up to `pad_to` tokens. A token t < 0 is `previous[-1 - t]`.
 
-    Where each array lies in `into` depends only on the counts of tokens and rows.
+    In `into`, every token has a record of its own, so that one graph serves for rows of any
+    lengths. Where each array lies there depends only on the count of tokens.
     """
     real, given = len(batch.tokens), np.hstack([batch.rows, batch.table_starts, batch.states])
+    if is_taken_apart := into is not None and real > len(batch.rows):
+        given = given.repeat(batch.rows[:, 2], axis=0)
+        given[:, 1] += np.arange(real) - given[:, 0]
+        given[:, 0], given[:, 2] = np.arange(real), 1
     extra = max(0, pad_to - real)
-    tokens, rows = real + extra, len(batch.rows) + extra
+    tokens, rows = real + extra, len(given) + extra
     records = np.zeros((rows, given.shape[1]), np.int32)
     records[: rows - extra] = given
     records[rows - extra :, 0] = np.arange(real, tokens)
@@ -54,13 +62,20 @@ def to_device(
     firsts, starts, counts = records[:, :3].T
     order = np.argsort(counts > 1, kind="stable")
 
-    at = _sections(tokens, *records.shape)
+    has_runs = into is not None and batch.states.shape[1] > 0
+    at = _sections(tokens, *records.shape, has_runs)
     packed = np.zeros(at[-1] + len(batch.tables), np.int32)
     packed[:real] = batch.tokens
     packed[at[0] :][:tokens] = np.arange(tokens) + np.repeat(starts - firsts, counts)
     packed[at[1] :][:tokens] = np.repeat(np.argsort(order), counts)
     packed[at[2] :][: records.size] = records[order].ravel()
-    packed[at[3] :] = batch.tables
+    if has_runs:
+        runs = records.copy()
+        if is_taken_apart:  # A row's first record stands for all of it.
+            runs[:real, 1:3] = PADDING, 0
+            runs[batch.rows[:, 0], 1:3] = batch.rows[:, 1:]
+        packed[at[3] :][: runs.size] = runs.ravel()
+    packed[at[4] :] = batch.tables
     array = upload(packed, batch.cache.device, into)
     if into is not None:
         array = into
@@ -80,15 +95,16 @@ def to_device(
         positions=array[at[0] :][:tokens],
         owners=array[at[1] :][:tokens],
         records=array[at[2] :][: records.size].view(records.shape),
-        blocks=array[at[3] :],
+        runs=array[at[3 if has_runs else 2] :][: records.size].view(records.shape),
+        blocks=array[at[4] :],
         singles=int((counts == 1).sum()),
         longest=int(counts.max()),
     )
 
 
-def _sections(tokens: int, rows: int, record: int) -> list[int]:
+def _sections(tokens: int, rows: int, record: int, has_runs: bool) -> list[int]:
     """Where each later array begins. All are 16-byte aligned, as Triton compiles per alignment."""
-    sizes = np.array([tokens, tokens, tokens, rows * record])
+    sizes = np.array([tokens, tokens, tokens, rows * record, has_runs * rows * record])
     return [int(end) for end in np.cumsum((sizes + 3) // 4 * 4)]
 
 

@@ -24,9 +24,9 @@ def clear_new_states(batch: DeviceBatch) -> None:
     units = batch.units.view(torch.float32)
     launch(
         _clear,
-        (len(batch.records), min(_SPLITS, batch.states.shape[1])),
-        *(units, batch.records),
-        RECORD=batch.records.shape[1],
+        (len(batch.runs), min(_SPLITS, batch.states.shape[1])),
+        *(units, batch.runs),
+        RECORD=batch.runs.shape[1],
         STATE=_state_column(batch),
         BLOCK=units.stride(0),
         TILE=2048,
@@ -40,8 +40,8 @@ def convolve(qkv: Tensor, layer: Delta, batch: DeviceBatch) -> Tensor:
     splits = min(_SPLITS, ceil_div(batch.longest, tokens))
     launch(
         _convolve,
-        (len(batch.records), 2 * layer.key_heads + layer.value_heads, splits),
-        *(out, qkv, layer.convolution, batch.units.view(torch.float32), batch.records),
+        (len(batch.runs), 2 * layer.key_heads + layer.value_heads, splits),
+        *(out, qkv, layer.convolution, batch.units.view(torch.float32), batch.runs),
         *(layer.slot, qkv.stride(0), head.key_dim**-0.5),
         **_shapes(layer, batch),
         TAPS=head.taps,
@@ -58,9 +58,9 @@ def advance(qkv: Tensor, b: Tensor, a: Tensor, layer: Delta, batch: DeviceBatch)
     out = qkv.new_empty(len(qkv), layer.widths[2])
     launch(
         _advance,
-        (len(batch.records), layer.value_heads, recurrence.strips(layer.head.value_dim)),
+        (len(batch.runs), layer.value_heads, recurrence.strips(layer.head.value_dim)),
         *(out, qkv, b, a, layer.rate, layer.step_bias),
-        *(batch.units.view(torch.float32), batch.records, layer.slot, b.stride(0), a.stride(0)),
+        *(batch.units.view(torch.float32), batch.runs, layer.slot, b.stride(0), a.stride(0)),
         **_shapes(layer, batch),
         VALUE_TAIL=layer.head.value_tail,
         enable_fp_fusion=False,
@@ -69,13 +69,13 @@ def advance(qkv: Tensor, b: Tensor, a: Tensor, layer: Delta, batch: DeviceBatch)
 
 
 def _state_column(batch: DeviceBatch) -> int:
-    return batch.records.shape[1] - int(batch.states.shape[1])
+    return batch.runs.shape[1] - int(batch.states.shape[1])
 
 
 def _shapes(layer: Delta, batch: DeviceBatch) -> dict[str, int]:
     head, (_, kv_heads, unit_bytes) = layer.head, batch.units.shape
     return {
-        "RECORD": batch.records.shape[1],
+        "RECORD": batch.runs.shape[1],
         "STATE": _state_column(batch),
         "KV_HEADS": kv_heads,
         "UNIT": unit_bytes // 4,

@@ -10,6 +10,10 @@ from torch import Tensor
 
 from engine.kernels.batch import Batch
 from engine.kernels.cuda.batch import DeviceBatch, buffer_size, to_device
+from engine.speculation.config import MOST_DRAFTS
+
+_LONGEST_ROW = 1 + MOST_DRAFTS
+"""Each of a row's tokens reads its context again, so a long row is quicker without a graph."""
 
 
 def buckets(max_rows: int) -> list[int]:
@@ -21,7 +25,7 @@ def buckets(max_rows: int) -> list[int]:
 
 
 class DecodeGraphs:
-    """Runs batches whose rows have one token each.
+    """Runs batches of streams. Each token, a draft too, is computed as a row of its own.
 
     Triton's interpreter records nothing. To behave like a graph there, `forward` is always given
     the batch that it was captured with, and sees later batches only through the buffer.
@@ -56,13 +60,13 @@ class DecodeGraphs:
             self._replays[rows] = record(forward, padding)
 
     def covers(self, batch: Batch) -> bool:
-        return len(batch.tokens) == len(batch.rows) <= self.sizes[-1]
+        return len(batch.tokens) <= self.sizes[-1] and bool(batch.rows[:, 2].max() <= _LONGEST_ROW)
 
     def run(self, batch: Batch, previous: Tensor | None) -> Tensor:
-        """The rows' hidden states, valid until the next call."""
-        rows = self.sizes[bisect_left(self.sizes, len(batch.rows))]
+        """The tokens' hidden states, valid until the next call."""
+        rows = self.sizes[bisect_left(self.sizes, len(batch.tokens))]
         to_device(batch, previous, pad_to=rows, into=self._buffer)
-        return self._replays[rows]()[: len(batch.rows)]
+        return self._replays[rows]()[: len(batch.tokens)]
 
 
 class _Recorder:

@@ -72,5 +72,5 @@ class Backend(ABC):
         rows: int,
         length: int,
     ) -> Graphs | None:
-        """Graphs for up to `rows` rows of one token each, in contexts of up to `length` tokens."""
+        """Graphs for up to `rows` tokens in short rows, in contexts of up to `length` tokens."""
         return None

@@ -8,10 +8,11 @@ const STAGES = ["queue", "prefill", "transfer", "other"];
 
 /** `timed` is false where the account's times are not those of its nodes. */
 export function accountView(account, cachedTokens, timed = true) {
-  const { prompt_tokens: tokens, seconds } = account;
+  const { prompt_tokens: tokens, seconds, speculation } = account;
   const prompt = SOURCES.reduce((total, source) => total + tokens[source], 0);
   const other = seconds.first_token - seconds.queue - seconds.prefill - seconds.transfer;
   const times = { ...seconds, other: other > seconds.first_token / 50 ? other : 0 };
+  const drafts = { accepted: speculation.accepted, rejected: speculation.drafted - speculation.accepted };
   const route = account.prefill_node
     ? `${account.prefill_node} → ${account.decode_node}${account.transport ? ` by ${account.transport}` : ""}`
     : `${account.decode_node}, with no hand-off`;
@@ -31,6 +32,8 @@ export function accountView(account, cachedTokens, timed = true) {
     ),
     shares([`${plural(prompt, "prompt token")}, ${count(cachedTokens)} `, word("cached")], SOURCES, tokens, prompt, count),
     timed && shares(`First token after ${duration(seconds.first_token)}`, STAGES, times, seconds.first_token, duration),
+    speculation.drafted > 0 &&
+      shares([`${plural(speculation.drafted, "token")} `, word("drafted")], Object.keys(drafts), drafts, speculation.drafted, count),
   );
 }
 

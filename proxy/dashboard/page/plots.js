@@ -40,6 +40,16 @@ const charts = [
   },
   { title: "Prompt tokens a second, by source", format: amount, stacked: true, series: rates(...SOURCES) },
   { title: "Requests a second", format: amount, stacked: true, series: rates("ok", "cancelled", "failed") },
+  {
+    title: "Drafts a second",
+    format: amount,
+    stacked: true,
+    headline: { label: "drafted", color: null, of: rate("drafted") },
+    series: [
+      { label: "accepted", color: "accepted", of: rate("accepted") },
+      { label: "rejected", color: "rejected", of: (tally) => rate("drafted")(tally) - rate("accepted")(tally) },
+    ],
+  },
 ].map((plot) => new Chart(byId("plots"), plot));
 
 export function showPlots({ plots, total, nodes }) {

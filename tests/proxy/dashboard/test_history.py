@@ -9,7 +9,7 @@ import pytest
 from pytest import approx
 
 from protocol.errors import Failure
-from protocol.jobs import PromptTokens, Seconds
+from protocol.jobs import PromptTokens, Seconds, Speculation
 from proxy.dashboard.history import MAX_REQUESTS, MAX_RUNNING_SHOWN, POINTS, WINDOWS, History
 from proxy.dashboard.series import Latencies
 from tests.support.dispatch import Rig
@@ -300,3 +300,21 @@ def test_percentiles_are_within_two_percent_at_any_scale():
             latencies.add(value)
         assert latencies.describe() == approx({"p50": values[499], "p99": values[989]}, rel=0.022)
     assert Latencies().describe() == {"p50": None, "p99": None}
+
+
+def test_drafts_count_for_their_attempt_and_for_the_whole_request():
+    rig = Watched()
+    rig.join("d0"), rig.join("d1")
+    tracked = rig.ask()
+    for counts, finish in ((Speculation(5, 2), None), (Speculation(4, 4), "length")):
+        node, job = rig.node_of(tracked), tracked.attempt.job
+        node.serve(job)
+        node.say(drafts=[(job.id, counts), ("another job", counts)])
+        rig.emit(tracked, at=rig.now + 1, finish=finish)
+        if not finish:
+            node.die()
+    assert tracked.served.account.speculation == Speculation(9, 6)
+    shown = rig.shown()
+    assert [shown["total"]["counts"][name] for name in ("drafted", "accepted")] == [9, 6]
+    attempts = shown["requests"][0]["attempts"]
+    assert [each["account"]["speculation"]["accepted"] for each in attempts] == [2, 4]

@@ -13,6 +13,14 @@ from tests.support.devices import TINY, Rig
 
 TOKENS = [(37 * n + 11) % 256 for n in range(Rig.LENGTH)]
 ONE_LAYER = TINY["llama"] | {"num_hidden_layers": 1}
+HYBRID = TINY["qwen3"] | {
+    "model_type": "qwen3_5_text",
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
 
 
 def assert_near(logits, expected):
@@ -59,6 +67,21 @@ def test_graphs_fed_from_the_device_generate_the_plain_loop_s_tokens(device):
         live = following
     assert [tokens.tolist() for tokens in fed] == read
     assert len({token for tokens in read for token in tokens}) > 4
+    assert torch.equal(rig.data, plain.data)
+
+
+@pytest.mark.parametrize("entries", [TINY["mistral"], TINY["glm_moe_dsa"], HYBRID])
+def test_a_graph_verifies_drafts_with_the_arithmetic_of_one_token_at_a_time(device, entries):
+    """The second row is that of a recurrent stream after a rejection, with tokens to redo."""
+    rig, plain = (Rig(entries, device, seqs=2, invariant=True, graph_rows=8) for _ in range(2))
+    plain.runner._graphs.covers = lambda step: False
+    for each in (rig, plain):
+        each.run(each.row(0, TOKENS[:11], logits=0))
+    rig.runner._forward = rig.runner._forward_but_last = None
+    logits = rig.run(rig.row(0, TOKENS[11:14], 11), rig.row(1, TOKENS[20:23], logits=2))
+    first = plain.run(plain.row(0, TOKENS[11:12], 11), plain.row(1, TOKENS[20:22], logits=1))
+    rest = plain.run(plain.row(0, TOKENS[12:14], 12), plain.row(1, TOKENS[22:23], 2))
+    assert torch.equal(logits, torch.cat([first, rest])[[0, 2, 3, 1, 4]])
     assert torch.equal(rig.data, plain.data)
 
 
@@ -116,10 +139,7 @@ def test_copies_come_before_rows_and_a_wrong_plan_is_an_error(device):
 
 
 def test_a_state_is_rehearsed_in_scratch_and_a_wrong_one_is_an_error(device):
-    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
-    widths = {"linear_key_head_dim": 16, "linear_value_head_dim": 32}
-    hybrid = {"model_type": "qwen3_5_text", "full_attention_interval": 2} | heads | widths
-    rig = Rig(TINY["qwen3"] | hybrid, device, seqs=1)
+    rig = Rig(HYBRID, device, seqs=1)
     assert rig.runner.rehearse(3, per_row=2).shape == (3, 256)
     assert not rig.data.any()
     for block in (NO_BLOCK, len(rig.data)):
@@ -156,6 +176,7 @@ def test_no_step_waits_for_the_gpu(family):
     try:
         logits = three_steps(rig)[-1]
         logits = rig.run(rig.row(0, [-1], 15), previous=logits.argmax(-1))
+        logits = rig.run(rig.row(0, TOKENS[16:18], 16))  # a draft, in a graph
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert logits.isfinite().all()
