@@ -1,5 +1,6 @@
 """Structured output and forced tool calls, as a grammar that the nodes' samplers enforce."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Mapping
@@ -17,23 +18,24 @@ from llguidance import (
 from msgspec import Struct
 
 from api import limits
+from api.refusals import Ignore
 from api.replies.parser import END_THINK, THINK, Thinking
 from api.requests.options import Options, Schema, StructuredOutputs
+from api.schemas.enforceable import enforceable
+from api.schemas.problems import Origin
+from api.schemas.text import schema_text
 from api.tools.formats import ToolFormat
 from api.tools.offer import Function, ToolOffer
-from protocol.errors import bad_request, unsupported
+from protocol.errors import ApiError, bad_request, unsupported
 from protocol.jobs import Grammar
 from sandbox.limits import limited
 
-# JSON is kept on one line. Allowed free white space, a small model may write only that.
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# A schema that asks for white space gets enough to indent, but no endless run of it.
-_FLEXIBLE = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
 _ANY_TEXT = "/(?s:.*)/"
 
 
 class NamedSchema(Struct):
     schema: Schema | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(Struct):
@@ -42,7 +44,10 @@ class ResponseFormat(Struct):
 
 
 def requested_grammar(
-    options: Options, format: ResponseFormat | None, format_param: str = "response_format"
+    options: Options,
+    format: ResponseFormat | None,
+    ignore: Ignore,
+    format_param: str = "response_format",
 ) -> Grammar | None:
     """Find and validate the request's constraint on the answer. It may have at most one."""
     extra = options.structured_outputs or StructuredOutputs()
@@ -68,7 +73,15 @@ def requested_grammar(
     param, kind, value = given[0]
     _check_length(value, param)
     with limited(limits.compiling(param, len(json.dumps(value)), param)):
-        return _checked(_grammar(param, kind, value), param)
+        if kind == "json" and isinstance(value, str):
+            value = _schema_in(value, param)
+        if not isinstance(value, dict):
+            return _checked(_grammar(param, kind, value), param)
+        named = format.json_schema if format and param == format_param else None
+        schema = enforceable(value, Origin(param, strict=bool(named and named.strict)), ignore)
+    grammar = Grammar("json_schema", schema_text(schema))
+    _check_length(grammar.text, param)
+    return grammar
 
 
 def _format_schema(format: ResponseFormat | None, param: str) -> Schema | None:
@@ -81,31 +94,55 @@ def _format_schema(format: ResponseFormat | None, param: str) -> Schema | None:
     return format.json_schema.schema
 
 
-def _grammar(param: str, kind: str, value: Schema | list[str] | str) -> Grammar:
+def _grammar(param: str, kind: str, value: list[str] | str) -> Grammar:
     if isinstance(value, list):
         if not value:
             raise bad_request(f"{param} needs at least one choice.", param)
         return Grammar("choice", json.dumps(value, ensure_ascii=False))
-    if isinstance(value, dict):
-        return Grammar("json_schema", _schema_text(value))
     if kind == "regex":
         return Grammar("regex", value)
     try:
-        if kind == "grammar":
-            return Grammar("lark", gbnf_to_lark.any_to_lark(value))
-        limits.check_json_shape(value.encode())
-        return Grammar("json_schema", _schema_text(msgspec.json.decode(value, type=Schema)))
+        return Grammar("lark", gbnf_to_lark.any_to_lark(value))
     except Exception as error:  # The GBNF reader raises plain Exceptions.
         raise bad_request(f"{param} cannot be read: {str(error)[:500]}", param) from error
 
 
-def _schema_text(schema: Schema, **options: bool) -> str:
-    own = schema.get("x-guidance")
-    own = own if isinstance(own, dict) else {}
-    spacing = (
-        _FLEXIBLE if own.get("whitespace_flexible") or "whitespace_pattern" in own else _ONE_LINE
-    )
-    return json.dumps(schema | {"x-guidance": spacing | options | own}, ensure_ascii=False)
+def _schema_in(text: str, param: str) -> Schema:
+    try:
+        limits.check_json_shape(text.encode())
+        return msgspec.json.decode(text, type=Schema)
+    except (ApiError, msgspec.DecodeError) as error:
+        raise bad_request(f"{param} cannot be read: {str(error)[:500]}", param) from error
+
+
+def needs_tool_grammar(content: Grammar | None, offer: ToolOffer) -> bool:
+    return bool(content or offer.required or any(f.strict for f in offer.callable))
+
+
+def enforceable_tools(offer: ToolOffer, ignore: Ignore) -> ToolOffer:
+    """The offer with the schemas that a grammar can enforce. The model is shown the client's."""
+    size = limits.characters_in([function.parameters for function in offer.callable])
+    with limited(limits.compiling("tools", size, "tools")):
+        functions = [
+            msgspec.structs.replace(function, parameters=_arguments_schema(function, ignore))
+            for function in offer.callable
+        ]
+    return dataclasses.replace(offer, callable=functions)
+
+
+def _arguments_schema(function: Function, ignore: Ignore) -> Schema:
+    schema: Schema = {"type": "object"} | (function.parameters or {"properties": {}})
+    properties, required = schema.get("properties"), schema.get("required") or []
+    if (
+        isinstance(properties, dict)
+        and isinstance(required, list)
+        and all(isinstance(name, str) and name in properties for name in required)
+        and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref", "propertyNames"}
+    ):
+        # Allow only the listed arguments, or the model will invent others.
+        schema.setdefault("additionalProperties", False)
+    origin = Origin("tools", bool(function.strict), function.name)
+    return {"type": "object"} | enforceable(schema, origin, ignore)
 
 
 def _check_length(value: Schema | list[str] | str, param: str) -> None:
@@ -151,7 +188,7 @@ class ReplyGrammars:
     def combine(
         self, content: Grammar | None, offer: ToolOffer | None, thinking: Thinking
     ) -> Grammar | None:
-        if offer and (content or offer.required or any(f.strict for f in offer.callable)):
+        if offer and needs_tool_grammar(content, offer):
             rules = self._answer_with_tools(content, offer)
         elif content and thinking != "no":
             rules = [f"answer: {_as_rule(content)}"]
@@ -176,7 +213,7 @@ class ReplyGrammars:
         for i, function in enumerate(offer.callable):
             head = literal(format.before_name + function.name + format.before_arguments)
             rules.append(f"call_{i}: {head} arguments_{i} {literal(format.after_arguments)}")
-            rules.append(f"arguments_{i}: %json {_arguments_schema(function)}")
+            rules.append(f"arguments_{i}: %json {schema_text(function.parameters or {})}")
         only_calls = f"{literal(format.opener)} calls"
         if offer.required:
             return [f"answer: {only_calls}", *rules]
@@ -230,26 +267,11 @@ def _content_or_call(content: Grammar, offer: ToolOffer) -> str:
             "type": "object",
             "properties": {
                 "name": {"const": function.name},
-                "parameters": embedded(f"tool{i}", _arguments_schema(function)),
+                "parameters": embedded(f"tool{i}", schema_text(function.parameters or {})),
             },
             "required": ["name", "parameters"],
             "additionalProperties": False,
         }
         for i, function in enumerate(offer.callable)
     ]
-    return _schema_text({"anyOf": [embedded("content", content.text), *calls]})
-
-
-def _arguments_schema(function: Function) -> str:
-    schema: Schema = {"type": "object"} | (function.parameters or {"properties": {}})
-    properties, required = schema.get("properties"), schema.get("required", [])
-    if (
-        isinstance(properties, dict)
-        and isinstance(required, list)
-        and all(isinstance(name, str) and name in properties for name in required)
-        and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
-    ):
-        # Allow only the listed arguments, or the model will invent others.
-        schema.setdefault("additionalProperties", False)
-    loose = not function.strict
-    return _schema_text(schema, lenient=loose, coerce_one_of=loose)
+    return schema_text({"anyOf": [embedded("content", content.text), *calls]})

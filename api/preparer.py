@@ -10,7 +10,7 @@ import msgspec
 from llguidance import LLTokenizer
 
 from api import limits
-from api.grammars import ReplyGrammars, check_first_token
+from api.grammars import ReplyGrammars, check_first_token, enforceable_tools, needs_tool_grammar
 from api.model.files import ModelFiles
 from api.model.vocabulary import Vocabulary
 from api.prompts.conversation import Prompter
@@ -145,6 +145,8 @@ class Preparer:
         thinking = prompter.thinking_after(text, messages[-1] if continue_final_message else None)
         if thinking != "no":
             options.refuse_thinking_budget()
+        if offer and needs_tool_grammar(content, offer):
+            offer = enforceable_tools(offer, context.ignore)
         shape = ReplyShape(
             thinking=thinking,
             format=self._format,

@@ -134,7 +134,7 @@ def prepare(preparer: Preparer, request: ChatRequest, context: RequestContext) -
         request.messages,
         param="messages",
         offer=offer,
-        content=requested_grammar(request, request.response_format),
+        content=requested_grammar(request, request.response_format, context.ignore),
         variables=variables,
         effort=request.reasoning_effort,
         max_tokens=min(

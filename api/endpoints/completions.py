@@ -71,7 +71,7 @@ def prepare(
         max_tokens=1 if request.max_tokens == 0 else request.max_tokens,
         logprobs=request.logprobs,
         prompt_logprobs=max((count for count in scored if count is not None), default=None),
-        grammar=requested_grammar(request, request.response_format),
+        grammar=requested_grammar(request, request.response_format, context.ignore),
     )
     plan = CompletionPlan(order, model, ReplyOptions.of(request), request.max_tokens == 0)
     if request.echo:

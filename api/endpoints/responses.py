@@ -111,7 +111,7 @@ def prepare(preparer: Preparer, request: ResponseRequest, context: RequestContex
     if request.n not in (None, 1):
         raise unsupported("n", "On this route, n above 1")
     format = (request.text and request.text.format) or TextFormat("text")
-    wanted = ResponseFormat(format.type, NamedSchema(format.schema))
+    wanted = ResponseFormat(format.type, NamedSchema(format.schema, format.strict))
     with_logprobs = request.top_logprobs or "message.output_text.logprobs" in (
         request.include or ()
     )
@@ -124,7 +124,7 @@ def prepare(preparer: Preparer, request: ResponseRequest, context: RequestContex
         _in_context(_messages(request), reasoning.context),
         param="input",
         offer=_offer(request),
-        content=requested_grammar(request, wanted, "text.format"),
+        content=requested_grammar(request, wanted, context.ignore, "text.format"),
         variables=request.chat_template_kwargs or {},
         effort=effort,
         max_tokens=request.max_output_tokens,

@@ -122,7 +122,8 @@ _STRUCTURE = {
     "TextFormat.type": _FORMAT_TYPES,
     "TextFormat.name": "Only repeated in the response.",
     "TextFormat.description": "Only repeated in the response. The model does not see it.",
-    "TextFormat.strict": "Only repeated in the response. A schema is always enforced.",
+    "strict": "Refuse a schema that cannot be enforced in full. Otherwise it is enforced as far "
+    "as it can be, and the account's ignored names the rest.",
     "structured_outputs": "One constraint on the answer, as vLLM takes it.",
     "json": "A JSON Schema that the answer follows, as an object or as text.",
     "json_object": "The answer is a JSON object.",

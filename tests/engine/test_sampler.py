@@ -28,7 +28,7 @@ SCHEMA = {
     "required": ["name", "ok"],
     "additionalProperties": False,
 }
-JSON = requested_grammar(Options(guided_json=SCHEMA), None)
+JSON = requested_grammar(Options(guided_json=SCHEMA), None, pytest.fail)
 
 
 @pytest.fixture(scope="module")
@@ -235,7 +235,7 @@ def test_json_is_one_line_although_the_model_prefers_blanks_and_tokens_without_t
     blanks = {tokenizer.encode(blank).ids[0]: 50.0 for blank in (" ", "\n", "\t")}
     bias = blanks | {TOKENIZER_SIZE + 1: 100.0}
     schema = SCHEMA | ({"x-guidance": guidance} if guidance else {})
-    grammar = requested_grammar(Options(guided_json=schema), None)
+    grammar = requested_grammar(Options(guided_json=schema), None, pytest.fail)
     tokens = generate(sampler, request(grammar=grammar, logit_bias=bias, max_tokens=500))
     assert tokens[-1].finish == "stop"
     assert max(ids(tokens)) < TOKENIZER_SIZE
