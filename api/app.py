@@ -21,7 +21,7 @@ from api.endpoints.routes import POSTS
 from api.http.auth import require_api_key, require_api_key_or_cluster_secret
 from api.http.browsers import BrowserGuard
 from api.http.exchange import Exchange, Reply, until_hang_up
-from api.http.failures import error_response, failure_of
+from api.http.failures import error_response, failure_of, speaks_anthropic
 from api.http.intake import Intake
 from api.model.files import ModelFiles
 from api.openapi.description import describe
@@ -136,7 +136,7 @@ def create_app(
             allow_origins=sorted(settings.origins),
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["X-Request-Id", "Retry-After"],
+            expose_headers=["X-Request-Id", "Request-Id", "Retry-After"],
         )
     return app
 
@@ -160,7 +160,7 @@ async def _handle_error(connection: HTTPConnection, error: Exception) -> Respons
 
 
 class _Envelope:
-    """Gives every response its X-Request-Id, and turns an unforeseen error into OpenAI's JSON."""
+    """Gives every response its X-Request-Id, and turns an unforeseen error into JSON."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -178,6 +178,8 @@ class _Envelope:
             if not started:
                 started = True
                 message["headers"] = [*message.get("headers", ()), (b"x-request-id", id)]
+                if speaks_anthropic(scope["path"]):
+                    message["headers"].append((b"request-id", id))
             return send(message)
 
         try:

@@ -29,7 +29,9 @@ from sandbox.workers import Sandbox, WorkerEnded
 _AT_ONCE = 2
 _QUICK_SECONDS = 0.02
 # A body with one of these fields may need a grammar, and even a short one can be slow to compile.
-_CONSTRAINED = re.compile(rb'"(?:tools|functions|(?:response_)?format|structured_outputs|guided_)')
+_CONSTRAINED = re.compile(
+    rb'"(?:tools|functions|(?:response_|output_)?format|structured_outputs|guided_)'
+)
 _SMALL_BYTES, _LARGE_BYTES = 2**16, 2**20
 _GRAMMAR_BYTES = 640 * 2**10
 """Room for the longest grammar and a prompt."""

@@ -3,7 +3,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from api.endpoints import chat, completions, response_events, responses, tokens
+from api.endpoints import (
+    anthropic,
+    anthropic_events,
+    chat,
+    completions,
+    response_events,
+    responses,
+    tokens,
+)
 from api.endpoints.choices import Completion
 from api.preparer import Preparer, RequestContext
 
@@ -50,6 +58,22 @@ POSTS = {
         {"input": "Hello!", "max_output_tokens": 64},
         responses.ResponsePlan,
         dict[str, Any],
+    ),
+    "/v1/messages": Endpoint(
+        "Answer a conversation, as Anthropic's API does",
+        anthropic_events.AnswerMessage,
+        anthropic.MessagesRequest,
+        anthropic.prepare,
+        {"messages": _HELLO, "max_tokens": 64},
+        anthropic_events.MessagesPlan,
+        dict[str, Any],
+    ),
+    "/v1/messages/count_tokens": Endpoint(
+        "Count the prompt tokens of a request to /v1/messages",
+        anthropic.TokenCount,
+        anthropic.MessagesRequest,
+        anthropic.count_tokens,
+        {"messages": _HELLO},
     ),
     "/tokenize": Endpoint(
         "Turn a text or a conversation into token ids",

@@ -6,7 +6,7 @@ import msgspec
 from fastapi import FastAPI
 
 from api.endpoints.routes import POSTS
-from api.http.failures import ErrorBody
+from api.http.failures import AnthropicErrorBody, ErrorBody, speaks_anthropic
 from api.openapi.field_descriptions import DESCRIPTIONS
 
 _REFERENCE = "#/components/schemas/{name}"
@@ -27,7 +27,8 @@ def describe(app: FastAPI, gets: dict[str, tuple[str, type]], secured: bool) -> 
 
 def _add(document: dict[str, Any], gets: dict[str, tuple[str, type]], secured: bool) -> None:
     used = (type for e in POSTS.values() for type in (e.request, e.response, e.event) if type)
-    types = list(dict.fromkeys([ErrorBody, *used, *(type for _, type in gets.values())]))
+    errors = (ErrorBody, AnthropicErrorBody)
+    types = list(dict.fromkeys([*errors, *used, *(type for _, type in gets.values())]))
     references, schemas = msgspec.json.schema_components(types, ref_template=_REFERENCE)
     schema_of = dict(zip(types, references, strict=True))
     _, of_requests = msgspec.json.schema_components([e.request for e in POSTS.values()])
@@ -60,6 +61,9 @@ def _add(document: dict[str, Any], gets: dict[str, tuple[str, type]], secured: b
             answers["text/event-stream"] = {"schema": {"properties": {"data": data}}}
         body = {"required": True, "content": content(endpoint.request, example=endpoint.example)}
         paths[path] = {"post": operation(endpoint.summary, answers, requestBody=body)}
+        if speaks_anthropic(path):
+            own = error | {"content": content(AnthropicErrorBody)}
+            paths[path]["post"]["responses"]["default"] = own
     for path, (summary, type) in gets.items():
         paths[path] = {"get": operation(summary, content(type))}
         if "{model}" in path:
@@ -69,8 +73,9 @@ def _add(document: dict[str, Any], gets: dict[str, tuple[str, type]], secured: b
     document["paths"] = paths | document["paths"]
     # Where the API needs no key, the routes that change the cluster may still need its secret.
     bearer = {"type": "http", "scheme": "bearer", "description": "The API key or cluster secret."}
-    components["securitySchemes"] = {"bearer": bearer}
-    document["security"] = [{"bearer": []}] if secured else [{}, {"bearer": []}]
+    header = {"type": "apiKey", "in": "header", "name": "x-api-key", "description": "The same."}
+    components["securitySchemes"] = {"bearer": bearer, "x-api-key": header}
+    document["security"] = [*([] if secured else [{}]), {"bearer": []}, {"x-api-key": []}]
 
 
 def _describe_fields(type_name: str, schema: dict[str, Any]) -> None:

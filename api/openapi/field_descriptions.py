@@ -172,6 +172,61 @@ _RESPONSE = {
     "truncation": "Only disabled: an input that is too long is an error.",
 }
 
+_NOT_DONE = "Not done. The account's ignored says so."
+_ANTHROPIC = {
+    "MessagesRequest.n": "Only 1 on this route.",
+    "MessagesRequest.messages": "The conversation. If the assistant speaks last, the model "
+    "continues that message.",
+    "MessagesRequest.max_tokens": "The most tokens of the answer, thinking included. It is cut "
+    "down to what the context leaves. 0 only fills the cache.",
+    "MessagesRequest.tool_choice": "Whether the model may or must call a tool. Default: auto.",
+    "MessagesRequest.thinking": "Whether a model that can reason does so. Default: disabled.",
+    "system": "Instructions that are put before the messages, as a text or as text blocks.",
+    "stop_sequences": "Texts at which the answer ends. Thinking and calls are not searched.",
+    "output_config": "The form of the answer, and the effort to spend on it.",
+    "output_format": "The older name of output_config.format.",
+    "OutputConfig.effort": "Goes to the chat template as reasoning_effort.",
+    "OutputFormat.type": "Only json_schema. The schema is strict.",
+    "MessagesRequest.context_management": f"Edits of the history. {_NOT_DONE}",
+    "MessagesRequest.container": f"A place to run code in. {_NOT_DONE}",
+    "mcp_servers": f"Servers whose tools are to be called. {_NOT_DONE}",
+    "task_budget": f"A limit on the tokens of a whole task. {_NOT_DONE}",
+    "ThinkingOptions.type": "enabled and adaptive both let the model reason.",
+    "budget_tokens": "Not enforced: only max_tokens limits the thinking.",
+    "display": "With omitted, a thinking block has no text, and its signature holds that.",
+    "InputMessage.role": "Who speaks. A system message stays where it is.",
+    "InputMessage.content": "A text, or a list of blocks.",
+    "Block.type": "text, thinking, tool_use, tool_result, search_result, or a document of text. "
+    "Images and PDFs are refused. The blocks of server tools are left out.",
+    "Block.text": "A text block's text. A message's texts are joined by line breaks.",
+    "Block.thinking": "The reasoning of an earlier answer. The chat template may not show it.",
+    "Block.signature": "A thinking block's signature, as it came. It is not verified.",
+    "Block.id": "A tool_use block's id, which its result gives as tool_use_id.",
+    "Block.name": "The tool that was called.",
+    "Block.input": "The call's arguments.",
+    "tool_use_id": "The id of the call that this block gives the result of.",
+    "Block.content": "What a tool_result or a search_result holds: a text, or a list of blocks.",
+    "is_error": "The call failed. The model sees 'Error:' before the result.",
+    "tool_name": "The tool that a tool_reference names.",
+    "Block.source": "A document's text or blocks, or where a search_result was found.",
+    "Block.title": "The title of a document or a search_result.",
+    "Block.context": "What else the model should know about a document.",
+    "citations": f"Asks for citations of a document. {_NOT_DONE}",
+    "MessagesTool.type": "custom, or nothing. A tool that Anthropic defines or runs is left out.",
+    "MessagesTool.name": "The name that the model calls it by.",
+    "MessagesTool.description": "Tells the model what the tool does.",
+    "input_schema": "The JSON Schema of the tool's input.",
+    "input_examples": "Inputs that are shown to the model after the description.",
+    "MessagesTool.strict": "Have a grammar hold the input to the schema, also under auto.",
+    "MessagesTool.allowed_callers": "Unless it includes direct, the tool is left out.",
+    "MessagesTool.defer_loading": "The tool is shown from the start all the same.",
+    "eager_input_streaming": "Stream the input as it is written, even if it may not be JSON.",
+    "MessagesToolChoice.type": "auto lets the model decide, any forces a call, tool forces a call "
+    "of the named one, and none hides the tools.",
+    "MessagesToolChoice.name": "The tool that must be called.",
+    "disable_parallel_tool_use": "End the answer after its first call.",
+}
+
 DESCRIPTIONS = (
     _SAMPLING | _LENGTH | _PROMPT | _MESSAGES | _TOOLS | _STRUCTURE | _REASONING | _RESPONSE
-)
+) | _ANTHROPIC

@@ -56,6 +56,8 @@ class Output:
     def __init__(self, index: int, rules: TextRules) -> None:
         self.index = index
         self.finish: str | None = None
+        self.stop_string: str | None = None
+        """The one that ended the choice, if one did."""
         self.count = 0
         self.reasoning_count = 0
         self.is_first = True
@@ -127,8 +129,8 @@ class Output:
             text, self._held = self._held + text, ""
             if self.count > rules.min_tokens and (hit := rules.stop.find(text)):
                 self.finish = "stop"
-                at, found = hit
-                text = text[: at + len(found) if rules.keep_stop else at]
+                at, self.stop_string = hit
+                text = text[: at + len(self.stop_string) if rules.keep_stop else at]
             else:
                 safe = rules.stop.safe_length(text)
                 text, self._held = text[:safe], text[safe:]
