@@ -17,6 +17,8 @@ from tests.support.scripted_api import HELLO, wait_until
 
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 GOOD = {CHAT: {"messages": HELLO}, TEXT: {"prompt": "Hi"}, RESPONSES: {"input": "Hi"}}
+MESSAGES = "/v1/messages"
+GOOD[MESSAGES] = GOOD[CHAT]
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
 
 
@@ -144,7 +146,7 @@ def test_brackets_in_strings_are_not_nesting_wherever_the_body_is_sliced(text, s
         limits.check_json_shape(body(limits.MAX_DEPTH))
 
 
-@pytest.mark.parametrize("path", [CHAT, TEXT, RESPONSES, "/tokenize", "/detokenize"])
+@pytest.mark.parametrize("path", [CHAT, TEXT, RESPONSES, MESSAGES, "/tokenize", "/detokenize"])
 def test_schemathesis_finds_no_500_and_no_answer_outside_the_schema(api, path):
     document = api.http.get("/openapi.json").json()
     # Left in, these would have nearly every request refused before it got far.

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Literal
 
+import anthropic
 import pytest
 from pydantic import BaseModel
 
@@ -145,6 +146,22 @@ def test_a_named_call_as_a_response(ask):
     tool = {"type": "function", "name": "weather"}
     [call] = ask(RESPONSES, input=QUESTION, tools=[tool | WEATHER], tool_choice=tool)["output"]
     Place.model_validate_json(call["arguments"])
+
+
+def test_a_named_call_through_anthropics_route_and_the_next_turn_from_the_cache(rig):
+    tools = [{"name": "weather", "input_schema": WEATHER["parameters"]}]
+    fields = {"model": MODEL, "max_tokens": 64, "tools": tools, "extra_body": {"seed": 7}}
+    fields["tool_choice"] = {"type": "tool", "name": "weather"}
+    with anthropic.Anthropic(base_url=rig.front.url, api_key="none") as client:
+        with client.messages.stream(messages=QUESTION, **fields) as stream:
+            first = stream.get_final_message()
+        [call] = first.content
+        Place.model_validate(call.input)
+        result = {"type": "tool_result", "tool_use_id": call.id, "content": "Rain"}
+        turns = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+        second = client.messages.create(messages=QUESTION + turns, **fields | {"max_tokens": 1})
+    prompt = first.usage.input_tokens + first.usage.cache_read_input_tokens
+    assert second.usage.cache_read_input_tokens > prompt - 16
 
 
 def test_auto_hands_off_a_new_prompt_but_not_a_cached_one_and_changes_no_token(rig):
