@@ -176,16 +176,17 @@ class MessagesReply:
     def _message(self) -> AnswerMessage:
         usage = self.generation.usage()
         cached = usage.prompt_tokens_details.cached_tokens
+        written, thought = usage.completion_tokens, usage.completion_tokens_details.reasoning_tokens
+        if self._plan.asked_tokens == 0:
+            written = thought = 0
         return AnswerMessage(
             id="msg_" + self.generation.jobs[0].id,
             model=self._plan.model,
             usage=MessagesUsage(
                 input_tokens=usage.prompt_tokens - cached,
                 cache_read_input_tokens=cached,
-                output_tokens=0 if self._plan.asked_tokens == 0 else usage.completion_tokens,
-                output_tokens_details={
-                    "thinking_tokens": usage.completion_tokens_details.reasoning_tokens
-                },
+                output_tokens=written,
+                output_tokens_details={"thinking_tokens": thought},
             ),
         )
 

@@ -17,10 +17,19 @@ def bearer_matches(headers: Mapping[str, str], secret: SecretStr | None) -> bool
     if secret is None:
         return True
     scheme, _, token = headers.get("authorization", "").partition(" ")
+    return _is_secret(token, secret) and scheme.lower() == "bearer"
+
+
+def _is_secret(token: str, secret: SecretStr) -> bool:
     # Header values are decoded as Latin-1, so this gives back the bytes that were sent.
     sent = token.strip().encode("latin-1", "replace")
-    matches = hmac.compare_digest(sent, secret.get_secret_value().encode())
-    return matches and scheme.lower() == "bearer"
+    return hmac.compare_digest(sent, secret.get_secret_value().encode())
+
+
+def _is_sent(secret: SecretStr, headers: Mapping[str, str]) -> bool:
+    """Anthropic's clients send x-api-key. Some send both headers, with different keys."""
+    key = headers.get("x-api-key")
+    return bearer_matches(headers, secret) or (key is not None and _is_secret(key, secret))
 
 
 def require_api_key(settings: ServiceSettings) -> Guard:
@@ -39,8 +48,9 @@ def _require(what: str, *secrets: SecretStr | None) -> Guard:
     accepted = [secret for secret in secrets if secret is not None]
 
     async def guard(connection: HTTPConnection) -> None:
-        if accepted and not any(bearer_matches(connection.headers, s) for s in accepted):
-            message = f"Missing or wrong {what}. Send it as 'Authorization: Bearer ...'."
+        if accepted and not any(_is_sent(s, connection.headers) for s in accepted):
+            how = "'Authorization: Bearer ...' or as 'x-api-key: ...'"
+            message = f"Missing or wrong {what}. Send it as {how}."
             raise ApiError(Failure(401, message, "invalid_api_key"))
 
     return guard
