@@ -42,6 +42,7 @@ _BODIES = {
     **dict.fromkeys(("ipvanynetwork", "ipvanyinterface"), f"{_IPV4_RANGE}|{_IPV6_RANGE}"),
     **dict.fromkeys(("base64", "byte"), _base64("[A-Za-z0-9+/]")),
     "base64url": _base64("[A-Za-z0-9_-]"),
+    "jwt": r"eyJ[\w-]+\.[\w-]+\.[\w-]*",
     "idn-email": _EMAIL,
     "name-email": rf"{_EMAIL}|\w+(?: \w+)* <{_EMAIL}>",
     "idn-hostname": r"[A-Za-z0-9]+(?:(?:\.|-+)[A-Za-z0-9]+)*",

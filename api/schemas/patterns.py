@@ -16,6 +16,7 @@ _SPELLINGS = {"[^]": r"[\s\S]", r"\Z": "$", r"\0": r"\x00", "{": r"\{", r"\<": "
 _SPELLINGS_IN_CLASS = {"[": r"\[", r"\b": r"\x08", r"\0": r"\x00", r"\<": "<", r"\>": ">"}
 
 _LABEL = "[A-Za-z0-9](?:[A-Za-z0-9-]{0,40}[A-Za-z0-9])?"
+_EMOJI = r"[\p{Extended_Pictographic}\p{Emoji_Component}]"
 _TIME = r"T(?:\d+H(?:\d+M)?(?:\d+S)?|\d+M(?:\d+S)?|\d+S)"
 # zod's own patterns with look-aheads. Each stand-in matches only strings that the pattern does.
 _STAND_INS = {
@@ -27,6 +28,8 @@ _STAND_INS = {
     f"(?:{_TIME})?|{_TIME})$",
     r"^(?=.{1,253}\.?$)[a-zA-Z0-9](?:[a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?(?:\.[a-zA-Z0-9]"
     r"(?:[-0-9a-zA-Z]{0,61}[0-9a-zA-Z])?)*\.?$": rf"^{_LABEL}(?:\.{_LABEL}){{0,4}}$",
+    r"^(?=[\s\S]*[\p{Extended_Pictographic}\p{Regional_Indicator}\u20E3])"
+    f"{_EMOJI}+$": rf"^[\p{{Extended_Pictographic}}\p{{Regional_Indicator}}]{_EMOJI}*$",
 }
 
 

@@ -172,7 +172,7 @@ def fields(**properties):
     return {"type": "object", "properties": properties, "required": list(properties)}
 
 
-EMAIL, DURATION, HOST = patterns._STAND_INS
+EMAIL, DURATION, HOST, EMOJI = patterns._STAND_INS
 DECIMAL = text(pattern=r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$")
 # The forms that zod and other libraries write, and pydantic does not.
 OTHERS = [
@@ -182,6 +182,8 @@ OTHERS = [
     (text(format="email", pattern=EMAIL), "a.b@c.org", "a..b@c.org"),
     (text(format="duration", pattern=DURATION), "P1DT2H", "PT"),
     (text(format="hostname", pattern=HOST), "a.example", "-a"),
+    (text(format="emoji", pattern=EMOJI), "🦩🦦", "1"),
+    (text(format="jwt"), "eyJh.e30.ab", "a.b"),
     (text(format="cuid2", pattern="^[0-9a-z]+$"), "a1", "A"),
     (text(format="starts_with", allOf=[{"pattern": "^a.*"}, {"pattern": ".*z$"}]), "abz", "ab"),
     (text(format="base64", pattern="^$|^(?:[A-Z]{4})*$", contentEncoding="base64"), "", "A"),
