@@ -84,7 +84,10 @@ class PeerHandoff:
         handoff, push = source.lease or uuid.uuid4().hex, source.transfer == "push"
         if peer.is_busy_with(handoff):
             raise LoadFailure("peer", "another request is using the lease")
-        sequence = load.request.sequence
+        sequence, node = load.request.sequence, self._peers.node
+        drafts = node.engine.draft_loads if peer.peer.info.drafter == node.info.drafter else None
+        following = sequence.token_at(load.end)
+        runs = drafts.lacking(load) if drafts and following is not None else []
         begin = Begin(
             id=handoff,
             tokens=sequence.tokens[: load.end],
@@ -94,15 +97,20 @@ class PeerHandoff:
             leased=source.lease is not None,
             cached_only=self._holds is not None,
             targets=load.request.targets_for_peer(time.monotonic()),
+            bundles_from=runs[0].start if runs else None,
+            following=following if runs else None,
             request_id=label,
             trace=load.request.timeline.trace,
         )
         if self._claim:
             self._claim.in_use = True
-        with receiving(self._peers, peer, begin, len(load.refs), push) as reception:
+        blocks = len(load.refs) + sum(len(run.refs) for run in runs)
+        with receiving(self._peers, peer, begin, blocks, push) as reception:
             try:
                 await reception.fill(load.refs)
             finally:
                 load.verified, self.report = reception.verified, reception.report
                 if self.report and source.lease:  # Its prompt was computed before this request.
                     self.report.queue_seconds = self.report.prefill_seconds = 0.0
+            if drafts and runs:
+                await drafts.receive(load, runs, reception.fill)

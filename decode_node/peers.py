@@ -97,7 +97,8 @@ class ReceivingLink:
             return
         incoming = self._incoming[message.id]
         if isinstance(message, Failed):
-            incoming.fail("peer", f"{self.peer.info.id} stopped: {message.error}")
+            cause = "missing" if message.missing else "peer"
+            incoming.fail(cause, f"{self.peer.info.id} stopped: {message.error}")
             return
         if isinstance(message, Closed):
             del self._incoming[message.id]

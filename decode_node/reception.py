@@ -109,8 +109,10 @@ class Reception:
         self.verified += good
         self._node.metrics.bytes_received.inc(sum(reply.moved for reply in replies))
         if good < len(refs):
-            bad, groups = refs[good], len(self._node.engine.layout.groups)
-            what = f"block {bad.depth}" if bad.group < groups else "the recurrent state"
+            bad, layout = refs[good], self._node.engine.layout
+            past_kv = bad.group - len(layout.groups)
+            what = "the recurrent state" if past_kv < layout.state_blocks else "a bundle"
+            what = f"block {bad.depth}" if past_kv < 0 else what
             detail = f"{what} from {self._peer.peer.info.id} failed its checksum"
             raise LoadFailure("corrupt", detail)
 

@@ -89,7 +89,7 @@ class Checkpoint:
     def layout(
         self, block_size: int, quantization: str | None = None, kv_dtype: str = "bfloat16"
     ) -> KVLayout:
-        return replace(self.shape(block_size, quantization, kv_dtype), weights=self._weights_digest)
+        return replace(self.shape(block_size, quantization, kv_dtype), weights=self.weights_digest)
 
     def weight_bytes(self, ranks: int, quantization: str | None = None) -> int:
         """What all ranks hold together, before the little that the kernels pad."""
@@ -105,18 +105,21 @@ class Checkpoint:
             sizes.append(survey.bytes)
         return sizes
 
-    def check_parallel(self, ranks: int) -> None:
+    def parallel_sizes(self) -> list[int]:
         config = self.config
         narrowest = min(config.vocab_size, config.mlp_size)
         if config.experts is not None:
             narrowest = min(narrowest, config.experts.size)
-        sizes = [
+        return [
             size
             for size in range(1, min(config.heads, narrowest) + 1)
             if config.heads % size == 0
             and (config.kv_heads % size == 0 or size % config.kv_heads == 0)
         ]
-        if ranks not in sizes:
+
+    def check_parallel(self, ranks: int) -> None:
+        config = self.config
+        if ranks not in (sizes := self.parallel_sizes()):
             raise StartupError(
                 f"a tensor-parallel size of {ranks} cannot evenly split this model's "
                 f"{config.heads} heads and {config.kv_heads} KV heads. "
@@ -124,7 +127,7 @@ class Checkpoint:
             )
 
     @cached_property
-    def _weights_digest(self) -> str:
+    def weights_digest(self) -> str:
         return self.tensors.digest()
 
     def shape(

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Coroutine
 
+from engine.draft_loads import DraftLoads
 from engine.errors import LoadFailure
 from engine.live_request import PEER, KVSource, LiveRequest
 from engine.metrics import EngineMetrics
@@ -24,9 +25,10 @@ _Places = set[tuple[int, int]]
 
 
 class TierSource:
-    def __init__(self, cache: CacheManager, io: BlockIO) -> None:
+    def __init__(self, cache: CacheManager, io: BlockIO, drafts: DraftLoads | None) -> None:
         self._cache = cache
         self._io = io
+        self._drafts = drafts
 
     async def look_up(self, load: Load[LiveRequest]) -> int:
         sequence, size = load.request.sequence, self._cache.block_size
@@ -50,6 +52,8 @@ class TierSource:
         replies.sort(key=lambda reply: reply.count)
         load.verified = replies[0].count
         require_all(replies)
+        if self._drafts:
+            await self._drafts.from_tier(load)
 
     async def _last_state(self, load: Load[LiveRequest], reach: int, kv: _Places) -> int:
         """The last position up to `reach` at which the tier has a whole state, and the `kv` for it.
@@ -90,12 +94,13 @@ class LoadPath:
         metrics: EngineMetrics,
         scheduler: Callable[[], Scheduler[LiveRequest]],
         changed: Callable[[], None],
+        drafts: DraftLoads | None,
     ) -> None:
         self._io = io
         self._scheduler = scheduler
         self._block_size = cache.block_size
         self._tiers = settings.tier_names
-        self._tier_source = TierSource(cache, io)
+        self._tier_source = TierSource(cache, io, drafts)
         self._failures_are_final = settings.kv_load_failure_policy == "fail"
         self._metrics = metrics
         self._changed = changed

@@ -39,6 +39,11 @@ class EngineMetrics:
         self.repeated_promises = counter(
             "repeated_promises", "Loads that failed a request on a copy that had failed it before."
         )
+        text = "Tokens whose KV a draft model or a head has computed or loaded."
+        self.draft_kv_tokens = counter("draft_kv_tokens", text, "source")
+        self.draft_load_failures = counter(
+            "draft_load_failures", "Failed loads of a drafter's KV.", "source"
+        )
         self.preemptions = counter("preemptions", "Requests that gave up their blocks.")
         drafted = counter("drafted_tokens", "Drafts that steps have verified.", "drafter")
         accepted = counter("accepted_tokens", "Drafts that proved right.", "drafter")
@@ -47,7 +52,10 @@ class EngineMetrics:
             "kvrelay_step_seconds", "One step.", buckets=_STEP_BUCKETS, registry=self.registry
         )
         # Prometheus sees no increase in a counter that first appears with a count.
+        self.draft_kv_tokens.labels("computed")
         for source in LOAD_SOURCES:
+            self.draft_kv_tokens.labels(source)
+            self.draft_load_failures.labels(source)
             self.loaded_tokens.labels(source)
             for cause in LOAD_CAUSES:
                 self.load_failures.labels(source, cause)

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from engine.draft_plan import DraftPlan
 from engine.parcels import Parcel
 from kv_cache.attention_types import NO_BLOCK
 
@@ -41,6 +42,11 @@ class Row(Struct, array_like=True, gc=False):
     draw: Draw | None = None
     """If set, the ranks make the drafts, and `tokens` has zeros in their place."""
 
+    @property
+    def first_draft(self) -> int:
+        """The position after its known tokens."""
+        return self.start + len(self.tokens) - self.drafts
+
 
 class LayerSlice(Struct, array_like=True):
     """Tokens of a split prompt, on their way through one layer."""
@@ -64,3 +70,4 @@ class StepPlan(Struct, array_like=True):
     copies: list[tuple[int, int]] = []
     """(from, to) blocks. No block is both."""
     slices: list[LayerSlice] = []
+    drafter: DraftPlan | None = None

@@ -35,10 +35,15 @@ class GpuMemory:
 
 
 def plan_gpu_memory(
-    settings: EngineSettings, layout: KVLayout, max_model_len: int, gpu: GpuMemory
+    settings: EngineSettings,
+    layout: KVLayout,
+    max_model_len: int,
+    gpu: GpuMemory,
+    shadow_bytes: int = 0,
 ) -> MemoryPlan:
     """Size the KV buffers to fill what the weights and the steps leave of each rank's GPU."""
     block_bytes = len(layout.heads_of(0, settings.tensor_parallel_size)) * layout.unit_bytes
+    block_bytes += shadow_bytes
     limit = gpu.limit(settings.gpu_memory_share)
     source = "are free" if limit == gpu.free + gpu.held else "are this node's --gpu-memory-share"
     account = (

@@ -2,6 +2,7 @@
 and of its recurrent state."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 
@@ -13,6 +14,22 @@ from kv_cache.keys import BlockRef, block_keys, child_key, fingerprint, root_key
 from kv_cache.layout import KVLayout
 from kv_cache.pool import BlockPool
 from kv_cache.states import StateManager, StateTable
+
+
+@dataclass
+class ShadowProgress:
+    """How far a drafter has got with one sequence."""
+
+    planned: int = 0
+    """Its entries before this position are in place, or will be when the steps in flight end."""
+    noted: int = 0
+    """The pool knows of those before this one, or will by then."""
+    has_drafts: bool = False
+    """Whether its last row also left entries for drafts."""
+    kept: range = range(0)
+    """For a head: the positions whose hidden states the ranks keep."""
+    first_kept: int = 0
+    """How many states the ranks had kept before those."""
 
 
 class Sequence:
@@ -30,6 +47,14 @@ class Sequence:
         """Its blocks that were cached already, but that it computed again to reach a state."""
         self.computed_tokens = 0
         """The number of computed tokens: those whose KV is in place."""
+        self.shadow = ShadowProgress()
+        self.following: int | None = None
+        """The token after an export's last. It is set only if the drafter's KV is wanted too."""
+
+    def token_at(self, position: int) -> int | None:
+        if position < len(self.tokens):
+            return self.tokens[position]
+        return self.following if position == len(self.tokens) else None
 
     @property
     def tokens_with_kv(self) -> int:
@@ -76,7 +101,7 @@ class CacheManager:
         self.pool.release(reversed(originals))
         if self._holdings:
             self._holdings.release(sequence.keys[: sequence.computed_tokens // self.block_size])
-        sequence.computed_tokens = 0
+        sequence.computed_tokens, sequence.shadow = 0, ShadowProgress()
 
     # Computing.
 
@@ -209,9 +234,12 @@ class CacheManager:
         )
         return [self._ref(sequence, group, depth, tokens) for depth, group in places]
 
+    def key_at(self, sequence: Sequence, tokens: int) -> bytes:
+        """The key of the block, full or partial, that ends at this position."""
+        return self._ref(sequence, 0, (tokens - 1) // self.block_size, tokens).key
+
     def state_at(self, sequence: Sequence, tokens: int) -> list[BlockRef]:
-        last = self._ref(sequence, 0, (tokens - 1) // self.block_size, tokens)
-        return self.states.refs(last.key, last.depth)
+        return self.states.refs(self.key_at(sequence, tokens), (tokens - 1) // self.block_size)
 
     def sign_of_state(self, sequence: Sequence, tokens: int) -> BlockRef:
         """The last block of `state_at`. It is stored last, so it is the one to look for."""
@@ -315,6 +343,9 @@ class CacheManager:
         for index, (group, table) in enumerate(zip(self._groups, sequence.tables, strict=True)):
             blocks = [ref.block for ref in refs if ref.group == index]
             group.skip_to(table, sequence.computed_tokens, tokens, blocks)
+        # Its partial block has been replaced, and so has that block's shadow.
+        kept = min(sequence.shadow.planned, sequence.computed_tokens) // self.block_size
+        sequence.shadow = ShadowProgress(kept * self.block_size, kept * self.block_size)
         sequence.computed_tokens = tokens
         return refs
 

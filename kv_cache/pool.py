@@ -2,6 +2,15 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+
+class Shadow(NamedTuple):
+    """What a block's shadow holds of a drafter's KV. `kv_cache.shadows` tells of them."""
+
+    entries: int
+    next_token: int | None
+    """The token after them, on which a head's last entry depends."""
 
 
 class BlockPool:
@@ -16,6 +25,8 @@ class BlockPool:
         self._names: list[tuple[bytes, int] | None] = [None] * size
         self._cached: dict[tuple[bytes, int], int] = {}
         self._checksums: dict[int, Sequence[int]] = {}
+        self.shadows: dict[int, Shadow] = {}
+        """By block, until that block is taken again."""
         # A stack, so that pages that were already touched are used before fresh ones.
         self._empty = list(reversed(range(size)))
         self._evictable: OrderedDict[int, None] = OrderedDict()
@@ -42,6 +53,7 @@ class BlockPool:
             if self._evicted:
                 self._evicted(*name)
         self._holders[block] = 1
+        self.shadows.pop(block, None)
         return block
 
     def hold(self, blocks: Iterable[int]) -> None:

@@ -56,11 +56,12 @@ def plan_memory(
     layout: KVLayout,
     weight_bytes: int,
     max_model_len: int,
+    shadow_bytes: int = 0,
     claim: bool = True,
 ) -> MemoryPlan:
     """Size the KV buffers, and claim the node's memory for as long as this process lives."""
     ranks = settings.tensor_parallel_size
-    block_bytes = len(layout.heads_of(0, ranks)) * layout.unit_bytes * ranks
+    block_bytes = (len(layout.heads_of(0, ranks)) * layout.unit_bytes + shadow_bytes) * ranks
     tier_bytes = settings.tier_memory(layout, ranks)
     fixed = weight_bytes + tier_bytes + ranks * RANK_BYTES
     with _claims_locked() as folder:

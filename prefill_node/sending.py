@@ -10,6 +10,7 @@ from engine.live_request import RequestTimeline
 from engine.parcels import PackingList
 from engine.ranks.block_io import require_all
 from kv_cache.keys import BlockRef
+from kv_cache.shadows import Run
 from node.roles import ExportSource
 from prefill_node.exports import Export, Exports
 from prefill_node.leases import Leases
@@ -80,10 +81,12 @@ class SendingLink:
             self._claim(begin.id)
         if not begin.have < len(tokens) < node.info.max_model_len:
             raise LoadFailure("protocol", f"its context is {node.info.max_model_len} tokens")
-        if max(tokens) >= node.vocab_size:
+        if max(max(tokens), begin.following or 0) >= node.vocab_size:
             raise LoadFailure("protocol", "a token id is out of range")
         if begin.earlier_ranges is not None and not node.info.computes_ranges:
             raise LoadFailure("protocol", "this model's prompts cannot be split")
+        if begin.bundles_from is not None and not node.info.drafter:
+            raise LoadFailure("protocol", "it has no drafter")
         if not begin.leased and begin.id not in self._exports:
             return self._new_export(begin)
         leased = self._exports.get(begin.id)
@@ -100,6 +103,7 @@ class SendingLink:
         export = Export(
             self._all_exports, timeline, begin.tokens, begin.cache_salt, begin.targets, source
         )
+        export.request.sequence.following = begin.following
         if not begin.cached_only:
             engine.add(export.request)
         elif not engine.hold_cached(export.request):
@@ -125,14 +129,30 @@ class SendingLink:
 
     async def _send_blocks(self, begin: Begin, export: Export, refs: list[BlockRef]) -> None:
         engine, request = self._node.engine, export.request
-        _check_slots(begin, len(refs))
-        size, end = engine.layout.block_size, len(begin.tokens)
+        size, end, drafts = engine.layout.block_size, len(begin.tokens), engine.draft_loads
+        start = end if begin.bundles_from is None else begin.bundles_from
+        runs = drafts.runs(request.sequence, start, end) if drafts else []
+        _check_slots(begin, len(refs) + sum(len(run.refs) for run in runs))
         sender = Sender([min(end, (ref.depth + 1) * size) for ref in refs])
         while (needed := sender.waits_for) is not None:
             await export.reach(needed)
             batch = sender.next_batch(request.sequence.computed_tokens)
             slots = None if begin.slots is None else begin.slots[batch]
             await self._send_chunk(begin.id, export, engine.locate(request, refs[batch]), slots)
+        if drafts and runs:
+            async with drafts.packed(request.sequence, runs) as packed:
+                await self._send_bundles(begin, export, packed, len(refs))
+                if len(packed) < len(runs):
+                    error = "it lacks the rest of the drafter's KV, or spare blocks for it"
+                    self._link.send(Failed(id=begin.id, error=error, missing=True))
+                if begin.slots is None:
+                    await asyncio.Future()  # End cancels this task.
+
+    async def _send_bundles(self, begin: Begin, export: Export, runs: list[Run], sent: int) -> None:
+        for run in runs:
+            slots = None if begin.slots is None else begin.slots[sent : sent + len(run.refs)]
+            await self._send_chunk(begin.id, export, run.refs, slots)
+            sent += len(run.refs)
 
     async def _send_parcels(self, begin: Begin, export: Export, refs: list[BlockRef]) -> None:
         """A push packs every layer into the same blocks. A pull needs all of them until its End."""

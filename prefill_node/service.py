@@ -94,6 +94,8 @@ class PrefillService:
             refs = engine.locate(request, engine.blocks_between(request, 0, request.prompt_len))
             sending = timeline.stage("send", time.monotonic())
             require_all(await engine.io.ask(Store(refs, timeline.stamp, confirmed=True), refs))
+            if engine.draft_loads:
+                await engine.draft_loads.store_confirmed(request)
             sending.end(blocks=len(refs))
             seconds = time.monotonic() - timeline.arrived_at
             return FromStore(id=node.info.id, cached_tokens=request.cached_tokens, seconds=seconds)
@@ -122,4 +124,7 @@ class PrefillService:
 
     def _export(self, job: Job) -> Export:
         timeline = RequestTimeline(job.request_id or job.id, job.trace)
-        return Export(self._exports, timeline, handoff_tokens(job), job.cache_salt, job.targets)
+        tokens = handoff_tokens(job)
+        export = Export(self._exports, timeline, tokens, job.cache_salt, job.targets)
+        export.request.sequence.following = (job.prompt + job.choices[0].output)[len(tokens)]
+        return export

@@ -50,6 +50,8 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     """The tokens whose KV takes as much room as a sequence's recurrent state, if it has one."""
     snapshot_stride: int = 0
     """An answer leaves a snapshot of that state at each multiple of this position."""
+    drafter: str | None = None
+    """A digest of its draft model or head. Two nodes with the same one hand its KV off too."""
     # Its abilities. A default is what a node has that does not know the field.
     follows_targets: bool = False
     answers_probes: bool = True

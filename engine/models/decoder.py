@@ -7,6 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 from engine.kernels.batch import Batch
+from engine.kernels.interface import Norm
 from engine.models.loader import Loader
 from engine.models.mlp import Experts, Mlp
 from engine.models.tensors import Slice
@@ -69,9 +70,12 @@ class Decoder:
         self.last_layer.attention.write_kv(hidden, batch)
         return None
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[tokens, vocab] on rank 0."""
-        part = self._kernels.linear(hidden, self._head, norm=self._norm)
+    def normed(self, hidden: Tensor) -> Tensor:
+        return self._kernels.rms_norm(hidden, self._norm)
+
+    def logits(self, hidden: Tensor, norm: Norm | None = None) -> Tensor:
+        """[tokens, vocab] on rank 0. A multi-token head has a last `norm` of its own."""
+        part = self._kernels.linear(hidden, self._head, norm=norm or self._norm)
         return self._parallel.gather_columns(part, self._config.vocab_size)
 
     def embed(self, batch: Batch) -> Tensor:

@@ -1,7 +1,4 @@
-"""DeepSeek-V3, R1 and Kimi K2: V2's layers, routed by sigmoid scores with a load-balancing bias.
-
-The extra layer for multi-token prediction serves only speculation, and is not loaded.
-"""
+"""DeepSeek-V3, R1 and Kimi K2: V2's layers, routed by sigmoid scores with a load-balancing bias."""
 
 from msgspec.structs import replace
 

@@ -25,6 +25,7 @@ from engine.models import (
 )
 from engine.models.config import ConfigFile
 from engine.models.decoder import LayerBuilder
+from engine.models.mtp import AS_LAST_LAYER, UNDER_MTP, HeadNames
 
 
 class Family(NamedTuple):
@@ -32,6 +33,8 @@ class Family(NamedTuple):
     build_layer: LayerBuilder
     alias: str | None = None
     """Another name for the config's ARCHITECTURE."""
+    head: HeadNames | None = None
+    """Set if its checkpoints may hold a multi-token head."""
 
 
 FAMILIES = {
@@ -43,17 +46,17 @@ FAMILIES = {
     "minimax_m2": Family(minimax_m2.Config, minimax_m2.build_layer),
     "gemma3_text": Family(gemma3.Config, gemma3.build_layer),
     "gpt_oss": Family(gpt_oss.Config, gpt_oss.build_layer),
-    "glm4_moe": Family(glm4_moe.Config, glm4_moe.build_layer),
+    "glm4_moe": Family(glm4_moe.Config, glm4_moe.build_layer, head=AS_LAST_LAYER),
     "qwen2": Family(qwen2.Config, qwen2.build_layer),
     "qwen3": Family(qwen3.Config, qwen3.build_layer),
     "qwen3_moe": Family(qwen3_moe.Config, qwen3_moe.build_layer),
-    "qwen3_next": Family(qwen3_next.Config, qwen3_next.build_layer),
-    "qwen3_5_text": Family(qwen3_5.Config, qwen3_5.build_layer),
-    "qwen3_5_moe_text": Family(qwen3_5_moe.Config, qwen3_5_moe.build_layer),
+    "qwen3_next": Family(qwen3_next.Config, qwen3_next.build_layer, head=UNDER_MTP),
+    "qwen3_5_text": Family(qwen3_5.Config, qwen3_5.build_layer, head=UNDER_MTP),
+    "qwen3_5_moe_text": Family(qwen3_5_moe.Config, qwen3_5_moe.build_layer, head=UNDER_MTP),
     "deepseek_v2": Family(deepseek_v2.Config, deepseek_v2.build_layer),
-    "deepseek_v3": Family(deepseek_v3.Config, deepseek_v3.build_layer),
-    "deepseek_v32": Family(deepseek_v32.Config, deepseek_v32.build_layer),
-    "glm_moe_dsa": Family(glm_moe_dsa.Config, glm_moe_dsa.build_layer),
+    "deepseek_v3": Family(deepseek_v3.Config, deepseek_v3.build_layer, head=AS_LAST_LAYER),
+    "deepseek_v32": Family(deepseek_v32.Config, deepseek_v32.build_layer, head=AS_LAST_LAYER),
+    "glm_moe_dsa": Family(glm_moe_dsa.Config, glm_moe_dsa.build_layer, head=AS_LAST_LAYER),
     "kimi_k2": Family(deepseek_v3.Config, deepseek_v3.build_layer),
 }
 WRAPPERS = {

@@ -1,7 +1,4 @@
-"""GLM-4.5 to 4.7: grouped-query attention with partial rope, and DeepSeek-V3's experts.
-
-The extra layer for multi-token prediction serves only speculation, and is not loaded.
-"""
+"""GLM-4.5 to 4.7: grouped-query attention with partial rope, and DeepSeek-V3's experts."""
 
 from msgspec import UNSET
 from msgspec.structs import replace

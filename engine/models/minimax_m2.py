@@ -1,6 +1,6 @@
 """MiniMax-M2: Mixtral with sigmoid routing, partial rope, and norms over all heads together.
 
-The modules for multi-token prediction serve only speculation, and are not loaded.
+Its config.json names modules for multi-token prediction, but their weights are not published.
 """
 
 from typing import Literal

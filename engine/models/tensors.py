@@ -1,11 +1,12 @@
 """Reads slices of a checkpoint's tensors, under the one spelling that the families use."""
 
+import copy
 import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import msgspec
 from torch import Tensor
@@ -54,12 +55,18 @@ class Tensors:
     def __init__(self, files: list[Path], format: Format | None = None) -> None:
         self.files = files
         self.format = format
-        self._headers = {header.name.replace(WRAPPER, ""): header for header in self._list()}
-        self._fused = {name.rpartition(".")[0] for name in self._headers if name.endswith(_FUSED)}
+        self._name({header.name.replace(WRAPPER, ""): header for header in self._list()})
         self._storages: dict[str, Storage | None] = {}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._headers)
+
+    def renamed(self, old: str, new: str) -> Self:
+        """The same tensors, with another prefix on those whose names begin with `old`."""
+        twin, headers = copy.copy(self), self._headers
+        moved = {new + name[len(old) :]: headers[name] for name in self if name.startswith(old)}
+        twin._name(headers | moved)
+        return twin
 
     def stored_name(self, name: str) -> str:
         """A tensor's name as its file spells it."""
@@ -118,6 +125,10 @@ class Tensors:
     def is_interleaved(self, experts: str) -> bool:
         """gpt-oss alternates its gates and ups, and stores floats as `[inputs, outputs]`."""
         return f"{experts}.gate_up_proj_bias" in self._headers
+
+    def _name(self, headers: dict[str, Header]) -> None:
+        self._headers = headers
+        self._fused = {name.rpartition(".")[0] for name in headers if name.endswith(_FUSED)}
 
     def _list(self) -> Iterable[Header]:
         return (header for path in self.files for header in read_headers(path))

@@ -3,12 +3,16 @@
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 from engine.errors import LoadFailure
+from engine.plan import StepPlan
 from engine.ranks.commands import Command, Result
 from engine.ranks.group import Ranks
 from kv_cache.keys import BlockRef
 from kv_cache.pool import BlockPool
+
+T = TypeVar("T")
 
 
 class BlockIO:
@@ -24,15 +28,11 @@ class BlockIO:
         return self.start_on(command, [ref.block for ref in reversed(refs)])
 
     def start_on(self, command: Command, blocks: list[int]) -> asyncio.Future[list[Result]]:
-        self._pool.hold(blocks)
+        return self._holding(blocks, self._ranks.ask(command))
 
-        def release(_: object) -> None:
-            self._pool.release(blocks)
-            self._released()
-
-        future = self._ranks.ask(command)
-        future.add_done_callback(release)
-        return future
+    def run_between_steps(self, plan: StepPlan, blocks: list[int]) -> asyncio.Future[None]:
+        """Run a plan without rows on all ranks, after the steps that have been planned so far."""
+        return self._holding(blocks, asyncio.create_task(self._ranks.run(plan, None)))
 
     async def ask(self, command: Command, refs: Sequence[BlockRef] = ()) -> list[Result]:
         return await asyncio.shield(self.start(command, refs))
@@ -46,6 +46,16 @@ class BlockIO:
         finally:
             self._pool.release(reversed(blocks))
             self._released()
+
+    def _holding(self, blocks: list[int], work: asyncio.Future[T]) -> asyncio.Future[T]:
+        self._pool.hold(blocks)
+
+        def release(_: object) -> None:
+            self._pool.release(blocks)
+            self._released()
+
+        work.add_done_callback(release)
+        return work
 
 
 def require_all(results: list[Result]) -> list[Result]:

@@ -25,6 +25,8 @@ from engine.streams import take_rows
 from kv_cache.layout import KVLayout
 
 Forward = Callable[[Batch], Tensor]
+Follow = Callable[[Tensor], None]
+"""Is given the final hidden states of all the rows' tokens."""
 
 
 class Runner:
@@ -52,7 +54,7 @@ class Runner:
         config, tensors = checkpoint.config, checkpoint.tensors
         loader = Loader(config, tensors, layout, kernels, parallel, max_model_len)
         try:
-            self._model = Decoder(loader, checkpoint.build_layer)
+            self.model = Decoder(loader, checkpoint.build_layer)
         except torch.OutOfMemoryError as error:
             raise StartupError(
                 f"The weights do not fit into the free memory of {self.device}, which ran out "
@@ -66,8 +68,8 @@ class Runner:
         ends_recurrent = config.delta and len(config.windows) - 1 in config.delta.layers
         self._runs_tails = not (ends_recurrent or (config.indexer and config.indexer.shared))
         self._block_shape = (len(loader.kv_heads), layout.unit_bytes)
-        self._forward: Forward = self._model.forward
-        self._forward_but_last: Forward = self._model.forward_but_last
+        self._forward: Forward = self.model.forward
+        self._forward_but_last: Forward = self.model.forward_but_last
         if parallel.ranks == 1:  # a sum across ranks is not a kernel op, so it cannot be replayed
             self._forward = _Captured(kernels, self._forward)
             self._forward_but_last = _Captured(kernels, self._forward_but_last)
@@ -77,28 +79,30 @@ class Runner:
         fits = data.shape[1:] == self._block_shape and data.dtype == torch.uint8
         if not fits or data.device != self.device or not data.is_contiguous():
             raise ValueError(f"the cache must be blocks of {self._block_shape} on {self.device}")
-        self._blocks, self._cache = data, paged_cache(self.layout, data)
+        self.blocks, self._cache = data, paged_cache(self.layout, data)
         groups, state_blocks = len(self.layout.groups), self.layout.state_blocks
         self._graphs = self._kernels.capture_decode(
-            self._model.forward, self._cache, groups, state_blocks, max_rows, self.max_model_len
+            self.model.forward, self._cache, groups, state_blocks, max_rows, self.max_model_len
         )
 
-    def run(self, plan: StepPlan, previous: Tensor | None = None) -> Tensor:
+    def run(
+        self, plan: StepPlan, previous: Tensor | None = None, follow: Follow | None = None
+    ) -> Tensor:
         """On rank 0, a new fp32 [logits that the rows ask for, vocab] on the device.
 
         A token t < 0 stands for `previous[-1 - t]`, which the host need not know yet.
         """
         if plan.shares:
-            self.share([self._blocks[block] for block in plan.shares])
+            self.share([self.blocks[block] for block in plan.shares])
         if plan.copies:
             self._copy(plan.copies)
         for piece in plan.slices:
             self._compute_slice(piece)
         rows = [row for row in plan.rows if row.tokens]
-        hidden = self._compute(rows, previous) if rows else None
+        hidden = self._compute(rows, previous, follow) if rows else None
         if hidden is None:
             return torch.empty(0, self.vocab_size, device=self.device)
-        return self._model.logits(hidden)
+        return self.model.logits(hidden)
 
     def pack(self, parcels: list[Parcel]) -> None:
         """Only one rank of those with the same heads need call it, and any thread may."""
@@ -123,29 +127,29 @@ class Runner:
         rows = [Row([-1] * count, 0, tables, count, state) for count in counts]
         batch = Batch.of(rows, paged_cache(self.layout, scratch))
         batch = self._kernels.prepare(batch, scratch.new_zeros(1, dtype=torch.int64))
-        return self._model.logits(self._model.forward(batch))
+        return self.model.logits(self.model.forward(batch))
 
     def _copy(self, copies: list[tuple[int, int]]) -> None:
         if self._kernels.asynchronous:  # A state is hundreds of blocks, so launch only once.
             from engine.kernels.cuda.blocks import copy_blocks  # it imports Triton, an extra
 
             sources, targets = zip(*copies, strict=True)
-            copy_blocks(self._blocks, sources, self._blocks, targets)
+            copy_blocks(self.blocks, sources, self.blocks, targets)
         else:
             for source, target in copies:
-                self._blocks[target].copy_(self._blocks[source])
+                self.blocks[target].copy_(self.blocks[source])
 
     def _compute_slice(self, piece: LayerSlice) -> None:
         if piece.parcels:
-            self.share([self._blocks[parcel.ref.block] for parcel in piece.parcels])
+            self.share([self.blocks[parcel.ref.block] for parcel in piece.parcels])
             unpack(self._cache, piece.parcels)
         if not piece.row.tokens:
             return
         batch = self._kernels.prepare(self._batch([piece.row]), None)
         rows = range(piece.offset, piece.offset + len(piece.row.tokens))
-        states = HiddenStates(self._blocks, piece.hidden, rows, self.hidden_size)
-        hidden = states.read() if piece.layer else self._model.embed(batch)
-        if (result := self._model.forward_layer(piece.layer, hidden, batch)) is not None:
+        states = HiddenStates(self.blocks, piece.hidden, rows, self.hidden_size)
+        hidden = states.read() if piece.layer else self.model.embed(batch)
+        if (result := self.model.forward_layer(piece.layer, hidden, batch)) is not None:
             states.write(result)
 
     def _batch(self, rows: list[Row]) -> Batch:
@@ -160,23 +164,29 @@ class Runner:
             self._check(batch)
         return batch
 
-    def _compute(self, rows: list[Row], previous: Tensor | None) -> Tensor | None:
+    def _compute(
+        self, rows: list[Row], previous: Tensor | None, follow: Follow | None
+    ) -> Tensor | None:
         """Write all rows' KV, and return the final hidden states of the tokens that need logits."""
-        batch, prepare = self._batch(rows), self._kernels.prepare
-        graphs = self._graphs
-        if graphs is not None and all(row.logits for row in rows) and graphs.covers(batch):
-            return take_rows(graphs.run(batch, previous), _with_logits(rows))
-        if all(row.logits == len(row.tokens) for row in rows):
-            return self._forward(prepare(batch, previous))
-
+        batch, prepare, layer = self._batch(rows), self._kernels.prepare, self.model.last_layer
+        wants_all = all(row.logits == len(row.tokens) for row in rows)
+        graphs = self._graphs if all(row.logits for row in rows) else None
+        graphs = graphs if graphs and graphs.covers(batch) else None
         # A token without logits needs only its KV from the last layer. So write every token's KV,
         # and run the whole layer only on the tails: each row's tokens that do need logits.
-        batch, layer = prepare(batch, previous), self._model.last_layer
-        if self._runs_tails:
-            hidden = self._forward_but_last(batch)
+        runs_tails = self._runs_tails and not (wants_all or graphs or follow)
+        if graphs:
+            hidden = graphs.run(batch, previous)
+        elif runs_tails:
+            hidden = self._forward_but_last(batch := prepare(batch, previous))
             layer.attention.write_kv(hidden, batch)
         else:
-            hidden = self._forward(batch)
+            hidden = self._forward(prepare(batch, previous))
+        if follow:
+            follow(hidden)
+        if wants_all:
+            return hidden
+
         tails = []
         for row in rows:
             if row.logits:  # a layer reads no token ids, so zeros stand in for them
@@ -185,7 +195,7 @@ class Runner:
         if not tails:
             return None
         hidden = take_rows(hidden, _with_logits(rows))
-        if not self._runs_tails:
+        if not runs_tails:
             return hidden
         return layer(hidden, prepare(Batch.of(tails, self._cache), None))
 

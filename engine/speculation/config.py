@@ -18,6 +18,8 @@ class SpeculativeConfig(BaseModel):
     """`ngram` and `suffix` both name the look-up in the request's own text."""
     model: str | None = Field(None, min_length=1)
     revision: str | None = None
+    quantization: Literal["int8"] | None = None
+    """Of a draft model's weights."""
     num_speculative_tokens: int | None = Field(None, ge=1, le=MOST_DRAFTS)
     """The most drafts for one sequence in one step. A step takes fewer where they do not pay."""
     prompt_lookup_min: int = Field(1, ge=1)
