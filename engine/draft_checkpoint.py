@@ -27,6 +27,8 @@ class DraftCheckpoint(ABC):
     """`model` is always the layout of the model that is served."""
 
     name: str
+    folders: tuple[str, str] | None = None
+    """A draft model's `folder` and `base_folder`, from which the ranks open it."""
 
     @abstractmethod
     def shape(self, model: KVLayout) -> ShadowLayout:
@@ -52,6 +54,7 @@ class DraftModelCheckpoint(DraftCheckpoint):
     def __init__(self, served: Checkpoint, own: Checkpoint, config: SpeculativeConfig) -> None:
         self.name = f"the draft model {config.model}"
         self.checkpoint = own
+        self.folders = str(own.folder), str(own.base_folder)
         self._kv_heads = served.config.kv_heads
         self._quantization = config.quantization
         if own.config.delta:
@@ -153,6 +156,13 @@ def open_drafter(
     except StartupError as error:
         raise StartupError(f"{_OPTION}: {error}") from error
     return DraftModelCheckpoint(served, own, config)
+
+
+def drafter_sizes(draft: DraftCheckpoint | None, model: KVLayout, ranks: int) -> tuple[int, int]:
+    """The bytes of any drafter's weights on all ranks, and of a block's shadow on one."""
+    if draft is None:
+        return 0, 0
+    return sum(draft.rank_bytes(model, ranks)), draft.shadow_bytes(model, ranks)
 
 
 def _folder_of(config: SpeculativeConfig) -> Path:

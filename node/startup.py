@@ -16,6 +16,7 @@ import torch
 from api.model.files import ModelFiles
 from engine.calibration import calibrate
 from engine.checkpoint import Checkpoint
+from engine.draft_checkpoint import drafter_sizes, open_drafter
 from engine.engine import Engine
 from engine.errors import StartupError
 from engine.ranks.group import RankGroup
@@ -59,11 +60,16 @@ async def start_node(
     checkpoint = Checkpoint.open(settings.model, settings.revision)
     checkpoint.check_parallel(size)
     layout = checkpoint.layout(settings.block_size, settings.quantization, settings.kv_dtype)
+    config = settings.rank_drafter
+    draft = open_drafter(config, checkpoint) if config else None
     if gpus:
         settings = _with_gpu_step_size(settings, gpus[0])
         claim_beside_gpu(settings, layout)
     weight_bytes = checkpoint.weight_bytes(size, settings.quantization)
-    planned = None if gpus else plan_memory(settings, layout, weight_bytes, files.max_model_len)
+    shadows = draft.layout(layout) if draft else None
+    draft_bytes, shadow_bytes = drafter_sizes(draft, layout, size)
+    needs = weight_bytes + draft_bytes, files.max_model_len, shadow_bytes
+    planned = None if gpus else plan_memory(settings, layout, *needs)
     threads = max(1, (settings.threads or usable_cores()) // size)
 
     with tempfile.TemporaryDirectory(prefix="kvrelay-ranks-") as rendezvous:
@@ -77,6 +83,7 @@ async def start_node(
             threads=threads,
             rendezvous=os.path.join(rendezvous, "store"),
             address=listener.getsockname()[0],
+            draft_folders=draft.folders if draft else None,
         )
         ranks = await RankGroup.start(settings, setup, start_rank, node_id, settings.peer_timeout)
     memory, on_device = ranks.first.memory, ranks.first.samples_on_device
@@ -108,16 +115,21 @@ async def start_node(
         tiers=settings.tier_names,
         state_tokens=layout.state_tokens,
         snapshot_stride=snapshot_stride(layout.block_size),
+        drafter=shadows.fingerprint.hex() if shadows else None,
         follows_targets=True,
         computes_ranges=splittable,
         reports_holdings=True,
     )
     heads = len(layout.heads_of(0, size))
     buffers = memory.kv_blocks * heads * size + memory.inbox_blocks * layout.kv_heads
-    metrics = NodeMetrics(info.kernels, ranks.first.weight_bytes, buffers * layout.unit_bytes)
+    kv_bytes = buffers * layout.unit_bytes + memory.kv_blocks * shadow_bytes * size
+    metrics = NodeMetrics(info.kernels, ranks.first.weight_bytes, kv_bytes)
     holdings = Holdings(layout, settings.tier_names)
     cache = CacheManager(layout, memory.kv_blocks, files.max_model_len, holdings)
-    engine = Engine(settings, layout, cache, ranks, sampler, metrics, step_cost)
+    engine = Engine(settings, layout, cache, ranks, sampler, metrics, step_cost, shadows)
+    if draft:
+        share = 100 * ranks.draft_share
+        logger.info("Drafting with %s, whose pass takes %.0f%% of a step.", draft.name, share)
     logger.info(
         "Ready at %s as a %s node: %s kernels on %s, %d rank(s) of %d thread(s), "
         "KV cache of %d tokens.",

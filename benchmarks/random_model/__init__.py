@@ -53,9 +53,13 @@ def write_model(
     *,
     seed: int = 0,
     shards: int = 1,
+    head: bool = False,
     **overrides: Any,
 ) -> Path:
-    """Write a complete model into `folder`. `overrides` replace entries of a tiny config.json."""
+    """Write a complete model into `folder`. `overrides` replace entries of a tiny config.json.
+
+    With `head`, it has its family's multi-token head.
+    """
     model = FAMILIES[family](overrides)
     config = model.config
     folder.mkdir(parents=True, exist_ok=True)
@@ -65,5 +69,5 @@ def write_model(
         {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id")},
     )
     write_tokenizer(folder, config["vocab_size"])
-    write_weights(folder, model.tensors(torch.Generator().manual_seed(seed)), shards)
+    write_weights(folder, model.tensors(torch.Generator().manual_seed(seed), head), shards)
     return folder

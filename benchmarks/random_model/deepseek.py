@@ -16,6 +16,16 @@ class SharedExperts(Llama):
     }
     CHOICE_BIAS: str | None = "gate.e_score_correction_bias"
 
+    def head(self) -> Shapes:
+        """It is stored as one more layer, with copies of the embedding and the output matrix."""
+        prefix, hidden = f"model.layers.{self.config['num_hidden_layers']}", self.hidden
+        yield from self.layer(self.config["num_hidden_layers"])
+        yield from linear(f"{prefix}.eh_proj", hidden, 2 * hidden)
+        for norm in ("enorm", "hnorm", "shared_head.norm"):
+            yield f"{prefix}.{norm}.weight", (hidden,)
+        for copy in ("embed_tokens", "shared_head.head"):
+            yield from linear(f"{prefix}.{copy}", self.config["vocab_size"], hidden)
+
     def feed_forward(self, prefix: str, layer: int) -> Shapes:
         config = self.config
         if layer < config["first_k_dense_replace"]:

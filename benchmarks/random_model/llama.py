@@ -54,7 +54,7 @@ class Llama:
     def stored_name(self, name: str) -> str:
         return name
 
-    def tensors(self, generator: torch.Generator) -> dict[str, Tensor]:
+    def tensors(self, generator: torch.Generator, head: bool = False) -> dict[str, Tensor]:
         def draw(name: str, shape: tuple[int, ...]) -> Tensor:
             values = self.values(name, torch.randn(shape, generator=generator))
             if name.endswith("e_score_correction_bias"):
@@ -62,7 +62,8 @@ class Llama:
             return values.to(getattr(torch, self.config["torch_dtype"]))
 
         used = {self.stored_name(name): draw(name, shape) for name, shape in self.shapes()}
-        return used | {name: draw(name, shape) for name, shape in self.unused()}
+        others = [*self.unused(), *(self.head() if head else ())]
+        return used | {name: draw(name, shape) for name, shape in others}
 
     def values(self, name: str, noise: Tensor) -> Tensor:
         """A tensor's values, from standard normal noise of its shape."""
@@ -71,7 +72,7 @@ class Llama:
         if name.endswith("bias"):
             return 0.2 * noise
         gain = self.gain(name.split(".")[-2])
-        if name.endswith("norm.weight"):
+        if name.endswith("norm.weight") or "pre_fc_norm" in name:
             return gain * (1 + 0.1 * noise) - self.NORM_OFFSET
         spread: float = gain * noise.shape[-1] ** -0.5
         return spread * noise
@@ -92,6 +93,10 @@ class Llama:
     def unused(self) -> Shapes:
         """What real checkpoints hold beside the language model, named as it is stored."""
         yield from ()
+
+    def head(self) -> Shapes:
+        """Its multi-token head, named as it is stored."""
+        raise ValueError(f"{self.config['model_type']} models have no multi-token head")
 
     def layer(self, layer: int) -> Shapes:
         prefix = f"model.layers.{layer}"

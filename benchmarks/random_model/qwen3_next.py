@@ -85,6 +85,15 @@ class Hybrid(Llama):
     def unused(self) -> Shapes:
         yield "mtp.norm.weight", (self.hidden,)
 
+    def head(self) -> Shapes:
+        """Its layer is like the model's last, which has full attention."""
+        last = self.config["num_hidden_layers"] - 1
+        for name, shape in self.layer(last):
+            yield name.replace(f"model.layers.{last}", "mtp.layers.0"), shape
+        yield from linear("mtp.fc", self.hidden, 2 * self.hidden)
+        for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+            yield f"mtp.{norm}.weight", (self.hidden,)
+
 
 class Qwen3Next(Hybrid):
     ARCHITECTURE = "Qwen3NextForCausalLM"

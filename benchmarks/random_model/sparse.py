@@ -17,7 +17,7 @@ class DeepseekV32(DeepseekV3):
     def attention(self, prefix: str, layer: int) -> Shapes:
         yield from super().attention(prefix, layer)
         config, prefix = self.config, f"{prefix}.indexer"
-        if (kinds := config.get("indexer_types")) and kinds[layer] == "shared":
+        if (config.get("indexer_types") or [])[layer : layer + 1] == ["shared"]:
             return
         heads, width = config["index_n_heads"], config["index_head_dim"]
         yield from linear(f"{prefix}.wq_b", heads * width, config["q_lora_rank"])

@@ -31,6 +31,7 @@ def check(launch: Launch) -> Iterator[Finding]:
     with listen("127.0.0.1", 0, has_secret=True) as listener, unlogged():
         _, nodes = launch.children(listener, secret.fresh())
     from engine.checkpoint import Checkpoint  # after the launcher's part, as torch takes memory
+    from engine.draft_checkpoint import drafter_sizes, open_drafter
     from kv_cache.tiers.tier_set import check_sizes
 
     asked = launch.node
@@ -39,6 +40,8 @@ def check(launch: Launch) -> Iterator[Finding]:
             checkpoint = Checkpoint.preview(model, asked.revision)
             context = ModelFiles.load(asked).max_model_len
             weights = {n: checkpoint.weight_bytes(n, asked.quantization) for n in {*launch.ranks}}
+            config = asked.rank_drafter
+            draft = open_drafter(config, checkpoint, preview=True) if config else None
     except (StartupError, ModelError):
         advice = "Mend the `model` finding first."
         yield Finding("fail", "memory", "the model is not served with these options", advice)
@@ -48,19 +51,21 @@ def check(launch: Launch) -> Iterator[Finding]:
     for node in nodes:
         os.environ.update(node.environment)
         settings = NodeSettings()
-        yield _fit(node.name, settings, layout, weights[settings.tensor_parallel_size], context)
+        ranks = settings.tensor_parallel_size
+        draft_bytes, shadow = drafter_sizes(draft, layout, ranks)
+        yield _fit(node.name, settings, layout, weights[ranks] + draft_bytes, context, shadow)
 
 
 def _fit(
-    name: str, settings: NodeSettings, layout: KVLayout, weights: int, context: int
+    name: str, settings: NodeSettings, layout: KVLayout, weights: int, context: int, shadow: int
 ) -> Finding:
     on_gpu = settings.device == "cuda"
     try:
         if on_gpu:
             memory_claims.claim_beside_gpu(settings, layout, claim=False)
-            plan = plan_gpu_memory(settings, layout, context, _gpu(settings, weights))
+            plan = plan_gpu_memory(settings, layout, context, _gpu(settings, weights), shadow)
         else:
-            plan = memory_claims.plan_memory(settings, layout, weights, context, claim=False)
+            plan = memory_claims.plan_memory(settings, layout, weights, context, shadow, claim=False)
     except StartupError as error:
         if running := memory_claims.running_nodes():
             advice = f"{running} running node(s) hold memory here. Stop them, and check again."

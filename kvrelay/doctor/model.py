@@ -11,6 +11,7 @@ from node.settings import NodeSettings
 
 if TYPE_CHECKING:
     from engine.checkpoint import Checkpoint
+    from engine.draft_checkpoint import DraftCheckpoint
 
 
 def check(launch: Launch) -> Iterator[Finding]:
@@ -19,12 +20,15 @@ def check(launch: Launch) -> Iterator[Finding]:
         yield Finding("skip", "model", "no model was named", "Give MODEL, as for `serve`.")
         return
     from engine.checkpoint import Checkpoint
+    from engine.draft_checkpoint import open_drafter
 
     checkpoint = Checkpoint.preview(settings.model, settings.revision)
     files = ModelFiles.load(settings)
     yield _served(settings, checkpoint, files)
+    config = settings.rank_drafter
+    draft = open_drafter(config, checkpoint, preview=True) if config else None
     for ranks in sorted(set(launch.ranks)):
-        yield from _needs(settings, checkpoint, ranks, files.max_model_len)
+        yield from _needs(settings, checkpoint, draft, ranks, files.max_model_len)
 
 
 def _served(settings: NodeSettings, checkpoint: "Checkpoint", files: ModelFiles) -> Finding:
@@ -45,7 +49,7 @@ def _served(settings: NodeSettings, checkpoint: "Checkpoint", files: ModelFiles)
 
 
 def _needs(
-    settings: NodeSettings, checkpoint: "Checkpoint", ranks: int, context: int
+    settings: NodeSettings, checkpoint: "Checkpoint", draft: "DraftCheckpoint | None", ranks: int, context: int
 ) -> Iterator[Finding]:
     """A node's sizes count every copy, where several ranks hold the same weights or KV head."""
 
@@ -75,3 +79,10 @@ def _needs(
 
     if state := layout.state_blocks * block:
         yield finding("state", f"{even(state)} for each sequence", sequence_bytes=state)
+
+    if draft:
+        own, shadow = draft.rank_bytes(layout, ranks), ranks * draft.shadow_bytes(layout, ranks)
+        token = len(layout.groups) * shadow // layout.block_size
+        what = f"{draft.name} adds weights of {shared(sum(own), max(own))}, "
+        what += f"and {even(token)} for each token of the cache"
+        yield finding("drafter", what, bytes=sum(own), token_bytes=token)
