@@ -4,9 +4,8 @@ The steps also warm the node up. They write in blocks that nobody holds yet.
 """
 
 import time
-from array import array
 
-from engine.plan import Row, StepPlan
+from engine.plan import trial_plan
 from engine.ranks.group import Ranks
 from engine.step_timer import first_guess
 from kv_cache.layout import KVLayout
@@ -17,11 +16,8 @@ async def calibrate(
     ranks: Ranks, layout: KVLayout, most_tokens: int, weight_bytes: int
 ) -> StepCost:
     async def timed(tokens: int) -> float:
-        blocks = -(-tokens // layout.block_size)
-        tables = [array("i", [group] * blocks).tobytes() for group in range(len(layout.groups))]
-        state = array("i", range(len(tables), len(tables) + layout.state_blocks)).tobytes()
-        began = time.monotonic()
-        await ranks.run(StepPlan([Row([0] * tokens, 0, tables, 1, state)]), None)
+        plan, began = trial_plan(layout, tokens), time.monotonic()
+        await ranks.run(plan, None)
         return time.monotonic() - began
 
     step = min([await timed(1) for _ in range(3)])

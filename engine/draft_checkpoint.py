@@ -145,7 +145,7 @@ def open_drafter(
     if config.method == "mtp":
         if config.model and _folder_of(config) != served.folder:
             raise StartupError(
-                f'{_OPTION}: a head comes from the served checkpoint, not from {config.model}. '
+                f"{_OPTION}: a head comes from the served checkpoint, not from {config.model}. "
                 'Leave "model" out'
             )
         return HeadCheckpoint(served)

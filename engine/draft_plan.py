@@ -50,6 +50,6 @@ class DraftPlan(Struct, array_like=True):
     """With a head, there is one for each row."""
 
 
-def ring_size(max_num_seqs: int) -> int:
-    """Room for a few steps of all streams, or for one stream's longest draft twice."""
-    return 8 * max_num_seqs + 66
+def ring_size(most_stream_tokens: int) -> int:
+    """A stream that sits out a few full steps still finds its hidden states."""
+    return 4 * most_stream_tokens

@@ -26,7 +26,7 @@ class DraftPlanner(Generic[R]):
     def __init__(
         self,
         shadows: Shadows,
-        max_num_seqs: int,
+        most_stream_tokens: int,
         computed: Callable[[int], None],
         completed: Callable[[R, Run], None],
     ) -> None:
@@ -35,7 +35,7 @@ class DraftPlanner(Generic[R]):
         self._completed = completed
         self._in_flight: deque[tuple[list[tuple[int, Shadow]], list[tuple[R, Run]]]] = deque()
         """For each step: the shadows and the runs that are in place once it has ended."""
-        self._ring_size = ring_size(max_num_seqs)
+        self._ring_size = ring_size(most_stream_tokens)
         self._ring_used = 0
         """How many hidden states the ring has ever taken."""
 

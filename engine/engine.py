@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from engine.draft_loads import DraftLoads
+from engine.draft_planner import DraftPlanner
 from engine.errors import LoadFailure
 from engine.live_request import PEER, LiveRequest, Owner
 from engine.load_path import LoadPath
@@ -32,6 +34,7 @@ from engine.watchdog import Watchdog
 from kv_cache.keys import BlockRef
 from kv_cache.layout import KVLayout
 from kv_cache.manager import CacheManager
+from kv_cache.shadows import ShadowLayout, Shadows
 from protocol.step_cost import StepCost
 from protocol.wire import Schedule
 
@@ -58,6 +61,7 @@ class Engine:
         sampler: Sampler,
         metrics: EngineMetrics,
         step_cost: StepCost,
+        shadow_layout: ShadowLayout | None = None,
     ) -> None:
         self._cache = cache
         self._metrics = metrics
@@ -75,7 +79,24 @@ class Engine:
             )
         self.io = BlockIO(ranks, cache.pool, self._wake.set)
         self.open_sequence = cache.open
-        loads = LoadPath(settings, cache, self.io, metrics, lambda: self._scheduler, self._wake.set)
+        self.draft_loads: DraftLoads | None = None
+        draft_planner: DraftPlanner[LiveRequest] | None = None
+        if shadow_layout:
+            shadows, has_tiers = Shadows(shadow_layout, layout, cache), bool(settings.tier_names)
+            self.draft_loads = DraftLoads(shadows, self.io, self.spare_blocks, metrics, has_tiers)
+            computed = metrics.draft_kv_tokens.labels("computed").inc
+            draft_planner = DraftPlanner(
+                shadows, settings.most_stream_tokens, computed, self.draft_loads.store
+            )
+        loads = LoadPath(
+            settings,
+            cache,
+            self.io,
+            metrics,
+            lambda: self._scheduler,
+            self._wake.set,
+            self.draft_loads,
+        )
         replicated = settings.tensor_parallel_size > layout.kv_heads
         self._scheduler: Scheduler[LiveRequest] = Scheduler(
             cache,
@@ -107,6 +128,7 @@ class Engine:
             metrics,
             self._wake,
             speculator,
+            draft_planner,
         ).run
 
     def add(self, request: LiveRequest) -> None:

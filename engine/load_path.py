@@ -99,6 +99,7 @@ class LoadPath:
         self._io = io
         self._scheduler = scheduler
         self._block_size = cache.block_size
+        self._drafts = drafts
         self._tiers = settings.tier_names
         self._tier_source = TierSource(cache, io, drafts)
         self._failures_are_final = settings.kv_load_failure_policy == "fail"
@@ -130,7 +131,7 @@ class LoadPath:
         self._io.start(store, refs).add_done_callback(self._stored)
 
     def storing(self) -> bool:
-        return self._stores > 0
+        return self._stores > 0 or bool(self._drafts and self._drafts.holds_blocks)
 
     def _stored(self, _: object) -> None:
         self._stores -= 1

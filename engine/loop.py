@@ -16,6 +16,7 @@ from functools import partial
 from itertools import compress
 from typing import NamedTuple
 
+from engine.draft_planner import DraftPlanner
 from engine.errors import SamplingError
 from engine.live_request import LiveRequest
 from engine.metrics import EngineMetrics
@@ -63,6 +64,7 @@ class EngineLoop:
         metrics: EngineMetrics,
         wake: asyncio.Event,
         speculator: Speculator | None,
+        draft_planner: DraftPlanner[LiveRequest] | None,
     ) -> None:
         self._scheduler = scheduler
         self._ranges = ranges
@@ -72,6 +74,7 @@ class EngineLoop:
         self._metrics = metrics
         self._wake = wake
         self._speculator = speculator
+        self._draft_planner = draft_planner
         self._in_flight: deque[_InFlight] = deque()
         self._last_end = 0.0
         self._has_just_ended = False
@@ -116,6 +119,8 @@ class EngineLoop:
         # Slices of split prompts fill what the step leaves, and are owed as much as late prompts.
         has_slices = self._ranges.has_work
         step = self._scheduler.plan(time.monotonic(), LATE_SHARE if has_slices else 0.0)
+        if step and self._draft_planner:
+            self._draft_planner.plan(step)
         plan = step.plan if step else StepPlan([])
         expected = self._step_timer.expected_seconds(plan.rows) if plan.rows else 0.0
         slices = self._ranges.plan(self._scheduler.spare_seconds(plan.rows)) if has_slices else []
@@ -148,6 +153,8 @@ class EngineLoop:
         if not ended.slices:
             made = {index: verdict.drafted for index, verdict in drawn.verdicts.items()}
             self._step_timer.add(step.plan.rows, seconds, made)
+        if self._draft_planner:
+            self._draft_planner.step_ended()
         self._scheduler.step_ended(step, drawn.verdicts)
         for index, verdict in drawn.verdicts.items():
             self._deliver_drafts(step.requests[index], verdict.drafted, drawn.accepted[index])

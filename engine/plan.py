@@ -1,12 +1,15 @@
 """What the scheduler asks of every rank for one step. It is plain data, so it can cross a pipe."""
 
+from array import array
+
 from msgspec import Struct
 
 from engine.draft_plan import DraftPlan
 from engine.parcels import Parcel
 from kv_cache.attention_types import NO_BLOCK
+from kv_cache.layout import KVLayout
 
-__all__ = ["NO_BLOCK", "Draw", "LayerSlice", "Row", "StepPlan"]
+__all__ = ["NO_BLOCK", "Draw", "LayerSlice", "Row", "StepPlan", "trial_plan"]
 
 
 class Draw(Struct, array_like=True, gc=False):
@@ -71,3 +74,11 @@ class StepPlan(Struct, array_like=True):
     """(from, to) blocks. No block is both."""
     slices: list[LayerSlice] = []
     drafter: DraftPlan | None = None
+
+
+def trial_plan(layout: KVLayout, tokens: int) -> StepPlan:
+    """A step to time. It writes in the cache's first blocks, so no request may hold any yet."""
+    blocks = -(-tokens // layout.block_size)
+    tables = [array("i", [group] * blocks).tobytes() for group in range(len(layout.groups))]
+    state = array("i", range(len(tables), len(tables) + layout.state_blocks)).tobytes()
+    return StepPlan([Row([0] * tokens, 0, tables, 1, state)])

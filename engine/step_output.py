@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from engine.live_request import LiveRequest
-from engine.ranks.rank import Drafted
+from engine.sampling.drafts import Drafted
 from engine.sampling.sampler import Drafts, Outcome, Sampler, prompt_logprobs
 from engine.scheduler import ScheduledStep
 from engine.speculation.drafter import Verdict

@@ -110,7 +110,11 @@ def _ours(
 ) -> list[Contender]:
     longest = LONGEST_PROMPT + max(case.tokens for case in cases)
     most = max(case.streams for case in cases)
-    options: dict[str, Any] = {"prefill": 0, "max_model_len": longest, "max_num_seqs": max(64, most)}
+    options: dict[str, Any] = {
+        "prefill": 0,
+        "max_model_len": longest,
+        "max_num_seqs": max(64, most),
+    }
     options["kv_cache_tokens"] = 2 * longest + most * (longest - LONGEST_PROMPT // 2)
     config = ["--speculative-config", json.dumps({"model": draft})] if draft else []
     return [

@@ -35,7 +35,9 @@ class RankDrafter(ABC):
 
     weight_bytes: int
 
-    def __init__(self, layout: ShadowLayout, heads: range, served: Runner, kernels: Kernels) -> None:
+    def __init__(
+        self, layout: ShadowLayout, heads: range, served: Runner, kernels: Kernels
+    ) -> None:
         self.shadow_bytes = len(heads) * layout.kv.unit_bytes
         self._layout = layout
         self._heads = heads
@@ -43,7 +45,9 @@ class RankDrafter(ABC):
         self._kernels = kernels
 
     def attach(self, max_rows: int) -> None:
-        self._memory = self._kernels.allocate(self._layout.kv, self._heads, len(self._served.blocks))
+        self._memory = self._kernels.allocate(
+            self._layout.kv, self._heads, len(self._served.blocks)
+        )
         data = torch.as_tensor(self._memory.data)
         self.shadows = ShadowMemory(self._layout, data, self._served)
         self._attach(data, max_rows)

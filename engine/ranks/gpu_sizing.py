@@ -1,14 +1,19 @@
 """Measures how much of a GPU the steps need, so that the KV buffers can have the rest."""
 
+from collections.abc import Callable
+
 import torch
 
 from engine.errors import StartupError
 from engine.kernels.cuda.graphs import buckets
 from engine.kernels.cuda.memory import BATCH_BYTES
+from engine.ranks.drafter import RankDrafter
 from engine.ranks.runner import Runner
 from engine.sampling.device_sampler import sampling_bytes
 from engine.settings import EngineSettings
 from engine.sizing import GpuMemory, MemoryPlan, plan_gpu_memory
+
+Rehearse = Callable[[int, int], object]
 
 # Allowances for what a profiling step cannot show.
 _FRAGMENTATION = 1.25
@@ -20,10 +25,14 @@ _COPY_BYTES = 16 * BATCH_BYTES
 """The batches that the tiers' threads copy, and UCX's buffers."""
 
 
-def size_buffers(settings: EngineSettings, runner: Runner, max_tokens: int) -> MemoryPlan:
+def size_buffers(
+    settings: EngineSettings, runner: Runner, drafter: RankDrafter | None, max_tokens: int
+) -> MemoryPlan:
     """All ranks come to the same plan, or the same error: that of the fullest GPU."""
     parallel, device, seqs = runner.parallel, runner.device, settings.max_num_seqs
     steps = profile(runner, max_tokens, settings.most_stream_tokens)
+    if drafter:  # It has graphs of its own, and its steps' results stay while the model's run.
+        steps += profile(runner, max_tokens, settings.most_stream_tokens, drafter.rehearse)
     steps += sampling_bytes(runner.vocab_size, seqs)
     free, total = torch.cuda.mem_get_info(device)
     held = torch.cuda.memory_reserved(device) + _CONTEXT_BYTES
@@ -31,12 +40,15 @@ def size_buffers(settings: EngineSettings, runner: Runner, max_tokens: int) -> M
     table[parallel.rank] = torch.tensor([total, free, held, steps + _COPY_BYTES])
     gpus = [GpuMemory(*row) for row in parallel.sum(table.to(device)).tolist()]
     fullest = min(gpus, key=lambda gpu: gpu.room(settings.gpu_memory_share))
-    return plan_gpu_memory(settings, runner.layout, runner.max_model_len, fullest)
+    shadow = drafter.shadow_bytes if drafter else 0
+    return plan_gpu_memory(settings, runner.layout, runner.max_model_len, fullest, shadow)
 
 
-def profile(runner: Runner, max_tokens: int, max_rows: int) -> int:
-    """How many bytes of the device to keep free for steps and graphs."""
-    device = runner.device
+def profile(
+    runner: Runner, max_tokens: int, max_rows: int, rehearse: Rehearse | None = None
+) -> int:
+    """How many bytes of the device to keep free for steps and graphs: the runner's by default."""
+    device, rehearse = runner.device, rehearse or runner.rehearse
     if device.type != "cuda":
         return 0
     # NCCL takes memory for two ranks at their first send, which must come before the sizing.
@@ -48,7 +60,7 @@ def profile(runner: Runner, max_tokens: int, max_rows: int) -> int:
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_reserved(device)
         try:
-            runner.rehearse(tokens, per_row)
+            rehearse(tokens, per_row)
         except torch.OutOfMemoryError as error:
             raise StartupError(
                 f"A step of {tokens} tokens does not fit beside the weights on {device}. "
@@ -58,7 +70,7 @@ def profile(runner: Runner, max_tokens: int, max_rows: int) -> int:
         total += int(_FRAGMENTATION * (torch.cuda.max_memory_reserved(device) - before))
     # Tile sizes change with the size of a step. Compile them all now, so no request waits for it.
     for power in range(1, max_tokens.bit_length()):
-        runner.rehearse(1 << power, runner.max_model_len)
+        rehearse(1 << power, runner.max_model_len)
     torch.cuda.synchronize(device)
     torch.cuda.empty_cache()
     return total

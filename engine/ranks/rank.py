@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -17,9 +17,12 @@ from engine.kernels.select import select_kernels
 from engine.parallel import Parallel
 from engine.plan import StepPlan
 from engine.ranks.commands import Command, Result
+from engine.ranks.draft_setup import draft_share, load_drafter
+from engine.ranks.drafter import RankDrafter
 from engine.ranks.range_commands import Pack
 from engine.ranks.runner import Runner
 from engine.ranks.tier_commands import handle_tiers
+from engine.sampling.drafts import Drafted
 from engine.settings import EngineSettings
 from engine.sizing import MemoryPlan
 from engine.streams import Stream
@@ -45,15 +48,6 @@ class Sampled(Protocol[T_co]):
         """Called once, off the event loop, after the step has ended on the device."""
 
 
-class Drafted(NamedTuple):
-    """The drafts that the ranks made, for the rows that have a `draw`."""
-
-    counts: list[int]
-    """A row may get fewer than were planned, and then has fewer logits too."""
-    tokens: Tensor
-    """int64, end to end, on the logits' device."""
-
-
 Sample = Callable[[Tensor, Drafted | None], Sampled[T]]
 """Called on the compute thread with a step's logits, right after the step was enqueued."""
 
@@ -73,6 +67,8 @@ class RankSetup(Struct, kw_only=True):
     rendezvous: str
     address: str
     """The address that the node listens on."""
+    draft_folders: tuple[str, str] | None = None
+    """A draft model's two folders."""
 
 
 def owners(layout: KVLayout, ranks: int) -> list[int]:
@@ -125,14 +121,22 @@ class Rank:
 
     def _pack(self, command: Pack) -> Result:
         self._runner.pack(command.parcels)
+        for bundle in command.bundles:
+            assert self._drafter is not None
+            self._drafter.shadows.pack(bundle)
         self._pack_stream.finish()
         return Result()
 
     def _enqueue(self, plan: StepPlan, sample: Sample[T] | None) -> Callable[[], T | None]:
         """Returns a function that waits for the step's end, and then reads its samples."""
-        logits = self._runner.run(plan, self._previous_samples(plan))
-        sampled = None if sample is None else sample(logits, None)
-        self._samples = None if sampled is None else sampled.tokens
+        previous = self._previous_samples(plan)
+        if self._drafter:
+            logits, drafted = self._drafter.run(plan, previous)
+        else:
+            logits, drafted = self._runner.run(plan, previous), None
+        sampled = None if sample is None else sample(logits, drafted)
+        if sampled is not None:  # Bundles are unpacked between a step and one that runs ahead.
+            self._samples = sampled.tokens
         wait = self._stream.mark()
 
         def finish() -> T | None:
@@ -168,6 +172,11 @@ class Rank:
         checkpoint = Checkpoint.open(setup.folder, base_folder=setup.base_folder)
         self._runner = Runner(checkpoint, layout, kernels, self._parallel, setup.max_model_len)
         self.weight_bytes = self._runner.weight_bytes
+        self._drafter: RankDrafter | None = None
+        if config := settings.rank_drafter:
+            folders = setup.draft_folders
+            self._drafter = load_drafter(config, folders, checkpoint, self._runner, kernels)
+            self.weight_bytes += self._drafter.weight_bytes
         self.hidden_bytes = 4 * self._runner.hidden_size
         budget, seqs = settings.max_num_batched_tokens, settings.max_num_seqs
         # Prompts get a quarter of the budget even when the streams alone exceed it.
@@ -177,7 +186,7 @@ class Rank:
         else:
             from engine.ranks.gpu_sizing import size_buffers  # it imports Triton, which is an extra
 
-            self.memory = size_buffers(settings, self._runner, max_tokens)
+            self.memory = size_buffers(settings, self._runner, self._drafter, max_tokens)
         heads = layout.heads_of(index, ranks)
         try:
             self.cache = kernels.allocate(layout, heads, self.memory.kv_blocks)
@@ -185,12 +194,16 @@ class Rank:
             if index in owners(layout, ranks):
                 self.inbox = kernels.allocate(layout, heads, self.memory.inbox_blocks)
             self._runner.attach(torch.as_tensor(self.cache.data), settings.most_stream_tokens)
+            if self._drafter:
+                self._drafter.attach(settings.most_stream_tokens)
         except torch.OutOfMemoryError as error:
             raise StartupError(
                 f"too little memory on {device}, of which another process may just have taken "
                 "some. Lower --gpu-memory-share or --kv-cache-tokens."
             ) from error
         self._stream.finish()
+        if self._drafter:
+            self.draft_share = draft_share(self._drafter, self._runner, self._stream)
 
 
 def _warm_up_copies(cache: Memory, inbox: Memory) -> None:

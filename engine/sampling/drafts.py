@@ -4,6 +4,7 @@ Where the drafter's distribution is close to the model's, the same number select
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,15 @@ from engine.plan import Draw
 from engine.sampling import device_draws
 from engine.sampling.draws import GREEDY_BELOW, draw, uniform
 from engine.streams import take_rows, upload
+
+
+class Drafted(NamedTuple):
+    """The drafts that the ranks made, for the rows that have a `draw`."""
+
+    counts: list[int]
+    """A row may get fewer than were planned, and then has fewer logits too."""
+    tokens: Tensor
+    """int64, end to end, on the logits' device."""
 
 
 def draw_drafts(logits: Tensor, draws: Sequence[Draw], depth: int) -> Tensor:

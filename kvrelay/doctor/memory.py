@@ -65,7 +65,9 @@ def _fit(
             memory_claims.claim_beside_gpu(settings, layout, claim=False)
             plan = plan_gpu_memory(settings, layout, context, _gpu(settings, weights), shadow)
         else:
-            plan = memory_claims.plan_memory(settings, layout, weights, context, shadow, claim=False)
+            plan = memory_claims.plan_memory(
+                settings, layout, weights, context, shadow, claim=False
+            )
     except StartupError as error:
         if running := memory_claims.running_nodes():
             advice = f"{running} running node(s) hold memory here. Stop them, and check again."

@@ -49,7 +49,11 @@ def _served(settings: NodeSettings, checkpoint: "Checkpoint", files: ModelFiles)
 
 
 def _needs(
-    settings: NodeSettings, checkpoint: "Checkpoint", draft: "DraftCheckpoint | None", ranks: int, context: int
+    settings: NodeSettings,
+    checkpoint: "Checkpoint",
+    draft: "DraftCheckpoint | None",
+    ranks: int,
+    context: int,
 ) -> Iterator[Finding]:
     """A node's sizes count every copy, where several ranks hold the same weights or KV head."""
 

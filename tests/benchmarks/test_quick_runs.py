@@ -27,6 +27,7 @@ from benchmarks.suites import (
     perplexity,
     proxy,
     routing,
+    speculation,
     tiers,
 )
 from benchmarks.suites.turns import take_turns
@@ -66,9 +67,9 @@ def share(monkeypatch, choose):
     serve = typer.main.get_command(app).commands["serve"]
 
     @asynccontextmanager
-    async def shared(model, cores, name="", **options):
-        serve.make_context("serve", [model, *map(str, servers.flags(options))])
-        server = await choose(options)
+    async def shared(model, cores, *words, name="", **options):
+        serve.make_context("serve", [model, *map(str, servers.flags(options)), *words])
+        server = await choose(options | dict.fromkeys(words))
         yield replace(server, client=replace(server.client))
 
     monkeypatch.setattr(servers, "kvrelay", shared)
@@ -132,6 +133,18 @@ async def test_features_times_choices_and_schemas(monkeypatch, clusters, model, 
     firsts, rates = map(by_name, report.tables)
     assert list(firsts) == list(rates) == [1, 8] and len(report.targets) == 3
     assert all(cell.median > 0 for cells in (*firsts.values(), *rates.values()) for cell in cells)
+
+
+async def test_speculation_notices_answers_that_differ(monkeypatch, clusters, model, report):
+    """In the last part, the cluster in int8 stands in for the one with a draft model."""
+    share_by(monkeypatch, clusters, lambda options: "--speculative-config" in options)
+    peer = speculation.LlamaCpp()
+    await speculation.run(report, peer, model, model, rounds=1, streams="2", output_len=48)
+    of_text, of_model = map(by_name, report.tables)
+    assert list(of_text) == ["quotes and edits", "chat, 2 at once"] and len(of_model) == 2
+    for plain, speculating, speed_up, _ in (*of_text.values(), *of_model.values()):
+        assert speed_up == speculating.median / plain.median
+    assert [met for what, *_, met in report.targets if "changed" in what] == ["met", "MISSED"]
 
 
 async def test_perplexity_finds_int8_near_bf16_but_not_equal(

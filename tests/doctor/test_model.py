@@ -80,11 +80,25 @@ def test_a_recurrent_state_is_sized_for_each_sequence(tmp_path):
     assert found["state"]["sequence_bytes"] == Bench(source).state(0).numel()
 
 
+def test_a_drafter_is_sized_without_its_weights(tmp_path):
+    draft = small_files(tiny_model(num_hidden_layers=1, num_key_value_heads=1), tmp_path)
+    alone, config = figures(draft), {"speculative_config": {"model": str(draft)}}
+    for ranks in (1, 2):  # Its KV heads are not the model's, so each rank has all of it.
+        found = figures(tiny_model(), tensor_parallel_size=ranks, **config)["drafter"]
+        assert found["bytes"] == ranks * alone["weights"]["bytes"]
+        assert found["token_bytes"] == ranks * alone["kv-cache"]["token_bytes"]
+    found = figures(tiny_model("glm4_moe", head=True), speculative_config={"method": "mtp"})
+    assert found["drafter"]["token_bytes"] == found["kv-cache"]["token_bytes"] // 2
+
+
 def test_memory_is_planned_without_the_weights(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(memory.memory_claims, "running_nodes", lambda: 0)
     folder = small_files(tiny_model(), tmp_path, vocab_size=2**24)
     [finding] = memory.check(launch_of(folder, prefill=0, memory_budget="2GB"))
+    assert finding.status == "fail" and "the weights take 8.0 GiB" in finding.detail
+    drafting = {"prefill": 0, "memory_budget": "2GB", "speculative_config": {"model": str(folder)}}
+    [finding] = memory.check(launch_of(tiny_model(), **drafting))
     assert finding.status == "fail" and "the weights take 8.0 GiB" in finding.detail
 
 
@@ -94,6 +108,7 @@ def test_memory_is_planned_without_the_weights(tmp_path, monkeypatch):
         ({}, [], 0, "is served: llama in bf16"),
         ({"model_type": "mamba"}, [], 1, "mamba"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, [], 1, "bitsandbytes"),
+        ({}, ["--speculative-config", '{"method": "mtp"}'], 1, "no multi-token head"),
         ({}, ["--tensor-parallel-size", "3"], 1, "Sizes that work"),
     ],
 )

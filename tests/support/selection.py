@@ -24,6 +24,8 @@ SLOW = (
     "tests/node/test_loop.py",
     "tests/node/test_split.py",
     "tests/node/test_states.py",
+    "tests/node/test_drafters.py",
+    "tests/engine/test_drafters.py",
     "tests/planner/test_profiles.py",
     "tests/planner/test_commands.py",
     "tests/planner/test_timed.py",
