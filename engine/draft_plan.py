@@ -1,4 +1,4 @@
-"""What a step asks of a draft model or a head on the ranks. It is plain data, as all of a plan is."""
+"""What a step asks of a draft model or a head on the ranks. It is plain data."""
 
 from msgspec import Struct
 

@@ -11,8 +11,8 @@
 The sender says Closed early if it cannot go on. If one of its writes can still land, it says Failed
 first, and Closed when that write has ended. Both sides derive the list of blocks, and their keys,
 from the tokens; messages only count along that list. For a split prompt it is a list of parcels
-(`engine.parcels`), layer after layer. A drafter's bundles (`kv_cache.shadows`) come last on the list,
-and the sender says Failed after the last one that it has.
+(`engine.parcels`), layer after layer. A drafter's bundles (`kv_cache.shadows`) come last on the
+list, and the sender says Failed after the last one that it has.
 
 If the link is lost before Closed, the receiver dials again, for one question:
 
@@ -97,7 +97,7 @@ class Begin(Message):
     earlier_ranges: list[PromptRange] | None = None
     """If set, the sender computes a split prompt's range after these, and sends parcels."""
     bundles_from: Count | None = None
-    """If set, the drafter's KV from this position on follows the blocks, a chunk for each bundle."""
+    """If set, the drafter's KV from this position on follows the blocks, a bundle to a chunk."""
     following: Count | None = None
     """With bundles, the token after `tokens`."""
     request_id: str = ""

@@ -4,7 +4,7 @@ import shlex
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 from typer import Option
 
@@ -110,11 +110,7 @@ def _ours(
 ) -> list[Contender]:
     longest = LONGEST_PROMPT + max(case.tokens for case in cases)
     most = max(case.streams for case in cases)
-    options: dict[str, Any] = {
-        "prefill": 0,
-        "max_model_len": longest,
-        "max_num_seqs": max(64, most),
-    }
+    options = {"prefill": 0, "max_model_len": longest, "max_num_seqs": max(64, most)}
     options["kv_cache_tokens"] = 2 * longest + most * (longest - LONGEST_PROMPT // 2)
     config = ["--speculative-config", json.dumps({"model": draft})] if draft else []
     return [

@@ -32,7 +32,7 @@ WITH_HEADS = {
 
 
 class Oracle:
-    """The head in plain torch, around transformers' models of the hidden states and of its layer."""
+    """The head in plain torch, around transformers' models of the hidden states and its layer."""
 
     def __init__(self, folder, tmp_path):
         import transformers
