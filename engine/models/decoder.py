@@ -71,7 +71,7 @@ class Decoder:
         return None
 
     def normed(self, hidden: Tensor) -> Tensor:
-        return self._kernels.rms_norm(hidden, self._norm)
+        return self._kernels.rms_norm(hidden, self._norm).float()
 
     def logits(self, hidden: Tensor, norm: Norm | None = None) -> Tensor:
         """[tokens, vocab] on rank 0. A multi-token head has a last `norm` of its own."""

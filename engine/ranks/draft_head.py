@@ -77,7 +77,7 @@ class DraftHead(RankDrafter):
         else:
             result = self._forward(hidden, self._kernels.prepare(batch, tokens))
         norm = self._head.norm
-        return self._model.logits(result, norm), self._kernels.rms_norm(result, norm)
+        return self._model.logits(result, norm), self._kernels.rms_norm(result, norm).float()
 
     def _verify(self, plan: StepPlan, own: DraftPlan, previous: Tensor | None) -> Tensor:
         if not own.head_rows:

@@ -44,7 +44,7 @@ class Oracle:
         self.is_qwen, self.eps = "mtp.fc.weight" in tensors, entries["rms_norm_eps"]
         layer = "mtp.layers.0." if self.is_qwen else "model.layers.2."
         own = {
-            name.replace(layer, "model.layers.0."): tensor
+            name.replace(layer, "model.layers.0."): tensor.clone()
             for name, tensor in tensors.items()
             if name.startswith(layer)
         }

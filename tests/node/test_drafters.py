@@ -1,6 +1,7 @@
 """A draft model or a head on real nodes: the same tokens, and its KV handed off and stored."""
 
 from contextlib import AsyncExitStack
+from itertools import count
 
 import pytest
 import pytest_asyncio
@@ -8,6 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from engine import draft_planner
+from engine.speculation import speculator
 from node import startup
 from protocol.jobs import Speculation
 from tests.support.answers import prompt_of
@@ -22,6 +24,7 @@ PROMPT = prompt_of(150)
 HANDED_OFF = len(PROMPT) - 1
 WARM = {"temperature": 0.7, "logprobs": 0, "max_tokens": 18}
 HEAD = {"method": "mtp"}
+WANTS_NEXT_TOKENS = speculator.Speculator.wants_next_tokens
 
 
 @pytest.fixture(autouse=True)
@@ -37,12 +40,15 @@ class Fleet:
 
     async def ask(self, node, prompt=PROMPT, source=None, **how):
         """Checks the tokens. Returns the drafts, and the node's new draft KV by its source."""
+        peer = source and source.id
         sources = ("computed", "peer", "host", "disk")
         before = [node.count("draft_kv_tokens", source=name) for name in sources]
         account = await (asked := node.ask(prompt, source, **WARM | how))
         after = [node.count("draft_kv_tokens", source=name) for name in sources]
         await (alone := self.plain.ask(prompt, **WARM | how | {"salt": None}))
-        assert asked.choices == alone.choices and not account.load_failures
+        assert asked.tokens == alone.tokens and not account.load_failures
+        # Several ranks round their sums differently, which shows in the logprobs.
+        assert asked.choices == alone.choices or self.wide.source.id in (node.source.id, peer)
         self.text = prompt + asked.tokens
         gained = {name: b - a for name, a, b in zip(sources, before, after, strict=True) if b > a}
         return account.speculation, gained
@@ -95,14 +101,44 @@ async def test_drafts_are_drawn_as_the_tokens_are(fleet):
         assert fleet.are_right(drafts)
 
 
+def shadows_of(node, tokens, salt):
+    """Those of the full blocks that it has cached."""
+    cache = node.scheduler.cache
+    sequence, ends = cache.open(tokens, salt), range(16, len(tokens), 16)
+    blocks = [cache.pool.find(cache.key_at(sequence, end), 0) for end in ends]
+    return node.ranks.first._drafter.shadows._data[blocks].view(torch.bfloat16).float()
+
+
 @pytest.mark.parametrize("transfer", ["push", "pull"])
 async def test_a_decode_node_does_not_prefill_for_its_drafter(fleet, transfer):
-    """Nor does the parallel size matter. What arrives gives the drafts that its own KV would."""
-    expected, _ = await fleet.ask(fleet.d)
-    for sender, receiver in ((fleet.p, fleet.wide), (fleet.wide, fleet.d)):
-        drafts, kv = await fleet.ask(receiver, source=replace(sender.source, transfer=transfer))
-        assert kv["peer"] == HANDED_OFF and kv["computed"] < 40
-        assert fleet.are_right(drafts) and (receiver is fleet.wide or drafts == expected)
+    """Nor does the parallel size matter. What arrives is what it would have computed."""
+    p, d, wide = fleet.p, fleet.d, fleet.wide
+    pairs = [(p, d), (wide, d)] if transfer == "push" else [(p, d), (p, wide)]
+    for number, (sender, receiver) in enumerate(pairs):
+        source = replace(sender.source, transfer=transfer)
+        drafts, kv = await fleet.ask(receiver, source=source, salt=f"{transfer} {number}")
+        assert kv["peer"] == HANDED_OFF and kv["computed"] < 40 and fleet.are_right(drafts)
+    sent, received = (shadows_of(node, PROMPT, f"{transfer} 0") for node in (p, d))
+    assert torch.equal(sent, received) and sent.abs().amax(-1).all()
+
+
+async def test_an_answer_leaves_the_entries_that_a_prompt_would(fleet, monkeypatch):
+    """Whether its steps draft, overlap without drafts, or do one after the other."""
+    choose, steps = speculator.choose_depths, count()
+
+    def now_and_then(offers, *rest):
+        depths = choose(offers, *rest)
+        return depths if next(steps) // 6 % 2 else depths._replace(drafts=[0] * len(offers))
+
+    monkeypatch.setattr(speculator, "choose_depths", now_and_then)
+    monkeypatch.setattr(speculator.Speculator, "wants_next_tokens", WANTS_NEXT_TOKENS)
+    drafts, _ = await fleet.ask(fleet.d, PROMPT[:30], salt="answer", max_tokens=60)
+    text = fleet.text
+    salts = {fleet.d: "answer", fleet.p: "prompt"}
+    for node, salt in salts.items():  # A draft model may be behind by now.
+        await node.ask([*text, 1, 2], salt=salt, max_tokens=1)
+    assert drafts.accepted
+    assert torch.equal(*(shadows_of(node, text, salt) for node, salt in salts.items()))
 
 
 async def test_through_a_store_and_a_lease(fleet):
@@ -203,7 +239,7 @@ async def test_on_the_triton_kernels(monkeypatch, device, kind):
         model = tiny_model("glm4_moe", head=True, first_k_dense_replace=2, **small)
     else:
         model = tiny_model(**small)
-    config, how = HEAD if kind == "head" else {"model": str(model)}, WARM | {"max_tokens": 6}
+    config, how = HEAD if kind == "head" else {"model": str(model)}, WARM | {"max_tokens": 5}
     async with local_node("node", model, lean=True, speculative_config=config, **options) as node:
         account = await (asked := node.ask(PROMPT[:4], **how))
         node.core.engine.drafters = None

@@ -21,6 +21,7 @@ def always_draft(monkeypatch):
 
     monkeypatch.setattr(speculator, "MARGIN", 1e-9)
     monkeypatch.setattr(speculator, "choose_depths", choose)
+    monkeypatch.setattr(speculator.Speculator, "wants_next_tokens", lambda *_, **__: True)
     monkeypatch.setattr(LookUp, "propose", lambda *_: None)
 
 
