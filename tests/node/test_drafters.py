@@ -9,6 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from engine import draft_planner
+from engine.ranks import draft_setup
 from engine.speculation import speculator
 from node import startup
 from protocol.jobs import Speculation
@@ -32,6 +33,10 @@ def _always_draft(monkeypatch):
     always_draft(monkeypatch)
 
 
+def ids_of(asked):
+    return [[token.id for token in choice] for choice in asked.choices.values()]
+
+
 class Fleet:
     def __init__(self, kind, nodes):
         self.is_head = kind == "head"
@@ -46,7 +51,7 @@ class Fleet:
         account = await (asked := node.ask(prompt, source, **WARM | how))
         after = [node.count("draft_kv_tokens", source=name) for name in sources]
         await (alone := self.plain.ask(prompt, **WARM | how | {"salt": None}))
-        assert asked.tokens == alone.tokens and not account.load_failures
+        assert ids_of(asked) == ids_of(alone) and not account.load_failures
         # Several ranks round their sums differently, which shows in the logprobs.
         assert asked.choices == alone.choices or self.wide.source.id in (node.source.id, peer)
         self.text = prompt + asked.tokens
@@ -234,6 +239,7 @@ async def test_on_the_triton_kernels(monkeypatch, device, kind):
         monkeypatch.setattr(startup, "plan_memory", lambda *_: None)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**32, 2**33))
         monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
+    monkeypatch.setattr(draft_setup, "_TRIALS", 1)
     small = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2}
     if kind == "head":
         model = tiny_model("glm4_moe", head=True, first_k_dense_replace=2, **small)
