@@ -78,7 +78,7 @@ async def run(
     longest = prompt_len + steps + 16
     options: dict[str, Any] = {"prefill": 0, "disaggregate": "always", "max_model_len": longest}
     for family in chosen:
-        config = SIZES | MODELS[family] | {"num_hidden_layers": layers}
+        config: dict[str, Any] = SIZES | MODELS[family] | {"num_hidden_layers": layers}
         if family == "qwen3_next":
             config["full_attention_interval"] = min(4, layers)
         with tempfile.TemporaryDirectory() as folder:

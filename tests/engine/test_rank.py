@@ -33,7 +33,7 @@ def start_ranks(size, rendezvous):
         return list(pool.map(lambda index: Rank(settings, setup, index), range(size)))
 
 
-def greedy(logits):
+def greedy(logits, drafted):
     tokens, sampler = logits.argmax(-1), threading.current_thread()
 
     def read():
