@@ -15,6 +15,7 @@ from engine.plan import Row, StepPlan
 from engine.request import LOCAL, Load, R, Request, Sources, State
 from engine.speculation.drafter import Verdict
 from engine.speculation.speculator import Room, Speculator
+from engine.under_way import BlocksUnderWay
 from kv_cache.keys import BlockRef
 from kv_cache.manager import CacheManager
 from protocol.jobs import fair_share
@@ -155,10 +156,14 @@ class Scheduler(Generic[R]):
                 budget -= self._schedule(request, left)
             elif left > 0 or (request in ahead and not is_sure):
                 others.append(request)
+        under_way = BlocksUnderWay(self.cache.block_size, self.active if others else ())
+        others = [request for request in others if not under_way.hold_up(request)]
         shares = self._share_out(others, surplus, budget, now, reserve)
         for request, tokens in shares.items():
-            if request.state is State.RUNNING and request not in ahead:
+            is_due = request.state is State.RUNNING and request not in ahead
+            if is_due and not under_way.hold_up(request):
                 self._schedule(request, tokens)
+                under_way.add(request)
         # A request cannot be preempted inside a step, so none runs ahead while another starves.
         for request, sample in () if self._starved else ahead.items():
             has_turn = request in shares or request not in surplus

@@ -1,4 +1,5 @@
 import msgspec
+import pytest
 
 from engine.plan import StepPlan
 from engine.request import State
@@ -42,12 +43,29 @@ def test_the_last_token_of_a_wholly_cached_prompt_is_still_computed():
     assert again.reused == [("local", 0, 12)]
 
 
-def test_requests_that_arrive_together_compute_their_shared_prefix_once():
-    rig = Rig(chunk=8)
+@pytest.mark.parametrize(("chunk", "steps_in_flight"), [(8, 1), (128, 1), (20, 2), (128, 2)])
+def test_requests_that_arrive_together_compute_their_shared_prefix_once(chunk, steps_in_flight):
+    rig = Rig(chunk=chunk)
     for last in range(3):
-        rig.add([*prompt(32), last])
-    rig.run()
-    assert rig.computed_tokens == 32 + 3
+        rig.add([*prompt(40), last])
+    while rig.scheduler.active:
+        if not rig.plan() or len(rig.steps) == steps_in_flight:
+            rig.finish_step()
+    assert rig.computed_tokens == 40 + 3
+
+
+def test_a_request_does_not_sit_out_for_a_prefix_of_a_few_blocks():
+    rig = Rig(chunk=128)
+    first, second = (rig.add([*prompt(12), *[last] * 20]) for last in range(2))
+    assert rows(rig.step()) == {first: 32, second: 32}
+
+
+def test_a_request_computes_a_shared_prefix_itself_when_the_one_ahead_of_it_ends():
+    rig = Rig(chunk=128)
+    first, second = (rig.add([*prompt(40), last]) for last in range(2))
+    assert rows(rig.plan()) == {first: 41}
+    rig.scheduler.end(first)
+    assert rows(rig.step()) == {second: 41}
 
 
 def test_choices_fork_from_one_prefill():
