@@ -151,11 +151,13 @@ def process(
 
     # The caller's own kvrelay options would change a result without appearing in it.
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("KVRELAY_")}
+    # Answers to made-up prompts loop, which would flatter speculation. `--speculation` overrides.
+    own = {"KVRELAY_CLUSTER_SECRET": SECRET, "KVRELAY_SPECULATION": "false"}
     with tempfile.TemporaryFile() as log:
         try:
             handle = subprocess.Popen(
                 [str(word) for word in argv],
-                env=inherited | {"KVRELAY_CLUSTER_SECRET": SECRET, **(env or {})},
+                env={**inherited, **own, **(env or {})},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE if piped else log,
                 stderr=log,

@@ -54,18 +54,21 @@ class OverHttp:
         return steady_rate(await asyncio.gather(*streams))
 
 
-class Transformers(NamedTuple):
+class InWorker(NamedTuple):
+    """A library without a server, which a worker process times."""
+
     worker: servers.Process
-    dtype: str
+    setting: str | int
 
     async def rate(self, shape: Shape) -> float:
         decode = ["decode", shape.streams, shape.tokens, shape.steps]
         question = decode if shape.streams else ["prefill", shape.tokens]
-        return float(await self.worker.ask([self.dtype, *question]))
+        return float(await self.worker.ask([self.setting, *question]))
 
 
+Engines = dict[tuple[str, str], Engine]
 Rates = dict[tuple[str, str], dict[Shape, Repeats]]
-"""By family and setting."""
+"""Both are by family and setting."""
 
 
 async def measure(
@@ -79,6 +82,7 @@ async def measure(
     rounds: int,
     limit: Engine | None = None,
     warm_up: Sequence[Shape] | None = None,
+    others: Engines | None = None,
 ) -> Rates:
     """Fills a table as it goes. `dtypes` are those to run transformers in.
 
@@ -87,7 +91,7 @@ async def measure(
     if dtypes and not find_spec("transformers"):
         raise BenchError("transformers is not installed: install kvrelay's `bench` extra.")
     async with AsyncExitStack() as stack:
-        engines: dict[tuple[str, str], Engine] = {}
+        engines: Engines = {}
         if dtypes:  # Its imports are slow, so they may use any core while the servers start.
             anywhere = sorted({*cores, *machine.cores()})
             worker = stack.enter_context(servers.worker(anywhere, PEER, model, len(cores)))
@@ -96,7 +100,8 @@ async def measure(
             engines[contender.family, contender.setting] = OverHttp(client)
         if dtypes:
             worker.pin(cores)
-            engines |= {("transformers", dtype): Transformers(worker, dtype) for dtype in dtypes}
+            engines |= {("transformers", dtype): InWorker(worker, dtype) for dtype in dtypes}
+        engines |= others or {}
         for engine in engines.values():
             for shape in warm_up or [Shape(min(128, shapes[0].tokens)), Shape(16, 1, 8)]:
                 await engine.rate(shape)

@@ -15,6 +15,7 @@ from benchmarks.peers import Peers
 from benchmarks.report.results import Report
 from benchmarks.suites import blocks, compare, routing, speed
 from benchmarks.suites.race import Setups
+from benchmarks.suites.openvino import OpenVino
 from benchmarks.suites.shapes import LIMIT
 from benchmarks.workers import limits
 from engine.checkpoint import Checkpoint
@@ -31,11 +32,13 @@ async def test_speed_measures_every_engine_on_every_shape(model, monkeypatch):
     monkeypatch.setattr(machine, "keep_off", lambda cores: None)  # it would pin pytest
     report = Report(benchmark="speed")
     sizes = {"prefill_lens": "64", "streams": "1", "context": 32, "steps": 300, "rounds": 1}
-    await speed.run(report, Peers(), model, 1, int8=False, transformers="float32", **sizes)
-    rates, bounds = report.tables
+    sizes |= {"long_context": 100, "int8": False, "transformers": "float32"}
+    await speed.run(report, Peers(), OpenVino(), model, 1, **sizes)
+    rates, _, bounds = report.tables
     assert [row[0] for row in rates.rows] == [LIMIT, "kvrelay", "transformers (float32)"]
     assert all(cell.median > 0 for row in rates.rows for cell in row[1:])
-    assert [row[0] for row in bounds.rows] == ["prefill 64", "decode, 1 stream"]
+    names = ["prefill 64", "decode, 1 stream", "decode, 1 stream, context 100"]
+    assert [row[0] for row in bounds.rows] == names
 
 
 async def test_compare_gives_a_verdict_and_no_goodput_to_a_peer_that_fails_requests(
