@@ -24,10 +24,11 @@ from api.preparer import Preparer, PreparerSettings, RequestContext
 from api.replies.markers import Markers
 from protocol.errors import ApiError, Failure, bad_request
 from sandbox.limits import limited
-from sandbox.workers import Sandbox, WorkerEnded
+from sandbox.workers import Sandbox, Worker, WorkerEnded
 
 _AT_ONCE = 2
 _QUICK_SECONDS = 0.02
+_LINGER_SECONDS = 2.0
 # A body with one of these fields may need a grammar, and even a short one can be slow to compile.
 _CONSTRAINED = re.compile(
     rb'"(?:tools|functions|(?:response_|output_)?format|structured_outputs|guided_)'
@@ -98,6 +99,7 @@ class Preparation:
         # The larger the bodies, the fewer workers fit in memory.
         self._plain, self._constrained = _Queue(32), _Queue(32)
         self._medium, self._large = _Queue(8), _Queue(1)
+        self._trim_at = 0.0
 
         def from_builtins(type: type, value: Any) -> object:
             return vocabulary if type is Vocabulary else _from_builtins(type, value)
@@ -137,11 +139,19 @@ class Preparation:
                 failure = Failure(overrun.status, overrun.message, code, overrun.param)
                 raise ApiError(failure) from None
             finally:
-                self.sandbox.give_back(worker)
+                self._give_back(worker)
         answer = msgspec.json.decode(data, type=_Answer)
         if answer.failure:
             raise ApiError(answer.failure)
         return answer.result
+
+    def _give_back(self, worker: Worker) -> None:
+        """Under load, forking a worker would cost more than most requests do. So they linger."""
+        self.sandbox.give_back(worker, until_trimmed=True)
+        loop = asyncio.get_running_loop()
+        if loop.time() >= self._trim_at:
+            self._trim_at = loop.time() + _LINGER_SECONDS
+            loop.call_at(self._trim_at, self.sandbox.trim)
 
     def _queue(self, body: bytearray) -> _Queue:
         if len(body) <= _GRAMMAR_BYTES and _CONSTRAINED.search(body):

@@ -3,7 +3,8 @@
 The API layer runs jobs on a `Backend`: the cluster in the proxy, or the engine in a node.
 """
 
-from collections.abc import AsyncIterator
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct, field
@@ -190,6 +191,15 @@ class TokenStream(Protocol):
 
     def close(self) -> None:
         """Release everything. It is called however the request ends, perhaps more than once."""
+
+
+class OffersBatches(ABC):
+    """A `TokenStream` that can hand over a batch without waking its reader's task."""
+
+    @abstractmethod
+    def offer_batches(self, take: Callable[[list[Token]], bool]) -> None:
+        """While the reader waits, offer each batch to `take`. If that declines it, or raises, the
+        batch or the error comes through the iterator."""
 
 
 class Backend(Protocol):

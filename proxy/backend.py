@@ -1,11 +1,12 @@
 """The cluster as the API layer's `Backend`. It gives the dispatcher a clock and an event loop."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 from time import monotonic, time
 
 from protocol.errors import ApiError, Failure
-from protocol.jobs import Job, Served, Token
+from protocol.jobs import Job, OffersBatches, Served, Token
 from protocol.wire import Beat
 from proxy.dashboard.history import History
 from proxy.dispatch.dispatcher import TICK_SECONDS, Dispatcher
@@ -18,31 +19,59 @@ INLINE_HASH_TOKENS = 16384
 SHUTTING_DOWN = Failure(503, "The proxy is shutting down.", "shutting_down", retry_after=1)
 
 
-class _Wakeup:
-    """Wakes one reader. An asyncio.Event would cost over a microsecond more for each token."""
-
-    _future: asyncio.Future[None] | None = None
-
-    def wait(self) -> asyncio.Future[None]:
-        self._future = asyncio.get_running_loop().create_future()
-        return self._future
-
-    def wake(self) -> None:
-        if self._future is not None and not self._future.done():
-            self._future.set_result(None)
+def _nobody() -> None:
+    pass
 
 
-class ClusterStream:
+class _News:
+    """Tells streams of their new tokens once the dispatcher is done, in one call for them all."""
+
+    def __init__(self) -> None:
+        self._streams: list[ClusterStream] = []
+
+    def add(self, stream: "ClusterStream") -> None:
+        if not self._streams:
+            asyncio.get_running_loop().call_soon(self._tell)
+        self._streams.append(stream)
+
+    def _tell(self) -> None:
+        streams, self._streams = self._streams, []
+        for stream in streams:
+            stream.hear_news()
+
+
+class ClusterStream(OffersBatches):
     """One job's tokens, as the API layer's `TokenStream`."""
 
     def __init__(
-        self, dispatcher: Dispatcher, history: History, job: Job, marks: list[Mark]
+        self, dispatcher: Dispatcher, history: History, news: _News, job: Job, marks: list[Mark]
     ) -> None:
         self._dispatcher = dispatcher
         self._history = history
-        self.news = _Wakeup()
-        self.tracked = TrackedJob(job, marks, monotonic(), self.news.wake)
+        self.tracked = TrackedJob(job, marks, monotonic(), partial(news.add, self))
         self._entry = history.open(self.tracked, time())
+        self._reader: asyncio.Future[None] | None = None
+        self._take: Callable[[list[Token]], bool] | None = None
+
+    def news(self) -> asyncio.Future[None]:
+        self._reader = asyncio.get_running_loop().create_future()
+        return self._reader
+
+    def offer_batches(self, take: Callable[[list[Token]], bool]) -> None:
+        self._take = take
+
+    def hear_news(self) -> None:
+        tracked, reader = self.tracked, self._reader
+        if reader is None or reader.done():
+            return
+        try:
+            if self._take and tracked.unread and not tracked.ended and self._take(tracked.unread):
+                self._entry.note_unread()
+                tracked.read()
+            else:
+                reader.set_result(None)
+        except Exception as error:
+            reader.set_exception(error)
 
     @property
     def served(self) -> Served:
@@ -60,7 +89,7 @@ class ClusterStream:
             elif tracked.ended:
                 return
             else:
-                await self.news.wait()
+                await self.news()
 
     def stop(self, choice: int) -> None:
         self._dispatcher.stop(self.tracked, choice, monotonic())
@@ -69,6 +98,8 @@ class ClusterStream:
         now = monotonic()
         self._history.close(self._entry, now)
         self._dispatcher.release(self.tracked, now)
+        # Without these references in a circle, a long prompt is freed at once.
+        self._take, self.tracked.wake = None, _nobody
 
 
 class ClusterBackend:
@@ -76,6 +107,7 @@ class ClusterBackend:
         self.dispatcher = dispatcher
         self.history = History(monotonic())
         self.draining = False
+        self._news = _News()
 
     @property
     def max_model_len(self) -> int | None:
@@ -89,13 +121,13 @@ class ClusterBackend:
             marks = await asyncio.to_thread(marks_of, job.prompt, job.cache_salt, naming)
         if self.draining:
             raise ApiError(SHUTTING_DOWN)
-        stream = ClusterStream(self.dispatcher, self.history, job, marks)
+        stream = ClusterStream(self.dispatcher, self.history, self._news, job, marks)
         tracked = stream.tracked
         try:
             self.dispatcher.admit(tracked, tracked.arrived)
             # With no node at all the response is held back, so that it can still be a 503.
             while not (self.dispatcher.fleet.ready or tracked.log.attempts or tracked.ended):
-                await stream.news.wait()
+                await stream.news()
             if tracked.failure and not tracked.log.attempts:
                 raise ApiError(tracked.failure)
         except BaseException:

@@ -132,13 +132,20 @@ class Sandbox:
                 socket.send_fds(self._control(), [b"w"], descriptors)
             return Worker(connection, lifeline)
 
-    def give_back(self, worker: Worker) -> None:
+    def give_back(self, worker: Worker, until_trimmed: bool = False) -> None:
         """Keep it for the next request, or kill it, which stops whatever it is still doing."""
         with self._lock:
-            if worker.reusable and self._server and len(self._idle) < self._most_idle:
+            has_room = until_trimmed or len(self._idle) < self._most_idle
+            if worker.reusable and self._server and has_room:
                 self._idle.append(worker)
             else:
                 worker.close()
+
+    def trim(self) -> None:
+        """Kill the idle workers past the most that are kept."""
+        with self._lock:
+            while len(self._idle) > self._most_idle:
+                self._idle.pop(0).close()
 
     def close(self) -> None:
         with self._lock:

@@ -10,8 +10,9 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from api.http.chunks import ChunkWriter
 from api.http.failures import error_response, failure_of
-from api.replies.generation import Generation
+from api.replies.generation import Generation, Shortcut
 from api.replies.output import Output
 from protocol.errors import Failure, error_name
 from protocol.jobs import Backend
@@ -51,8 +52,10 @@ class Exchange:
         self._keep_alive = keep_alive
         self._started = False
         self._wrote = False
+        self._chunks: ChunkWriter | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._chunks = ChunkWriter.of(scope)
         try:
             async with until_hang_up(receive):
                 last = await (self._stream(send) if self._reply.streamed else self._collect())
@@ -97,8 +100,9 @@ class Exchange:
         scores_prompt = generation.jobs[0].sampling.prompt_logprobs is not None
         events = b""
         keep_alive = asyncio.create_task(self._keep_stream_alive(send))
+        shortcut = Shortcut(self._can_write_now, self._write_now) if not scores_prompt else None
         try:
-            async with aclosing(generation.run(self._backend)) as batches:
+            async with aclosing(generation.run(self._backend, shortcut)) as batches:
                 async for changed in batches:
                     if scores_prompt and any(o.is_first for o in changed):
                         # This chunk describes every token of the prompt, so it is slow to encode.
@@ -110,6 +114,15 @@ class Exchange:
         finally:
             keep_alive.cancel()
         return events
+
+    def _can_write_now(self) -> bool:
+        return self._started and self._chunks is not None and self._chunks.has_room
+
+    def _write_now(self, changed: list[Output]) -> None:
+        assert self._chunks is not None
+        if events := self._reply.events(changed):
+            self._wrote = True
+            self._chunks.write(events)
 
     async def _write(self, send: Send, events: bytes, more: bool = True) -> None:
         self._wrote = True

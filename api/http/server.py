@@ -5,11 +5,13 @@ import contextlib
 import logging
 import socket
 from collections.abc import Iterator
+from typing import cast
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from api.http.chunks import SCOPE_KEY, ChunkWriter
 from protocol.wire import MAX_MESSAGE_BYTES
 
 logger = logging.getLogger(__name__)
@@ -26,12 +28,22 @@ class _Connection(HttpToolsProtocol):
     stall_seconds: float
     _stall_timer: asyncio.TimerHandle | None = None
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._chunks = ChunkWriter(transport)
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        cast(Scope, self.scope)[SCOPE_KEY] = self._chunks
+
     def pause_writing(self) -> None:
         super().pause_writing()
+        self._chunks.is_paused = True
         self._expect_progress()
 
     def resume_writing(self) -> None:
         self._cancel_stall_timer()
+        self._chunks.is_paused = False
         super().resume_writing()
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -1,7 +1,9 @@
 """Runs one request's jobs on a back end, and hands each token to its choice's Output."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from functools import partial
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -12,6 +14,7 @@ from protocol.jobs import (
     Account,
     Backend,
     Job,
+    OffersBatches,
     PromptTokens,
     Seconds,
     Served,
@@ -45,6 +48,13 @@ class Order(Struct):
     ignored: list[str] = []
 
 
+class Shortcut(NamedTuple):
+    """A reader's way to take a batch at once, without its task being woken."""
+
+    is_open: Callable[[], bool]
+    take: Callable[[list[Output]], None]
+
+
 class Generation:
     """There is a job for each prompt, and choice `c` of job `j` is output `j * n + c`."""
 
@@ -57,24 +67,37 @@ class Generation:
         self._ignored = order.ignored
         self._streams: list[TokenStream] = []
         self._begun: set[int] = set()
+        self._last: list[Output] = []
+        """What the last batch changed, if it came by the shortcut."""
 
     @property
     def admitted(self) -> bool:
         return len(self._streams) == len(self.jobs)
 
-    async def run(self, backend: Backend) -> AsyncGenerator[list[Output]]:
-        """Yield the outputs that each batch of tokens changed. Closing this ends every job."""
+    async def run(
+        self, backend: Backend, shortcut: Shortcut | None = None
+    ) -> AsyncGenerator[list[Output]]:
+        """Yield the outputs that each batch of tokens changed. Closing this ends every job.
+
+        While the reader waits, batches other than the last may go by the `shortcut` instead.
+        """
         readers: list[asyncio.Task[None]] = []
         try:
             for job in self.jobs:
                 self._streams.append(await backend.start(job))
             if len(self.jobs) == 1:
+                if shortcut and isinstance(self._streams[0], OffersBatches):
+                    self._streams[0].offer_batches(partial(self._take, shortcut))
                 async for batch in self._streams[0]:
                     if changed := self._add(0, batch):
                         yield changed
                     if not self.unfinished:
-                        return
-                raise _cut_short()
+                        break
+                if self.unfinished:
+                    raise _cut_short()
+                if self._last:
+                    yield self._last
+                return
             arrivals: asyncio.Queue[tuple[int, list[Token]] | Exception] = asyncio.Queue(1)
             readers += (asyncio.create_task(self._read(j, arrivals)) for j in range(len(self.jobs)))
             while self.unfinished:
@@ -87,6 +110,16 @@ class Generation:
                 reader.cancel()
             for stream in self._streams:
                 stream.close()
+
+    def _take(self, shortcut: Shortcut, batch: list[Token]) -> bool:
+        if not shortcut.is_open():
+            return False
+        changed = self._add(0, batch)
+        if not self.unfinished:  # Stopping the last choice has ended the stream.
+            self._last = changed
+        elif changed:
+            shortcut.take(changed)
+        return True
 
     async def _read(
         self, job: int, arrivals: asyncio.Queue[tuple[int, list[Token]] | Exception]

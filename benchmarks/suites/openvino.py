@@ -24,9 +24,9 @@ class OpenVino:
         Path | None, Option(help="A Python that has the openvino-genai package.")
     ] = None
     openvino_model: Annotated[Path | None, Option(help="The model for it, in 16 bits.")] = None
-    openvino_chunks: Annotated[
-        str, Option(help="Its step sizes to try; the best counts.")
-    ] = "256,2048"
+    openvino_chunks: Annotated[str, Option(help="Its step sizes to try; the best counts.")] = (
+        "256,2048"
+    )
 
     async def engines(
         self, report: Report, stack: ExitStack, cores: Sequence[int], cache_tokens: int

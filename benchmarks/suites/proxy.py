@@ -1,6 +1,6 @@
 import random
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
@@ -21,7 +21,7 @@ from benchmarks.report.results import Cell, Report
 from protocol import wire
 from protocol.jobs import Choice, Job, Sampling
 
-OURS = "kvrelay"
+OURS, PEER = "kvrelay", "vllm-router"
 NODES = 2
 
 
@@ -93,8 +93,8 @@ async def _fronts(
             argv = [vllm_router, "--worker-urls", *urls, "--policy", "round_robin"]
             argv += ["--prometheus-host", "127.0.0.1", "--prometheus-port", servers.free_port()]
             argv += ["--log-level", "warning", "--worker-startup-check-interval", 1]
-            launch = servers.server("vllm-router", argv, core)
-            fronts["vllm-router"] = await stack.enter_async_context(launch)
+            launch = servers.server(PEER, argv, core)
+            fronts[PEER] = await stack.enter_async_context(launch)
         for front in fronts.values():
             front.client.vocabulary = None
         yield fronts, urls[0]
@@ -109,12 +109,12 @@ async def _stream(
         *("router", "failed", "most at once", "tokens/s", "its core, % busy"),
         *("tokens per second of its CPU", "tokens a chunk"),
     )
-    results = {}
+    results, per_cpu = {}, {}
     for name, front in fronts.items():
         process = psutil.Process(front.process.handle.pid)
-        before = sum(process.cpu_times()[:2])
+        before = _cpu_seconds(process)
         done = await play(front.client, sessions)
-        cpu = max(sum(process.cpu_times()[:2]) - before, 0.01)
+        cpu = max(_cpu_seconds(process) - before, 0.01)
         good = [sample for sample in done.samples if not sample.error]
         if not good:
             raise front.process.fault(f"failed every request ({done.samples[0].error})")
@@ -125,8 +125,20 @@ async def _stream(
         rows.append([*row, tokens / cpu, tokens / chunks])
         if cpu < 0.8 * done.seconds and not sessions[-1].at:
             report.warn(f"Unpaced, {name} was not the bottleneck: compare tokens per CPU second.")
-        results[name] = peak, rate
+        results[name], per_cpu[name] = (peak, rate), tokens / cpu
+    if sessions[-1].at and PEER in per_cpu:
+        what = f"{title}: tokens per second of CPU, over {PEER}'s"
+        report.at_least(what, per_cpu[OURS] / per_cpu[PEER], 1, "x")
     return results[OURS]
+
+
+def _cpu_seconds(router: psutil.Process) -> float:
+    """With its workers, of which those that have ended count with their parent."""
+    total = 0.0
+    for process in (router, *router.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:4])
+    return total
 
 
 def _most_at_once(samples: list[Sample]) -> int:

@@ -14,8 +14,8 @@ from benchmarks.options import Workload
 from benchmarks.peers import Peers
 from benchmarks.report.results import Report
 from benchmarks.suites import blocks, compare, routing, speed
-from benchmarks.suites.race import Setups
 from benchmarks.suites.openvino import OpenVino
+from benchmarks.suites.race import Setups
 from benchmarks.suites.shapes import LIMIT
 from benchmarks.workers import limits
 from engine.checkpoint import Checkpoint
