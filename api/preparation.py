@@ -99,7 +99,7 @@ class Preparation:
         # The larger the bodies, the fewer workers fit in memory.
         self._plain, self._constrained = _Queue(32), _Queue(32)
         self._medium, self._large = _Queue(8), _Queue(1)
-        self._trim_at = 0.0
+        self._trimming: asyncio.TimerHandle | None = None
 
         def from_builtins(type: type, value: Any) -> object:
             return vocabulary if type is Vocabulary else _from_builtins(type, value)
@@ -148,10 +148,13 @@ class Preparation:
     def _give_back(self, worker: Worker) -> None:
         """Under load, forking a worker would cost more than most requests do. So they linger."""
         self.sandbox.give_back(worker, until_trimmed=True)
-        loop = asyncio.get_running_loop()
-        if loop.time() >= self._trim_at:
-            self._trim_at = loop.time() + _LINGER_SECONDS
-            loop.call_at(self._trim_at, self.sandbox.trim)
+        if self._trimming is None:
+            self._trim()
+
+    def _trim(self) -> None:
+        self._trimming = None
+        if self.sandbox.trim():
+            self._trimming = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._trim)
 
     def _queue(self, body: bytearray) -> _Queue:
         if len(body) <= _GRAMMAR_BYTES and _CONSTRAINED.search(body):

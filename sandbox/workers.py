@@ -112,6 +112,8 @@ class Sandbox:
         self._lock = threading.RLock()
         self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._idle: list[Worker] = []
+        self._unneeded = 0
+        """The fewest that were idle since the last `trim`."""
 
     def start(self) -> None:
         """Begin to load now, rather than for the first request. It does not wait."""
@@ -122,6 +124,7 @@ class Sandbox:
         with self._lock:
             while self._idle:
                 worker = self._idle.pop()
+                self._unneeded = min(self._unneeded, len(self._idle))
                 if not worker.has_news():
                     return worker
                 worker.close()  # Something killed it while it was idle.
@@ -141,11 +144,13 @@ class Sandbox:
             else:
                 worker.close()
 
-    def trim(self) -> None:
-        """Kill the idle workers past the most that are kept."""
+    def trim(self) -> bool:
+        """Kill the spare workers that were not needed since the last call. Returns if any stay."""
         with self._lock:
-            while len(self._idle) > self._most_idle:
+            for _ in range(min(self._unneeded, len(self._idle) - self._most_idle)):
                 self._idle.pop(0).close()
+            self._unneeded = len(self._idle)
+            return len(self._idle) > self._most_idle
 
     def close(self) -> None:
         with self._lock:

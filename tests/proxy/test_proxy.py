@@ -9,10 +9,11 @@ from typer.testing import CliRunner
 from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus
 
+from api.replies.output import Output
 from benchmarks.stand_in import RefusedError
 from kvrelay import fleet
 from protocol import wire
-from protocol.errors import Failure
+from protocol.errors import ApiError, Failure
 from tests.support.cluster import Metrics
 from tests.support.front import PROMPT, SECRET, proxy, until
 from tests.support.scheduled import status as scheduled
@@ -114,6 +115,47 @@ async def test_a_stream_is_unchanged_by_the_loss_of_its_node(fault):
         if fault == "freeze":
             node.awake.set()
             await until(lambda: len(front.dispatcher.fleet.ready) == 2 and not node.running)
+
+
+async def test_a_stop_string_in_the_middle_of_a_stream_ends_it_as_it_ends_a_whole_answer():
+    async with proxy() as front:
+        node = await front.join("decode-0", step_seconds=0.002)
+        text = (await front.complete(max_tokens=30)).json()["choices"][0]["text"]
+        stop = text[20:26]
+        events = [event async for event in front.events(max_tokens=60_000, stop=stop)]
+        choices = [choice for event in events for choice in event["choices"]]
+        assert "".join(choice["text"] for choice in choices) == text.partition(stop)[0]
+        assert choices[-1]["finish_reason"] == "stop" and "kvrelay" in events[-1]
+        await until(lambda: not node.running and not front.dispatcher.jobs)
+
+
+async def test_an_error_in_writing_a_token_ends_only_its_own_stream(monkeypatch):
+    add = Output.add
+
+    def add_or_fail(output, token):
+        if output.count == 5 and token.logprob:
+            raise ApiError(Failure(502, "Broken."))
+        add(output, token)
+
+    async def read(**fields):
+        return [event async for event in front.events(max_tokens=20, **fields)]
+
+    monkeypatch.setattr(Output, "add", add_or_fail)
+    async with proxy() as front:
+        await front.join("decode-0", step_seconds=0.005)
+        broken, whole = await asyncio.gather(read(logprobs=0), read())
+        assert broken[-1]["error"]["message"] == "Broken."
+        assert token_ids(whole) == answer(PROMPT, 1, 0, 20)
+
+
+async def test_a_client_that_stops_reading_is_dropped_and_its_work_is_stopped():
+    async with proxy(slow_client_timeout=0.2, served_model_name="m" * 50_000) as front:
+        node = await front.join("decode-0", step_seconds=0.001)
+        stream = front.events(max_tokens=60_000, model="m" * 50_000)
+        await anext(stream)
+        await until(lambda: not node.running and not front.dispatcher.jobs)
+        assert front.dispatcher.metrics.output_tokens._value.get() < 10_000
+        await stream.aclose()
 
 
 async def test_a_client_that_hangs_up_stops_the_work():

@@ -122,3 +122,17 @@ def test_closing_ends_every_process(sandbox):
     sandbox.close()
     wait_until(lambda: not (is_alive(worker.pid) or is_alive(server.pid)))
     held.close()
+
+
+def test_spare_workers_are_kept_while_they_are_needed_and_then_killed(sandbox):
+    def use(count):
+        workers = [sandbox.take() for _ in range(count)]
+        pids = {int(call(worker, "pid")) for worker in workers}
+        for worker in workers:
+            sandbox.give_back(worker, until_trimmed=True)
+        return pids
+
+    pids = use(4)
+    assert sandbox.trim() and use(4) == pids
+    assert sandbox.trim() and not sandbox.trim()
+    wait_until(lambda: sum(map(is_alive, pids)) == 2)
