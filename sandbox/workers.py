@@ -95,6 +95,12 @@ class Worker:
         return data
 
 
+def _is_hung_up(connection: socket.socket) -> bool:
+    poll = select.poll()
+    poll.register(connection, select.POLLHUP)
+    return bool(poll.poll(0))
+
+
 def _ended(report: bytes) -> WorkerEnded:
     if not report:
         message = "The process that runs requests' templates and grammars was lost. Try again."
@@ -161,7 +167,8 @@ class Sandbox:
                 self._server = None
 
     def _control(self) -> socket.socket:
-        if self._server and (status := self._server[0].returncode) is not None:
+        if self._server and _is_hung_up(self._server[1]):
+            status = self._server[0].wait()
             logger.warning("The sandbox's fork server ended with %d; starting another.", status)
             self.close()
         if self._server is None:
