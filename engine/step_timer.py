@@ -3,12 +3,14 @@
 A step's time is linear in five costs, so a Kalman filter tracks them. It expects them to drift
 together, as they do when a neighbour takes the node's cores, and hardly ever apart. So a slow spell
 is learned within a few steps, and what was learned about long contexts survives it.
+
+It is plain Python: a step leaves the processor's caches cold, and numpy then takes far longer.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from math import copysign, sqrt
+from operator import mul
 
-import numpy as np
 from msgspec.structs import replace
 
 from engine.plan import Row
@@ -27,8 +29,6 @@ _FORGETTING = 0.01
 """The share by which the quickest time per token rises in a second of slower steps."""
 _LONG_STEP = 5
 """A step is long if its prompts make it this many times as long as it would be without them."""
-_READING = [0, 1, 3]
-"""The places of the costs that memory bandwidth sets."""
 _LEAST = 0.002
 """No cost falls below this share of its first guess, so none is ever zero."""
 
@@ -56,9 +56,11 @@ class StepTimer:
         self.spent_on_streams = 0.0
         # The guess comes from a step of which the weights took a third at most.
         self.cost = replace(guess, quickest=1.5 * guess.token)
-        costs = np.array([guess.step, guess.stream, guess.token, guess.context, guess.pair])
+        costs = [guess.step, guess.stream, guess.token, guess.context, guess.pair]
         self._costs = self._guess = costs
-        self._covariance = np.outer(costs, costs) / 4 + np.diag(costs * costs) / 4
+        self._covariance = [[a * b / 4 for b in costs] for a in costs]
+        for place, row in enumerate(self._covariance):
+            row[place] *= 2
         self._last_outlier = 0.0
 
     def expected_seconds(self, rows: Iterable[Row]) -> float:
@@ -97,47 +99,56 @@ class StepTimer:
         else:
             pairs += draft_context
         steps, with_logits = 1 + passes * self._draft_share, streams + drafts
-        terms = np.array([steps, with_logits, tokens, stream_context + prompt_context, pairs])
-        expected, jitter = float(terms @ self._costs), cost.jitter
+        terms = [steps, with_logits, tokens, stream_context + prompt_context, pairs]
+        expected, jitter = _dot(terms, self._costs), cost.jitter
         if expected > _LONG_STEP * (steps * cost.step + with_logits * cost.stream):
             # Its arithmetic hides the reading of weights and KV, so it says nothing of that.
-            terms[_READING] = 0
-            self._learn(terms, expected, seconds)
-            self._costs[_READING] = cost.step, cost.stream, cost.context
+            self._learn([0, 0, tokens, 0, pairs], expected, seconds)
+            _, _, token, _, pair = self._costs
+            self._costs = [cost.step, cost.stream, token, cost.context, pair]
         else:
             self._learn(terms, expected, seconds)
             if streams:
                 # Only the steps that overran count, and they are half of all.
                 overrun = min(max(0.0, seconds - expected), _OUTLIER * jitter + _NOISE * expected)
                 jitter = sqrt(jitter**2 + (2 * overrun**2 - jitter**2) / _JITTER_STEPS)
-        step, stream, token, context, pair = self._costs.tolist()
+        step, stream, token, context, pair = self._costs
         attention = (stream_context + prompt_context) * context + pairs * pair
         each = max(step, seconds - attention) / (with_logits + tokens)
         quickest = min(each, cost.quickest * (1 + _FORGETTING * seconds))
         learned = replace(cost, step=step, stream=stream, token=token, context=context, pair=pair)
         self.cost = replace(learned, jitter=jitter, quickest=quickest)
 
-    def _learn(self, terms: np.ndarray, expected: float, seconds: float) -> None:
-        costs, covariance = self._costs, self._covariance
+    def _learn(self, terms: Sequence[float], expected: float, seconds: float) -> None:
         error, noise = seconds - expected, max(_NOISE * expected, self.cost.jitter) ** 2
-        together = np.outer(costs, costs)
-        covariance += _DRIFT_TOGETHER**2 * min(expected, 1.0) * together
-        # A cost that no step shows gets less certain, but only up to its own size.
-        sizes = np.maximum(costs, self._guess / 4) ** 2
-        covariance += np.diag(
-            _DRIFT_APART**2 * min(expected, 1.0) * sizes * (covariance.diagonal() < sizes)
-        )
-        limit = _OUTLIER * sqrt(terms @ covariance @ terms + noise)
+        self._add_outer(_DRIFT_TOGETHER**2 * min(expected, 1.0), self._costs)
+        for place, row in enumerate(self._covariance):
+            # A cost that no step shows gets less certain, but only up to its own size.
+            if row[place] < (size := max(self._costs[place], self._guess[place] / 4) ** 2):
+                row[place] += _DRIFT_APART**2 * min(expected, 1.0) * size
+        spread = [_dot(row, terms) for row in self._covariance]
+        limit = _OUTLIER * sqrt(_dot(terms, spread) + noise)
         outlier = error if abs(error) > limit else 0.0
         believed = copysign(limit / _OUTLIER, error) if outlier else error
         if outlier * self._last_outlier > 0:
             believed = min(outlier, self._last_outlier, key=abs)
-            covariance += min(1.0, (believed / expected) ** 2) * together
+            self._add_outer(min(1.0, (believed / expected) ** 2), self._costs)
+            spread = [_dot(row, terms) for row in self._covariance]
         self._last_outlier = outlier
 
-        spread = covariance @ terms
-        gain = spread / (terms @ spread + noise)
-        covariance -= np.outer(gain, spread)
-        self._costs = np.maximum(
-            costs + gain * believed, np.maximum(costs / 4, self._guess * _LEAST)
-        )
+        variance = _dot(terms, spread) + noise
+        self._add_outer(-1 / variance, spread)
+        self._costs = [
+            max(cost + each / variance * believed, cost / 4, guess * _LEAST)
+            for cost, each, guess in zip(self._costs, spread, self._guess, strict=True)
+        ]
+
+    def _add_outer(self, factor: float, vector: list[float]) -> None:
+        for row, a in zip(self._covariance, vector, strict=True):
+            for place, b in enumerate(vector):
+                row[place] += factor * (a * b)
+
+
+def _dot(a: Sequence[float], b: Sequence[float]) -> float:
+    total: float = sum(map(mul, a, b))
+    return total

@@ -122,6 +122,8 @@ class CacheManager:
 
         A state's blocks are only made sure of. `states.advance` must take them next.
         """
+        if not sequence.state and tokens <= len(sequence.tables[0].blocks) * self.block_size:
+            return True
         tokens = self._clamp(tokens)
         pairs = list(zip(self._groups, sequence.tables, strict=True))
         needed = sum(group.blocks_needed(table, tokens) for group, table in pairs)
@@ -150,7 +152,7 @@ class CacheManager:
             for depth in range(before // self.block_size, tokens // self.block_size)
             for group, table in enumerate(sequence.tables)
         ]
-        filled = self._publish(own)
+        filled = self._publish(own) if own else []
         for group, table in zip(self._groups, sequence.tables, strict=True):
             group.drop_unneeded(table, tokens)
         if sequence.state:

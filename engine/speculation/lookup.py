@@ -87,8 +87,11 @@ class LookUp(Drafter):
                 self._resume(tokens, end)
             for size, value in zip(SIZES, hashes, strict=False):
                 if size > self._length:
-                    self._consider(tokens, end, self._answer.find(value))
-                    self._consider(tokens, end, prompt.find(value))
+                    for table in (self._answer, prompt):
+                        if source := table.find(value):
+                            self._consider(tokens, end, source)
+                    if size > max(1, self._length):  # Then no longer run is there either.
+                        break
         self._answer.add(hashes, end)
 
     def _resume(self, tokens: list[int], end: int) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,9 +50,9 @@ class Backend(ABC):
         """The batch as the ops take it. A token t < 0 becomes `previous[-1 - t]`."""
         if previous is None:
             return batch
-        tokens, unknown = batch.tokens.copy(), batch.tokens < 0
-        tokens[unknown] = previous.numpy()[-1 - tokens[unknown]]
-        return replace(batch, tokens=tokens)
+        samples = previous.tolist()
+        tokens = [samples[-1 - token] if token < 0 else token for token in batch.tokens.tolist()]
+        return replace(batch, tokens=np.array(tokens, np.int32))
 
     def capture(
         self, forward: Callable[[Batch], Tensor], max_tokens: int
