@@ -45,14 +45,15 @@ class EngineMetrics:
             "draft_load_failures", "Failed loads of a drafter's KV.", "source"
         )
         self.preemptions = counter("preemptions", "Requests that gave up their blocks.")
-        drafted = counter("drafted_tokens", "Drafts that steps have verified.", "drafter")
-        accepted = counter("accepted_tokens", "Drafts that proved right.", "drafter")
-        self._drafts = {name: (drafted.labels(name), accepted.labels(name)) for name in NAMES}
+        self._drafted = counter("drafted_tokens", "Drafts that steps have verified.", "drafter")
+        self._accepted = counter("accepted_tokens", "Drafts that proved right.", "drafter")
         self.step_seconds = Histogram(
             "kvrelay_step_seconds", "One step.", buckets=_STEP_BUCKETS, registry=self.registry
         )
         # Prometheus sees no increase in a counter that first appears with a count.
         self.draft_kv_tokens.labels("computed")
+        for drafter in NAMES:
+            self.count_drafts(drafter, Speculation())
         for source in LOAD_SOURCES:
             self.draft_kv_tokens.labels(source)
             self.draft_load_failures.labels(source)
@@ -78,9 +79,8 @@ class EngineMetrics:
         self._output_tokens.inc(output)
 
     def count_drafts(self, drafter: str, counts: Speculation) -> None:
-        drafted, accepted = self._drafts[drafter]
-        drafted.inc(counts.drafted)
-        accepted.inc(counts.accepted)
+        self._drafted.labels(drafter).inc(counts.drafted)
+        self._accepted.labels(drafter).inc(counts.accepted)
         self._output_tokens.inc(counts.accepted)
 
     def note_idle(self, seconds: float) -> None:

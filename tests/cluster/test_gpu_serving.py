@@ -33,6 +33,22 @@ def test_a_hand_off_in_gpu_memory_gives_a_colocated_node_s_tokens(transfer, orig
         split.wait_idle()
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_next"])
+def test_drafts_in_graphs_change_no_token(family):
+    """A random model's greedy answer soon repeats itself."""
+    with (
+        serve(tiny_model(family), prefill=0, speculation=False, wait=False, **EXACT) as plain,
+        serve(tiny_model(family), prefill=0, **EXACT) as drafting,
+    ):
+        plain.wait_healthy()
+        accepted = 0
+        for prompt in PROMPTS:
+            wanted, found = (ask(each, prompt, max_tokens=400) for each in (plain, drafting))
+            assert found.tokens == wanted.tokens
+            accepted += found.account["speculation"]["accepted"]
+        assert accepted > 0
+
+
 @pytest.mark.parametrize("tier", ["cpu_cache", "disk_cache"])
 def test_blocks_that_left_the_gpu_come_back_from_a_tier(tier, tmp_path):
     place = {tier: "64MiB" if tier == "cpu_cache" else tmp_path}

@@ -127,8 +127,8 @@ async def test_a_prompt_that_is_scored_again_after_a_preemption_keeps_all_its_sc
         await (alone := local.ask(prompt, prompt_logprobs=0))
         asked, step_ended = local.ask(prompt, choices=2, prompt_logprobs=0), scheduler.step_ended
 
-        def preempt_the_leader_at_the_fork(step):
-            step_ended(step)
+        def preempt_the_leader_at_the_fork(*ended):
+            step_ended(*ended)
             if len(scheduler.active) == 2:
                 scheduler.step_ended = step_ended
                 scheduler._preempt(scheduler.active[0])
