@@ -76,7 +76,9 @@ def create_app(
     app = app_with_docs()
     served = [name.strip() for name in (settings.served_model_name or "").split(",")]
     names = [name for name in served if name] or [settings.model]
-    preparing = PreparerSettings(names, settings.tool_call_parser, on_node, foreign_engine)
+    preparing = PreparerSettings(
+        names, settings.tool_call_parser, on_node, foreign_engine, settings.reasoning_parser
+    )
     preparation = Preparation(preparing, files)
     app.state.sandbox = preparation.sandbox
     guard = (require_api_key_or_cluster_secret if on_node else require_api_key)(settings)

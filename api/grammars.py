@@ -2,8 +2,6 @@
 
 import dataclasses
 import json
-import re
-from collections.abc import Mapping
 from typing import Literal
 
 import msgspec
@@ -13,24 +11,19 @@ from llguidance import (
     LLTokenizer,
     gbnf_to_lark,
     grammar_from,
-    regex_to_lark,
 )
 from msgspec import Struct
 
 from api import limits
 from api.refusals import Ignore
-from api.replies.parser import END_THINK, THINK, Thinking
 from api.requests.options import Options, Schema, StructuredOutputs
 from api.schemas.enforceable import enforceable
 from api.schemas.problems import Origin
 from api.schemas.text import schema_text
-from api.tools.formats import ToolFormat
 from api.tools.offer import Function, ToolOffer
 from protocol.errors import ApiError, bad_request, unsupported
 from protocol.jobs import Grammar
 from sandbox.limits import limited
-
-_ANY_TEXT = "/(?s:.*)/"
 
 
 class NamedSchema(Struct):
@@ -76,7 +69,7 @@ def requested_grammar(
         if kind == "json" and isinstance(value, str):
             value = _schema_in(value, param)
         if not isinstance(value, dict):
-            return _checked(_grammar(param, kind, value), param)
+            return checked(_grammar(param, kind, value), param)
         named = format.json_schema if format and param == format_param else None
         schema = enforceable(value, Origin(param, strict=bool(named and named.strict)), ignore)
     grammar = Grammar("json_schema", schema_text(schema))
@@ -150,7 +143,7 @@ def _check_length(value: Schema | list[str] | str, param: str) -> None:
         raise bad_request(f"{param} is longer than {limits.MAX_GRAMMAR_LENGTH} characters.", param)
 
 
-def _checked(grammar: Grammar, param: str) -> Grammar:
+def checked(grammar: Grammar, param: str) -> Grammar:
     _check_length(grammar.text, param)
     try:
         problem = LLMatcher.validate_grammar(grammar_from(grammar.kind, grammar.text))
@@ -173,105 +166,3 @@ def check_first_token(grammar: Grammar, tokenizer: LLTokenizer) -> None:
     if matcher.is_error():
         cause = matcher.get_error()[:500].strip()
         raise bad_request(f"The {grammar.kind} grammar cannot be followed: {cause}")
-
-
-class ReplyGrammars:
-    """Builds one grammar for reasoning, content and tool calls, with the model's own markers."""
-
-    def __init__(self, format: ToolFormat, added_tokens: Mapping[str, int]) -> None:
-        self._format = format
-        markers = {*format.triggers, *format.punctuation, THINK, END_THINK}
-        self.tokens = {m: added_tokens[m] for m in sorted(markers) if m in added_tokens}
-        """The markers that are tokens of their own."""
-        self._token = re.compile(f"({'|'.join(map(re.escape, self.tokens)) or '(?!)'})")
-
-    def combine(
-        self, content: Grammar | None, offer: ToolOffer | None, thinking: Thinking
-    ) -> Grammar | None:
-        if offer and needs_tool_grammar(content, offer):
-            rules = self._answer_with_tools(content, offer)
-        elif content and thinking != "no":
-            rules = [f"answer: {_as_rule(content)}"]
-        else:
-            return content
-        thought = r"thought /\n{0,2}/"
-        start = {"no": "", "maybe": f"({self._literal(THINK)} {thought})?", "begun": thought}
-        rules = [f"start: {start[thinking]} answer", *rules]
-        if thinking != "no":
-            rules.append(self._text_through("thought", END_THINK))
-        text, param = "\n".join(rules), "tools" if offer else "response_format"
-        with limited(limits.compiling(param, len(text), param)):
-            return _checked(Grammar("lark", text), param)
-
-    def _answer_with_tools(self, content: Grammar | None, offer: ToolOffer) -> list[str]:
-        format, literal = self._format, self._literal
-        more = f"({literal(format.separator)} call)*" if offer.parallel else ""
-        rules = [
-            f"calls: call {more} {literal(format.closer)}",
-            "call: " + " | ".join(f"call_{i}" for i in range(len(offer.callable))),
-        ]
-        for i, function in enumerate(offer.callable):
-            head = literal(format.before_name + function.name + format.before_arguments)
-            rules.append(f"call_{i}: {head} arguments_{i} {literal(format.after_arguments)}")
-            rules.append(f"arguments_{i}: %json {schema_text(function.parameters or {})}")
-        only_calls = f"{literal(format.opener)} calls"
-        if offer.required:
-            return [f"answer: {only_calls}", *rules]
-        if content and content.kind == "json_schema" and not format.opener:
-            return [f"answer: %json {_content_or_call(content, offer)}"]
-        if content:
-            return [f"answer: content | {only_calls}", f"content: {_as_rule(content)}", *rules]
-        if not format.opener:  # Without an opener, an answer that starts with { is a call.
-            return ["answer: /[^{\\s](?s:.*)/ | calls", *rules]
-        trigger = format.triggers[0]
-        after_trigger = literal(format.opener.removeprefix(trigger))
-        answer = f"answer: {_ANY_TEXT} | lead {after_trigger} calls"
-        return [answer, self._text_through("lead", trigger), *rules]
-
-    def _text_through(self, rule: str, marker: str) -> str:
-        if marker in self.tokens:
-            return f"{rule}: {_ANY_TEXT} {self._literal(marker)}"
-        return f"{rule}[lazy]: {_ANY_TEXT} {self._literal(marker)}"
-
-    def _literal(self, text: str) -> str:
-        return " ".join(
-            f"<[{self.tokens[part]}]>" if part in self.tokens else _quoted(part)
-            for part in self._token.split(text)
-            if part
-        )
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _as_rule(grammar: Grammar) -> str:
-    if grammar.kind == "json_schema":
-        return f"%json {grammar.text}"
-    if grammar.kind == "regex":
-        return f"/{regex_to_lark(grammar.text)}/"
-    if grammar.kind == "choice":
-        return " | ".join(map(_quoted, json.loads(grammar.text)))
-    return f"%lark {{\n{grammar.text}\n}}"
-
-
-def _content_or_call(content: Grammar, offer: ToolOffer) -> str:
-    """Content and calls both start with {. One schema keeps the lexer from choosing too early."""
-
-    def embedded(name: str, text: str) -> Schema:
-        # With an id of its own, a schema's references still start from its own root.
-        return {"$id": f"json-schema:///{name}", **json.loads(text)}
-
-    calls = [
-        {
-            "type": "object",
-            "properties": {
-                "name": {"const": function.name},
-                "parameters": embedded(f"tool{i}", schema_text(function.parameters or {})),
-            },
-            "required": ["name", "parameters"],
-            "additionalProperties": False,
-        }
-        for i, function in enumerate(offer.callable)
-    ]
-    return schema_text({"anyOf": [embedded("content", content.text), *calls]})

@@ -10,18 +10,19 @@ import msgspec
 from llguidance import LLTokenizer
 
 from api import limits
-from api.grammars import ReplyGrammars, check_first_token, enforceable_tools, needs_tool_grammar
+from api.grammars import check_first_token, enforceable_tools, needs_tool_grammar
 from api.model.files import ModelFiles
 from api.model.vocabulary import Vocabulary
 from api.prompts.conversation import Prompter
+from api.prompts.dialect import detect_dialect
 from api.replies.generation import Order
+from api.replies.grammar import ReplyGrammars
 from api.replies.logprobs import check_held, within_held_logprobs
 from api.replies.markers import Markers
 from api.replies.output import TextRules
-from api.replies.parser import END_THINK, THINK, ReplyShape
+from api.replies.parser import THINK_TAGS, ReplyShape, Thinking
 from api.requests.messages import Message
 from api.requests.options import Options, fit_prompt, sampling_of
-from api.tools.formats import choose_format
 from api.tools.offer import ToolOffer
 from protocol.errors import ApiError, Failure, bad_request, unsupported
 from protocol.jobs import Choice, Grammar, Job
@@ -29,6 +30,12 @@ from sandbox.limits import limited
 from telemetry.tracing import Trace
 
 logger = logging.getLogger(__name__)
+
+_UNREADABLE = (
+    "This model's chat template teaches a format of tool calls that this server cannot read, so "
+    "its calls would be lost. Force a call with tool_choice, or start the server with "
+    "--tool-call-parser hermes, which teaches the model that format instead."
+)
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,7 @@ class PreparerSettings:
     on_node: bool
     foreign_engine: bool = False
     """The back end (vLLM) does not limit a grammar's cost, so each grammar is tried here first."""
+    reasoning_parser: str = "auto"
 
     def model_name(self, asked: str | None) -> str:
         if asked and asked not in self.names:
@@ -78,9 +86,12 @@ class Preparer:
         self.files = files
         self.vocabulary = Vocabulary(files.tokenizer, files.vocab_size)
         self._on_node = settings.on_node
-        source = files.tool_template.source if files.tool_template else ""
-        self._format = choose_format(settings.tool_call_parser, source)
-        self._grammars = ReplyGrammars(self._format, self.vocabulary.added)
+        self._dialect = dialect = detect_dialect(
+            files, settings.tool_call_parser, settings.reasoning_parser
+        )
+        self._grammars = ReplyGrammars(self.vocabulary, dialect.markers)
+        self._markers = frozenset(self.vocabulary.added_in(dialect.markers).values())
+        self._think_markers = frozenset(self.vocabulary.added_in(dialect.think or ()).values())
         self._trial_tokenizer = None
         if settings.foreign_engine:
             ends = files.end_tokens or None
@@ -91,9 +102,7 @@ class Preparer:
                 self._trial_tokenizer = LLTokenizer("byte")
         reserved = [*files.end_tokens, *files.control_tokens]
         self._prompters = {
-            template: Prompter(
-                template, self._format, self.vocabulary, reserved, files.tool_template
-            )
+            template: Prompter(template, dialect, self.vocabulary, reserved, files.tool_template)
             for template in {files.chat_template, files.tool_template}
             if template
         }
@@ -133,11 +142,16 @@ class Preparer:
         continue_final_message: bool = False,
     ) -> Order:
         prompter = self.prompter(offer is not None)
+        if offer and not offer.required and self._dialect.is_unreadable:
+            raise bad_request(_UNREADABLE, "tools", "unsupported_tool_format")
+        switches = prompter.effort_variables(effort)
+        if (nearest := switches.get("reasoning_effort", effort)) != effort:
+            context.ignore("reasoning_effort", f"this model has no such level, and gets {nearest}")
         with limited(limits.rendering(len(messages))):
             text = prompter.render(
                 messages,
                 offer.shown if offer else [],
-                prompter.effort_variables(effort) | variables,
+                switches | variables,
                 limit=_token_limit(options, context),
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
@@ -145,14 +159,10 @@ class Preparer:
         thinking = prompter.thinking_after(text, messages[-1] if continue_final_message else None)
         if thinking != "no":
             options.refuse_thinking_budget()
-        if offer and needs_tool_grammar(content, offer):
+        enforced = offer is not None and needs_tool_grammar(content, offer)
+        if offer and enforced:
             offer = enforceable_tools(offer, context.ignore)
-        shape = ReplyShape(
-            thinking=thinking,
-            format=self._format,
-            tools=frozenset(function.name for function in offer.callable) if offer else frozenset(),
-            parallel=not offer or offer.parallel,
-        )
+        shape = self._shape(thinking, offer, enforced)
         return self.generation(
             options,
             context,
@@ -161,9 +171,23 @@ class Preparer:
             max_tokens=max_tokens,
             logprobs=logprobs,
             prompt_logprobs=options.prompt_logprobs,
-            grammar=self._grammars.combine(content, offer, thinking),
+            grammar=self._grammars.combine(shape, content, offer, context.ignore),
             shape=shape if offer or thinking != "no" else None,
             opens_text=not continue_final_message,
+        )
+
+    def _shape(self, thinking: Thinking, offer: ToolOffer | None, enforced: bool) -> ReplyShape:
+        dialect = self._dialect
+        return ReplyShape(
+            thinking=thinking,
+            format=dialect.name,
+            tools={
+                function.name: dialect.format.signature(function.parameters or {}, enforced)
+                for function in (offer.callable if offer else ())
+            },
+            parallel=not offer or offer.parallel,
+            think=dialect.think or THINK_TAGS,
+            spacing=dialect.spacing,
         )
 
     def generation(
@@ -244,11 +268,8 @@ class Preparer:
     def _text_rules(self, options: Options, shape: ReplyShape | None, opens: bool) -> TextRules:
         hidden = frozenset() if options.skip_special_tokens is False else self.vocabulary.special
         if shape:  # The parser must see its markers, even those that are special tokens.
-            hidden -= {
-                token
-                for marker, token in self._grammars.tokens.items()
-                if shape.tools or marker in (THINK, END_THINK)
-            }
+            sees_all = shape.tools or self._dialect.format.channels
+            hidden -= self._markers if sees_all else self._think_markers
         listed = [options.stop] if isinstance(options.stop, str) else options.stop or []
         stops = [stop for stop in listed if stop]
         return TextRules(

@@ -1,10 +1,9 @@
 """Options that the proxy and the nodes have in common. Each is also read as KVRELAY_<NAME>."""
 
 from importlib.util import find_spec
-from typing import Literal
 from urllib.parse import urlsplit
 
-from pydantic import ByteSize, Field, SecretStr, field_validator
+from pydantic import ByteSize, Field, SecretStr, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from api.sites import host_name, parse_hosts, parse_origins
@@ -36,8 +35,15 @@ class ServiceSettings(BaseSettings):
     chat_template: str | None = Field(
         None, description="A Jinja chat template, or its file. Default: the model's."
     )
-    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral", "deepseek_v3"] = Field(
-        "auto", description="How the model writes tool calls. auto reads it off the chat template."
+    tool_call_parser: str = Field(
+        "auto",
+        description="How the model writes tool calls, by vLLM's name for it, such as hermes. "
+        "auto reads it off the chat template.",
+    )
+    reasoning_parser: str = Field(
+        "auto",
+        description="How the model marks its reasoning, by vLLM's name for it, such as qwen3. "
+        "auto reads it off the chat template.",
     )
     allowed_origins: str | None = Field(
         None, description="Origins that browsers may call from, comma-separated, or *."
@@ -60,6 +66,19 @@ class ServiceSettings(BaseSettings):
     otlp_traces_endpoint: str | None = Field(
         None, description="An OTLP/HTTP collector for traces, such as http://collector:4318."
     )
+
+    @field_validator("tool_call_parser", "reasoning_parser")
+    @classmethod
+    def _parser_exists(cls, given: str, field: ValidationInfo) -> str:
+        if given == "auto":
+            return given
+        from api.replies import formats  # Its libraries would slow every command's start.
+
+        for_calls = field.field_name == "tool_call_parser"
+        names = sorted(formats.TOOL_CALL_PARSERS if for_calls else formats.REASONING_PARSERS)
+        if given not in names:
+            raise ValueError(f"must be auto or one of {', '.join(names)}")
+        return given
 
     @field_validator("allowed_origins")
     @classmethod

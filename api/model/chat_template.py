@@ -68,6 +68,9 @@ class ChatTemplate:
             + [c.value for c in tree.find_all(jinja2.nodes.Const) if isinstance(c.value, str)]
         )
         """The template's own text, without its code and its comments."""
+        self.variables = frozenset(
+            n.name for n in tree.find_all(jinja2.nodes.Name) if n.ctx == "load"
+        )
 
     def render(self, messages: list[dict[str, Any]], /, **variables: Any) -> str:
         try:

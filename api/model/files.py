@@ -2,21 +2,18 @@
 
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import msgspec
 from tokenizers import Tokenizer
 
-from api.model import hub
+from api.model import deepseek_chat, hub
 from api.model.chat_template import ChatTemplate, TemplateError
 from api.model.sampling_defaults import SamplingDefaults, read_generation_config
 from api.model.source import ModelSource
 from api.model.tokenizer_file import TOKENIZER, TokenizerFile
-
-if TYPE_CHECKING:  # The sandbox loads this module, and starts much sooner without pydantic.
-    from api.settings import ServiceSettings
 
 logger = logging.getLogger(__name__)
 
@@ -31,10 +28,21 @@ _FILES = [
 ]
 # Gemma 3 checkpoints leave out of `text_config` whatever has its default value.
 _IMPLIED = {"gemma3_text": {"vocab_size": 262_208, "max_position_embeddings": 131_072}}
+# The first gpt-oss checkpoints do not list the token that ends a tool call.
+_MORE_ENDS = {"gpt_oss": ("<|return|>", "<|call|>")}
 
 
 class ModelError(Exception):
     """The model cannot be used, for a reason that the user can put right."""
+
+
+class ModelOptions(Protocol):
+    """The settings that say which model is meant, and how it is used."""
+
+    model: str
+    revision: str | None
+    max_model_len: int | None
+    chat_template: str | None
 
 
 class _TemplateText(NamedTuple):
@@ -65,7 +73,7 @@ class ModelFiles:
     sampling_defaults: SamplingDefaults
 
     @classmethod
-    def load(cls, settings: "ServiceSettings") -> Self:
+    def load(cls, settings: ModelOptions) -> Self:
         source = ModelSource(settings.model, settings.revision, _FILES, ModelError)
         outer = source.config()
         config = outer | _section(outer, "text_config")
@@ -91,6 +99,10 @@ class ModelFiles:
         named = [generation_ends, outer.get("eos_token_id"), config.get("eos_token_id")]
         if "eos_token" in special:
             named.append(tokenizer.token_to_id(special["eos_token"]))
+        family = str(config.get("model_type"))
+        named += map(tokenizer.token_to_id, _MORE_ENDS.get(family, ()))
+        if family == "deepseek_v32" and tokenizer.token_to_id(deepseek_chat.DSML_TOKEN) is not None:
+            shipped = replace(shipped, chat_template=deepseek_chat.TEMPLATE)
         ends = [token for ids in named for token in (ids if isinstance(ids, list) else [ids])]
         templates = _templates(settings.chat_template, folders, shipped, special)
         if source.adapter:

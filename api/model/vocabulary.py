@@ -54,6 +54,11 @@ class Vocabulary:
         self._anchor_length = len(self.decode(self._anchor))
         self._bytes: dict[int, bytes] = {}
 
+    def added_in(self, texts: Iterable[str]) -> dict[str, int]:
+        """The added tokens that these texts hold."""
+        joined = "\0".join(texts)
+        return {name: id for name, id in sorted(self.added.items()) if name in joined}
+
     def encode(self, text: str, *, add_special_tokens: bool, limit: int, param: str) -> list[int]:
         """Count a long text in slices first, since encoding takes 100 times the text's memory."""
         if len(text) > max(_SLICE, limit * _USUAL_CHARACTERS_PER_TOKEN):

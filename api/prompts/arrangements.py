@@ -3,24 +3,17 @@
 Each function returns new turns that hold all the text of the old ones.
 """
 
-from itertools import groupby
-from typing import Any
+import json
+from collections import defaultdict, deque
+from itertools import count, groupby
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from api.prompts.framing import CUT
-from api.tools.formats import ToolFormat
+from api.replies.formats.format import Call, ReplyFormat
 
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
-
-
-class Call(Struct, frozen=True):
-    id: str
-    name: str
-    arguments: str
-    parsed: Any
-    """The arguments as an object, for a template that wants them so."""
 
 
 class Turn(Struct, frozen=True):
@@ -56,9 +49,9 @@ def with_instruction(turns: list[Turn], instruction: str) -> list[Turn]:
 
 def one_system_turn(turns: list[Turn]) -> list[Turn]:
     """The opening system turns become one. Later ones stay where they are, as the user's text."""
-    count = next((i for i, turn in enumerate(turns) if not turn.is_system), len(turns))
-    opening = [Turn("system", joined(*(turn.text for turn in turns[:count])))] if count else []
-    return opening + _system_as_user(turns[count:])
+    end = next((i for i, turn in enumerate(turns) if not turn.is_system), len(turns))
+    opening = [Turn("system", joined(*(turn.text for turn in turns[:end])))] if end else []
+    return opening + _system_as_user(turns[end:])
 
 
 def no_system_turn(turns: list[Turn], *, before_last_user: bool) -> list[Turn]:
@@ -105,6 +98,49 @@ def _merged(role: str, turns: list[Turn]) -> Turn:
     return replace(turns[-1], role=role, text=text, reasoning=reasoning)
 
 
+def with_call_ids(turns: list[Turn], format: ReplyFormat) -> list[Turn]:
+    """Calls get the ids that the format wants, and each result that of its call."""
+    result = []
+    numbers = count()
+    unanswered: defaultdict[str, deque[str]] = defaultdict(deque)
+    for turn in turns:
+        if turn.calls:
+            unanswered.clear()  # Some clients use an id again, in a later turn or even in one.
+            calls = []
+            for call in turn.calls:
+                calls.append(replace(call, id=format.call_id(call.id, call.name, next(numbers))))
+                unanswered[call.id].append(calls[-1].id)
+            turn = replace(turn, calls=tuple(calls))
+        elif turn.role == "tool":
+            ids = unanswered[turn.call_id]
+            id = ids.popleft() if ids else format.call_id(turn.call_id, turn.name, 0)
+            turn = replace(turn, call_id=id)
+        result.append(turn)
+    return result
+
+
+def arguments_as_objects(turns: list[Turn]) -> list[Turn]:
+    """One call that was broken off must not change how all the others are shown."""
+
+    def repaired(call: Call) -> Call:
+        if isinstance(call.parsed, dict):
+            return call
+        named = call.named_arguments
+        return replace(call, arguments=json.dumps(named, ensure_ascii=False), parsed=named)
+
+    return [replace(turn, calls=tuple(map(repaired, turn.calls))) for turn in turns]
+
+
+def reasoning_in_text(turns: list[Turn]) -> list[Turn]:
+    """Beside a call, gpt-oss's template takes reasoning or text, but not both."""
+    return [
+        replace(turn, text=joined(turn.reasoning, turn.text), reasoning="")
+        if turn.calls and turn.text and turn.reasoning
+        else turn
+        for turn in turns
+    ]
+
+
 def text_before_calls(turns: list[Turn]) -> list[Turn]:
     """What the assistant said beside its calls gets a turn of its own."""
     result = []
@@ -136,7 +172,7 @@ def one_call_per_turn(turns: list[Turn]) -> list[Turn]:
     """Parallel calls are made one after the other, each followed by its result."""
     result: list[Turn] = []
     waiting: list[Call] = []
-    for turn in _results_in_call_order(turns):
+    for turn in results_in_call_order(turns):
         if turn.role != "tool":
             result += [Turn("assistant", calls=(call,)) for call in waiting]
             result.append(replace(turn, calls=turn.calls[:1]))
@@ -150,14 +186,16 @@ def one_call_per_turn(turns: list[Turn]) -> list[Turn]:
     return result + [Turn("assistant", calls=(call,)) for call in waiting]
 
 
-def calls_as_text(turns: list[Turn], format: ToolFormat) -> list[Turn]:
+def calls_as_text(turns: list[Turn], format: ReplyFormat) -> list[Turn]:
     """The assistant writes its calls out, and the user reports their results."""
     result: list[Turn] = []
     after_result = False
-    for turn in _results_in_call_order(turns):
+    for turn in results_in_call_order(turns):
         if turn.calls:
-            written = format.write([(call.name, call.arguments) for call in turn.calls])
-            turn = replace(turn, text=joined(turn.text, written), calls=())
+            # If the text still ends as the model wrote it, the prompt repeats the answer exactly.
+            written, is_spaced = format.write(turn.calls), turn.text[-1:].isspace()
+            text = turn.text + written if is_spaced else joined(turn.text, written)
+            turn = replace(turn, text=text, calls=())
         if is_result := turn.role == "tool":
             turn = Turn("user", f"{RESULT_TAGS[0]}\n{turn.text}\n{RESULT_TAGS[1]}")
         if after_result and turn.role == "user":
@@ -167,7 +205,7 @@ def calls_as_text(turns: list[Turn], format: ToolFormat) -> list[Turn]:
     return result
 
 
-def _results_in_call_order(turns: list[Turn]) -> list[Turn]:
+def results_in_call_order(turns: list[Turn]) -> list[Turn]:
     """Clients may send results as they finish. Without ids, only their order shows their calls."""
     result: list[Turn] = []
     for are_results, group in groupby(turns, lambda turn: turn.role == "tool"):

@@ -10,17 +10,20 @@ from msgspec.structs import replace
 from api import limits
 from api.model.chat_template import ChatTemplate, TemplateError
 from api.model.vocabulary import Vocabulary, check_characters
-from api.prompts.arrangements import RESULT_TAGS, Call, Turn, joined
+from api.prompts.arrangements import RESULT_TAGS, Turn, joined
+from api.prompts.dialect import Dialect
 from api.prompts.framing import CUT, Framing, with_breaks
-from api.prompts.layout import Definition, PromptLayout
+from api.prompts.layout import PromptLayout
+from api.prompts.renderer import Definition
 from api.refusals import refuse_unsupported
-from api.replies.parser import END_THINK, THINK, Thinking
+from api.replies.formats.format import EFFORTS, Call
+from api.replies.parser import Thinking
 from api.requests.messages import Message, ToolCall, text_of
-from api.tools.formats import ToolFormat
 from api.tools.offer import Function
 from protocol.errors import ApiError, bad_request, unsupported
 
 _RESERVED = ("messages", "tools", "add_generation_prompt")
+_SWITCHES = ("enable_thinking", "thinking")
 _BOUNDARIES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 
@@ -28,22 +31,29 @@ class Prompter:
     def __init__(
         self,
         template: ChatTemplate,
-        format: ToolFormat,
+        dialect: Dialect,
         vocabulary: Vocabulary,
         reserved: Iterable[int] = (),
         tool_template: ChatTemplate | None = None,
     ) -> None:
         """The `reserved` tokens and the markers of `tool_template` are escaped in every request."""
         self._template = template
-        self._layout = PromptLayout(template, format)
-        self.thinks = THINK in template.source or END_THINK in template.source
+        self._layout = PromptLayout(template, dialect)
+        self._think = dialect.think
+        self._think_in_text = None if dialect.format.channels else dialect.think
+        self.thinks = dialect.think is not None
+        self._efforts = [
+            effort
+            for effort in dialect.format.efforts
+            if not self.reads("reasoning_effort") or self._layout.takes(reasoning_effort=effort)
+        ]
         written = [
             *self._layout.samples(),
             *template.literals,
             *(tool_template.literals if tool_template else ()),
             *(t for n, t in template.special_tokens.items() if n in _BOUNDARIES or self.reads(n)),
-            *(RESULT_TAGS + format.triggers + format.punctuation),
-            *((THINK, END_THINK) if self.thinks else ()),
+            *RESULT_TAGS,
+            *dialect.markers,
         ]
         self._framing = Framing(vocabulary, written, reserved)
 
@@ -53,19 +63,29 @@ class Prompter:
     def effort_variables(self, effort: str | None) -> dict[str, Any]:
         if effort is None or (effort == "none" and not self.thinks):
             return {}
-        if not (self.reads("reasoning_effort") or self.reads("enable_thinking")):
+        switches = [name for name in _SWITCHES if name in self._template.variables]
+        if not (switches or self.reads("reasoning_effort")):
             what = "With this model's chat template, a reasoning effort"
             raise unsupported("reasoning_effort", what)
-        return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return {"reasoning_effort": self._nearest(effort)} | dict.fromkeys(
+            switches, effort != "none"
+        )
+
+    def _nearest(self, effort: str) -> str:
+        """The next higher effort that the model knows, or else its highest."""
+        if effort not in EFFORTS or not self._efforts:
+            return effort
+        higher = (known for known in EFFORTS[EFFORTS.index(effort) :] if known in self._efforts)
+        return next(higher, self._efforts[-1])
 
     def thinking_after(self, prompt: str, continued: Message | None = None) -> Thinking:
         """`continued` is the message that the model is to go on with, if there is one."""
-        end = prompt[-64:].rstrip()
-        if not self.thinks or end.endswith(END_THINK):
+        think, end = self._think, prompt[-64:].rstrip()
+        if think is None or end.endswith(think.end):
             return "no"
         if continued and (begun := text_of(continued.content, "messages").strip()):
-            return "begun" if begun.startswith(THINK) and END_THINK not in begun else "no"
-        return "begun" if end.endswith(THINK) else "maybe"
+            return "begun" if begun.startswith(think.start) and think.end not in begun else "no"
+        return "begun" if end.endswith(think.start) else "maybe"
 
     def render(
         self,
@@ -121,12 +141,12 @@ class Prompter:
             raise bad_request(f"{param} has no content.", f"{param}.content")
         as_text = self._framing.as_text
         text = joined(text_of(message.content, f"{param}.content"), message.refusal)
-        is_answer = self.thinks and message.role == "assistant"
+        think = self._think_in_text if message.role == "assistant" else None
         legacy = message.function_call
         calls = message.tool_calls or ([ToolCall(legacy, legacy.name)] if legacy else [])
         return Turn(
             role="tool" if message.role == "function" else message.role,
-            text=self._framing.as_answer(text) if is_answer else as_text(text),
+            text=self._framing.as_answer(text, think) if think else as_text(text),
             name=as_text(message.name or ""),
             reasoning=as_text(message.reasoning_content or message.reasoning or ""),
             calls=tuple(self._call(call) for call in calls),
@@ -137,7 +157,7 @@ class Prompter:
         arguments = call.function.arguments or "{}"
         if not isinstance(arguments, str):
             arguments = json.dumps(arguments, ensure_ascii=False)
-        parsed = _parsed(arguments) if self._layout.parses_arguments else None
+        parsed = _parsed(arguments)
         return Call(*self._framing.as_text([call.id, call.function.name, arguments, parsed]))
 
 

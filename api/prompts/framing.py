@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from api.model.vocabulary import BREAK, LATE_BREAK, Vocabulary
-from api.replies.parser import END_THINK, THINK
+from api.replies.parser import Think
 
 # A template may print a text as JSON or as a Python value, which would spell the tokenizer's breaks
 # out as escapes. So the template gets these stand-ins, which such printers leave as they are.
@@ -52,10 +52,10 @@ class Framing:
             return {self.as_text(key): self.as_text(item) for key, item in value.items()}
         return value
 
-    def as_answer(self, text: str) -> str:
+    def as_answer(self, text: str, think: Think) -> str:
         """An assistant's text keeps the markers of its reasoning, which templates look for."""
-        thought, end, answer = text.partition(END_THINK)
-        space, start, rest = thought.partition(THINK)
+        thought, end, answer = text.partition(think.end)
+        space, start, rest = thought.partition(think.start)
         if space.strip():
             space, start, rest = "", "", thought
         return f"{space}{start}{self.as_text(rest)}{end}{self.as_text(answer)}"

@@ -6,73 +6,58 @@ other arrangements, the smallest change first. A conversation that the template 
 never rearranged.
 """
 
-import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import product
 from typing import Any
 
 from msgspec.structs import replace
 
 from api.model.chat_template import ChatTemplate, TemplateError
 from api.prompts import arrangements
-from api.prompts.arrangements import Call, Turn
+from api.prompts.arrangements import Turn
+from api.prompts.dialect import Dialect
 from api.prompts.framing import CUT
-from api.tools.formats import ToolFormat
+from api.prompts.renderer import USER, Definition, Renderer, tool_use
+from api.replies.formats.format import Call
 
-Definition = dict[str, Any]
-"""A function's name, description and parameters."""
 Rewrite = Callable[[list[Turn]], list[Turn]]
 
 _TAG = re.compile(r"qz(\d+)zq", re.IGNORECASE)
-_EMPTY_TOOL: Definition = {"description": "", "parameters": {"type": "object", "properties": {}}}
-_USER = Turn("user", "Hello")
-_VALUE = "probe_value"
+_EXAMPLE = Call("", "FUNCTION_NAME", '{"ARGUMENT": "VALUE"}', {"ARGUMENT": "VALUE"})
 
 
 class PromptLayout:
-    def __init__(self, template: ChatTemplate, format: ToolFormat) -> None:
+    def __init__(self, template: ChatTemplate, dialect: Dialect) -> None:
         self._template = template
-        self._format = format
-        self._needs_short_ids = "[TOOL_CALLS]" in template.source
-        # Templates disagree on the shape of their input. Each probe starts from the usual shape.
-        self._no_tools: list[Definition] | None = None
-        self._always_reasons = False
-        self._no_content: str | None = ""
-        self.parses_arguments = True
-        if not self._probe([_USER], []):
-            self._no_tools = []
-        self._always_reasons = not self._probe([_USER, Turn("assistant", "Hi"), _USER])
-        takes_bare_tool = "probe_tool" in self._probe([_USER], [{"name": "probe_tool"}])
-        self._tool_defaults = {} if takes_bare_tool else _EMPTY_TOOL
-        self._shows_calls = self._choose_call_style()
-        prompt = self._probe([Turn("system", "Obey"), _USER, Turn("assistant", "Hi"), Turn("user")])
-        self._system_comes_last = prompt.find("Obey") > prompt.find(_USER.text)
+        self._format = dialect.format
+        self._renderer = renderer = Renderer(template)
+        self._shows_calls = renderer.shows_calls and not dialect.overrides_template
+        self._shows_tools = "tools" in template.source and not dialect.overrides_template
+        prompt = renderer.probe(
+            [Turn("system", "Obey"), USER, Turn("assistant", "Hi"), Turn("user")]
+        )
+        self._system_comes_last = prompt.find("Obey") > prompt.find(USER.text)
 
-    def _choose_call_style(self) -> bool:
-        """Find out if the template wants arguments as an object or text, and "" or None content."""
-        for self._no_content, self.parses_arguments in product(("", None), (True, False)):
-            prompt = self._probe(_tool_use(1))
-            # Reject a prompt with doubly encoded JSON, or with a dict in Python's notation.
-            if _VALUE in prompt and f'\\"{_VALUE}' not in prompt and "{'key'" not in prompt:
-                return True
-        return False
+    def takes(self, **variables: Any) -> bool:
+        return bool(self._renderer.probe([USER], **variables))
 
     def samples(self) -> list[str]:
         """Prompts with every role, which show the markers that the template puts together."""
         roles = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-        answered = [_USER, Turn("assistant", "Hi", reasoning="Hm")]
-        alone = [[Turn(role, "Hi"), _USER] for role in roles]
+        answered = [USER, Turn("assistant", "Hi", reasoning="Hm")]
+        alone = [[Turn(role, "Hi"), USER] for role in roles]
         later = [[*answered, Turn(role, "Hi")] for role in roles]
-        return [self._probe(turns) for turns in (*alone, *later, _tool_use(1), _tool_use(2))]
+        return [self._renderer.probe(turns) for turns in (*alone, *later, tool_use(1), tool_use(2))]
 
     def render(self, turns: list[Turn], tools: list[Definition], variables: dict[str, Any]) -> str:
         """Raises the template's first error if it refuses every arrangement."""
         refusal: TemplateError | None = None
         drops = False
-        tools = [{"name": tool["name"]} | self._tool_defaults | tool for tool in tools]
+        tools = [self._renderer.completed(tool) for tool in tools]
+        if not self._renderer.pairs_results_by_id:
+            turns = arrangements.results_in_call_order(turns)
         for arranged, offered in self._candidates(turns, tools):
             try:
                 if self._shows_all(arranged, offered, variables):
@@ -92,8 +77,9 @@ class PromptLayout:
     ) -> Iterator[tuple[list[Turn], list[Definition]]]:
         """Yield arrangements of the turns and tools, from the smallest change to the largest."""
         as_text = partial(arrangements.calls_as_text, format=self._format)
-        for called in _variants(turns, [as_text]) if self._shows_calls else [as_text(turns)]:
-            if not tools or "tools" in self._template.source:
+        rewrites: list[Rewrite] = [arrangements.arguments_as_objects, as_text]
+        for called in _variants(turns, rewrites) if self._shows_calls else [as_text(turns)]:
+            if not tools or self._shows_tools:
                 yield from ((arranged, tools) for arranged in self._orders(called))
             if tools:
                 described = self._described(called, tools)
@@ -108,7 +94,11 @@ class PromptLayout:
             partial(arrangements.no_system_turn, before_last_user=self._system_comes_last),
         ]
         taking_turns = [arrangements.alternating, arrangements.alternating_and_never_empty]
-        beside_calls = [arrangements.text_before_calls, arrangements.one_text_per_answer]
+        beside_calls = [
+            arrangements.reasoning_in_text,
+            arrangements.text_before_calls,
+            arrangements.one_text_per_answer,
+        ]
         for instructed in _variants(turns, system):
             for ordered in _variants(instructed, taking_turns):
                 for spoken in _variants(ordered, beside_calls):
@@ -118,7 +108,7 @@ class PromptLayout:
         if not tools:
             return turns
         listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-        example = self._format.write([("FUNCTION_NAME", '{"ARGUMENT": "VALUE"}')])
+        example = self._format.write([_EXAMPLE])
         text = f"You can call these functions:\n{listed}\n\nTo call one, answer:\n{example}"
         return arrangements.with_instruction(turns, text)
 
@@ -132,43 +122,9 @@ class PromptLayout:
         )
         return outline.is_shown_in(prompt)
 
-    def _probe(self, turns: list[Turn], tools: list[Definition] | None = None) -> str:
-        """The prompt, or nothing if the template refuses."""
-        if tools is None:  # Some templates need tools, and some fail on them.
-            return self._probe(turns, [_Outline().tool()]) or self._probe(turns, [])
-        try:
-            return self._render(turns, tools, {"add_generation_prompt": True})
-        except TemplateError:
-            return ""
-
     def _render(self, turns: list[Turn], tools: list[Definition], variables: dict[str, Any]) -> str:
-        offered = [{"type": "function", "function": tool} for tool in tools]
-        messages = [self._message(turn) for turn in turns]
-        return self._template.render(messages, tools=offered or self._no_tools, **variables)
-
-    def _message(self, turn: Turn) -> dict[str, Any]:
-        message: dict[str, Any] = {"role": turn.role, "content": turn.text}
-        if turn.name:
-            message["name"] = turn.name
-        if turn.role == "tool":
-            message["tool_call_id"] = self._id(turn.call_id)
-        if turn.reasoning or (self._always_reasons and turn.role == "assistant"):
-            message |= dict.fromkeys(("reasoning", "reasoning_content", "thinking"), turn.reasoning)
-        if turn.calls:
-            message["content"] = turn.text or self._no_content
-            message["tool_calls"] = [self._call(call) for call in turn.calls]
-        return message
-
-    def _call(self, call: Call) -> dict[str, Any]:
-        arguments = call.parsed if self.parses_arguments else call.arguments
-        function = {"name": call.name, "arguments": arguments}
-        return {"id": self._id(call.id), "type": "function", "function": function}
-
-    def _id(self, id: str) -> str:
-        """Mistral's templates take only ids of nine letters and digits."""
-        if not self._needs_short_ids or (len(id) == 9 and id.isalnum()):
-            return id
-        return hashlib.sha256(id.encode()).hexdigest()[:9]
+        turns = arrangements.with_call_ids(turns, self._format)
+        return self._renderer.render(turns, tools, variables)
 
 
 class _Outline:
@@ -219,10 +175,3 @@ def _variants(turns: list[Turn], rewrites: Iterable[Rewrite]) -> Iterator[list[T
         if (rewritten := rewrite(turns)) not in seen:
             seen.append(rewritten)
             yield rewritten
-
-
-def _tool_use(count: int) -> list[Turn]:
-    arguments = {"key": _VALUE}
-    calls = tuple(Call(f"probe000{i}", "f", json.dumps(arguments), arguments) for i in range(count))
-    results = [Turn("tool", "Done", call_id=call.id) for call in calls]
-    return [_USER, Turn("assistant", calls=calls), *results]

@@ -7,6 +7,7 @@ import codecs
 from dataclasses import dataclass
 
 from api.model.vocabulary import Vocabulary
+from api.replies.formats import FORMATS
 from api.replies.markers import Markers
 from api.replies.parser import Piece, ReplyParser, ReplyShape
 from protocol.jobs import Token
@@ -73,7 +74,8 @@ class Output:
         self._detokenizer = Detokenizer(rules.vocabulary, rules.hidden, rules.opens_text)
         self._has_calls = False
         self._parsed: list[Piece] = []
-        self._parser = ReplyParser(rules.shape, self._parsed) if rules.shape else None
+        shape = rules.shape
+        self._parser = shape and ReplyParser(shape, self._parsed, FORMATS[shape.format].read)
 
     def clear(self) -> None:
         self.is_first = False
@@ -104,7 +106,7 @@ class Output:
     def _parse(self, text: str, parser: ReplyParser) -> None:
         hides = self._rules.hides_reasoning
         was_reasoning = parser.is_reasoning
-        parser.feed(text, last=self.finish is not None)
+        parser.feed(text, last=self.finish is not None, cut_off=self.finish == "length")
         if was_reasoning or parser.is_reasoning:
             self.reasoning_count += 1
             if hides:  # Token ids and logprobs would spell the reasoning out.

@@ -28,6 +28,10 @@ class Scanner:
             self.record.append(taken)
         return taken
 
+    def put_back(self, text: str) -> None:
+        """Undo a `take`. It must not have been recorded."""
+        self.text = text + self.text
+
     def peek(self) -> Scan[str]:
         """The next character; empty at the end."""
         while not self.text and not self.ended:
@@ -51,13 +55,17 @@ class Scanner:
     def spaces(self) -> Scan[str]:
         return self.span(str.isspace)
 
-    def until(self, markers: Markers, emit: Emit) -> Scan[str]:
-        """Emit the text before the next marker. Returns the marker, or nothing if the text ends."""
+    def until(self, markers: Markers, emit: Emit, *, or_cut_off: bool = False) -> Scan[str]:
+        """Emit the text before the next marker. Returns the marker, or nothing if the text ends.
+
+        With `or_cut_off`, the start of a marker in which the text ends is dropped.
+        """
         while (hit := markers.find(self.text)) is None:
-            if self.ended:
-                emit(self.take(len(self.text)))
-                return ""
             emit(self.take(markers.safe_length(self.text)))
+            if self.ended:
+                rest = self.take(len(self.text))
+                emit("" if or_cut_off else rest)
+                return ""
             yield
         emit(self.take(hit[0]))
         return self.take(len(hit[1]))

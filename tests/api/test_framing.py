@@ -11,9 +11,9 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from api.model.chat_template import ChatTemplate
 from api.model.vocabulary import BREAK, Vocabulary
 from api.prompts.conversation import Prompter
+from api.prompts.dialect import Dialect
 from api.prompts.framing import CUT, Framing, with_breaks
 from api.requests.messages import Message
-from api.tools.formats import HERMES
 from api.tools.offer import Function
 from tests.support.chat_families import byte_level, load, sentence_piece, write_family
 from tests.support.scripted_api import HELLO, scripted_api
@@ -52,7 +52,7 @@ class Model:
         self.untouched = Tokenizer.from_str(self.tokenizer.to_str())
         self.vocabulary = Vocabulary(self.tokenizer, self.tokenizer.get_vocab_size())
         template = ChatTemplate(source, {"eot_token": "<|eot|>", "pad_token": "<|pad|>"})
-        self.prompter = Prompter(template, HERMES, self.vocabulary)
+        self.prompter = Prompter(template, Dialect(), self.vocabulary)
 
     def prompt(self, text):
         """The text stands in every place where a client can put one."""

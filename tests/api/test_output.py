@@ -8,7 +8,6 @@ from api.model.vocabulary import Vocabulary
 from api.replies.markers import Markers
 from api.replies.output import Output, TextRules
 from api.replies.parser import ReplyShape
-from api.tools.formats import HERMES
 from protocol.jobs import Token
 from tests.support.chat_families import byte_level, sentence_piece
 from tests.support.scripted_api import smollm_files
@@ -85,7 +84,7 @@ def test_stop_strings_wait_for_min_tokens(smollm):
 def run_reply(text, stops, thinking="maybe", **rules):
     """The pieces of an answer that comes one byte at a time, joined by kind."""
     vocabulary = vocabulary_of(byte_level())
-    shape = ReplyShape(thinking=thinking, format=HERMES, tools=frozenset("f"))
+    shape = ReplyShape(thinking=thinking, format="hermes", tools={"f": {}})
     _, output = run(vocabulary, encode(vocabulary, text), stop=Markers(stops), shape=shape, **rules)
     groups = itertools.groupby(output.pieces, key=lambda piece: piece[0])
     return [(kind, "".join(text for _, text in group)) for kind, group in groups], output.finish
@@ -101,7 +100,7 @@ def test_a_stop_string_ends_the_answer_and_not_the_reasoning(thinking, opening):
 
 
 def test_a_stop_string_does_not_cut_a_call_or_reach_across_one():
-    call = HERMES.write([("f", '{"a": "END"}')])
+    call = '<tool_call>\n{"name": "f", "arguments": {"a": "END"}}\n</tool_call>'
     pieces, finish = run_reply(f"So E{call}ND\nMore", ["END", "\n"])
     assert finish == "tool_calls"
     assert pieces == [

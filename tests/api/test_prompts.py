@@ -11,8 +11,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from api.model.chat_template import ChatTemplate
 from api.model.vocabulary import Vocabulary
 from api.prompts.conversation import Prompter
+from api.prompts.dialect import Dialect
 from api.requests.messages import Message, Tool, functions_of
-from api.tools.formats import HERMES
 from protocol.errors import ApiError
 from tests.support.chat_families import byte_level
 
@@ -129,7 +129,7 @@ def conversation(order):
 
 @functools.cache
 def prompter(source):
-    return Prompter(ChatTemplate(source, {}), HERMES, Vocabulary(byte_level(), 300))
+    return Prompter(ChatTemplate(source, {}), Dialect(), Vocabulary(byte_level(), 300))
 
 
 def render(source, messages, tools=(), continues=False):

@@ -6,6 +6,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 
 from api.model.files import ModelFiles
 from api.settings import ServiceSettings
+from tests.support.call_families import CALL_FAMILIES
 
 
 def deepseek(name):
@@ -99,7 +100,7 @@ def sentence_piece():
 
 
 def write_family(folder, family="qwen3", tokenizer=None, **config):
-    template, special, added = FAMILIES[family]
+    template, special, added = (FAMILIES | CALL_FAMILIES)[family]
     tokenizer = tokenizer or byte_level()
     tokenizer.add_special_tokens(["</s>", *special])
     tokenizer.add_tokens([AddedToken(text, normalized=False) for text in added])
@@ -107,7 +108,8 @@ def write_family(folder, family="qwen3", tokenizer=None, **config):
     config = {"vocab_size": 300, "max_position_embeddings": 4096} | config
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"}))
-    (folder / "chat_template.jinja").write_text(template)
+    if template:
+        (folder / "chat_template.jinja").write_text(template)
     return folder
 
 
