@@ -63,7 +63,10 @@ async def drive(
     chat = endpoint.endswith("chat/completions")
     if chat and prompt_format == "ids":
         raise BenchError("A chat route takes no token ids: use --prompt-format text.")
-    url, title = _url(base_url, host, port), None if disable_tqdm else "requests"
+    if base_url and (host or port):
+        raise BenchError("Give either --base-url, or --host and --port.")
+    url = base_url or client.url_of(host or "127.0.0.1", port or 8000)
+    title = None if disable_tqdm else "requests"
     async with client.connect(url, _headers(header, api_key), request_timeout) as server:
         server.endpoint, server.model = "/" + endpoint.lstrip("/"), model or ""
         wordy = chat or workload.dataset_name == "multi_turn"
@@ -96,14 +99,6 @@ async def drive(
     stats.summarize(report, run, targets)
 
 
-def _url(base_url: str | None, host: str | None, port: int | None) -> str:
-    if base_url and (host or port):
-        raise BenchError("Give either --base-url, or --host and --port.")
-    if host and ":" in host and not host.startswith("["):
-        host = f"[{host}]"
-    return base_url or f"http://{host or '127.0.0.1'}:{port or 8000}"
-
-
 def _headers(given: list[str] | None, api_key: str | None) -> dict[str, str]:
     headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     for item in given or []:
@@ -126,10 +121,24 @@ def _json_object(text: str) -> dict[str, Any]:
 app = with_subcommands("bench", "serve", drive, {s: f"benchmarks.suites.{s}" for s in SUITES})
 
 
-@app.command(
-    add_help_option=False,
-    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
-)
+_OWN_PARSER: dict[str, Any] = {
+    "add_help_option": False,
+    "context_settings": {"allow_extra_args": True, "ignore_unknown_options": True},
+}
+
+
+@app.command(**_OWN_PARSER)
+def serve(ctx: typer.Context) -> None:
+    """Measure a server with the options, defaults and output of `vllm bench serve`."""
+    from benchmarks.vllm_serve.command import run
+
+    try:
+        run(ctx.args)
+    except (BenchError, OSError) as error:
+        refuse("bench serve", str(error))
+
+
+@app.command(**_OWN_PARSER)
 def soak(ctx: typer.Context) -> None:
     """A long run under traffic and faults. It needs a clone of the repository."""
     if not SOAK.is_file():

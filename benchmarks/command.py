@@ -140,6 +140,15 @@ def publishable(value: Any) -> Any:
     return str(value) if value == float("inf") else value
 
 
+def allow_many_sockets() -> None:
+    """Each stream takes one."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard != resource.RLIM_INFINITY and soft < hard:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
 def _execute(
     name: str,
     benchmark: Benchmark,
@@ -147,8 +156,6 @@ def _execute(
     settings: dict[str, Any],
     output: Output,
 ) -> None:
-    import resource
-
     import uvloop
     from msgspec import structs
 
@@ -167,9 +174,7 @@ def _execute(
     path = output.result_dir / f"{stem}.json"
     if output.save_result:
         path.parent.mkdir(parents=True, exist_ok=True)  # fail before the run, not after it
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if hard != resource.RLIM_INFINITY and soft < hard:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))  # a socket per stream
+    allow_many_sockets()
 
     async def save_meanwhile() -> None:
         """Keeps the measurements of a long run, should its process be killed."""

@@ -25,6 +25,7 @@ class Sample(Struct, kw_only=True):
     """What became of one request. Times are `perf_counter` seconds."""
 
     planned: float = msgspec.field(default_factory=perf_counter)
+    sent: float = 0.0
     ended: float = 0.0
     """0 while the request is in flight."""
     max_tokens: int = 1
@@ -85,11 +86,14 @@ class Client:
             raise BenchError(f"{method} {path} gave HTTP {response.status}: {text[:200]!r}")
         return text
 
-    async def find_model(self) -> None:
+    async def find_model(self) -> str:
+        """Ask for the server's first model from now on. Returns what it was loaded from."""
         try:
-            self.model = msgspec.json.decode(await self.get("/v1/models"))["data"][0]["id"]
+            first = msgspec.json.decode(await self.get("/v1/models"))["data"][0]
+            self.model = first["id"]
         except (msgspec.DecodeError, LookupError, TypeError):
             raise BenchError("GET /v1/models names no model: give --model.") from None
+        return str(first.get("root") or self.model)
 
     async def send(
         self,
@@ -109,6 +113,7 @@ class Client:
             "stream_options": {"include_usage": True},
         }
         data = msgspec.json.encode(body | self.body | extra)
+        sample.sent = perf_counter()
         try:
             async with self.http.post(self.url + self.endpoint, data=data) as response:
                 if response.status == 200:
@@ -133,6 +138,11 @@ class Client:
         if sample.error:
             raise BenchError(f"A request failed: {sample.error}")
         return sample
+
+
+def url_of(host: str, port: int) -> str:
+    is_bare_ipv6 = ":" in host and not host.startswith("[")
+    return f"http://[{host}]:{port}" if is_bare_ipv6 else f"http://{host}:{port}"
 
 
 @asynccontextmanager

@@ -110,7 +110,15 @@ def read_prompts(path: Path) -> list[tuple[str, int | None]]:
 
 
 def read_sharegpt(path: Path) -> list[list[tuple[str, int]]]:
-    """For each conversation, what the user said in each turn, and about how many tokens answered.
+    """For each conversation, each question, and about how many tokens answered it."""
+    return [
+        [(asked, math.ceil(len(answer.encode()) / BYTES_PER_TOKEN)) for asked, answer in chat]
+        for chat in sharegpt_texts(path)
+    ]
+
+
+def sharegpt_texts(path: Path) -> list[list[tuple[str, str]]]:
+    """For each conversation, its questions with their answers.
 
     The published files cut long conversations into parts, which may begin with an answer, end with
     a question or be empty. Only questions that have an answer are kept.
@@ -124,7 +132,7 @@ def read_sharegpt(path: Path) -> list[list[tuple[str, int]]]:
         spoken = groupby((each for each in said if each[1].strip()), key=itemgetter(0))
         runs = [(speaker, "\n".join(text for _, text in run)) for speaker, run in spoken]
         turns = [
-            (question, math.ceil(len(answer.encode()) / BYTES_PER_TOKEN))
+            (question, answer)
             for (speaker, question), (_, answer) in pairwise(runs)
             if speaker == "user"
         ]
