@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 from pydantic import ByteSize, Field, SecretStr, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from api.counts import parse_count
 from api.sites import host_name, parse_hosts, parse_origins
 
 
@@ -17,7 +18,10 @@ class ServiceSettings(BaseSettings):
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on.")
     max_model_len: int | None = Field(
-        None, ge=2, description="Tokens of prompt plus output. Default: the model's."
+        None,
+        ge=2,
+        description="Tokens of prompt plus output; 32k is 32,000 and 32K is 32,768. "
+        "Default: the model's.",
     )
     api_key: SecretStr | None = Field(None, description="The bearer token that clients must send.")
     cluster_secret: SecretStr | None = Field(
@@ -80,6 +84,11 @@ class ServiceSettings(BaseSettings):
             raise ValueError(f"must be auto or one of {', '.join(names)}")
         return given
 
+    @field_validator("max_model_len", mode="before")
+    @classmethod
+    def _context(cls, given: object) -> object:
+        return None if given in ("auto", "-1") else parse_count(given)
+
     @field_validator("allowed_origins")
     @classmethod
     def _origins_parse(cls, given: str | None) -> str | None:
@@ -89,6 +98,12 @@ class ServiceSettings(BaseSettings):
     @classmethod
     def _hosts_parse(cls, given: str | None) -> str | None:
         return given if parse_hosts(given) else None
+
+    @property
+    def model_names(self) -> list[str]:
+        """What clients may call the model. The first is its usual name."""
+        served = [name.strip() for name in (self.served_model_name or "").split(",")]
+        return [name for name in served if name] or [self.model]
 
     @property
     def origins(self) -> set[str]:

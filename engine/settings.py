@@ -2,9 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 from pydantic_settings import NoDecode
 
+from api.counts import parse_count
 from engine.speculation.config import MOST_DRAFTS, SpeculativeConfig
 from kv_cache.tiers.settings import TierSettings
 
@@ -69,6 +70,11 @@ class EngineSettings(TierSettings):
         "Default: the one that has the node's address.",
     )
     require_rdma: bool = Field(False, description="Refuse to move KV over anything but RDMA.")
+
+    @field_validator("max_num_batched_tokens", "kv_cache_tokens", "inbox_tokens", mode="before")
+    @classmethod
+    def _tokens(cls, given: object) -> object:
+        return parse_count(given)
 
     @property
     def kv_dtype(self) -> str:

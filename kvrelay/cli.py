@@ -14,8 +14,9 @@ from benchmarks.cli import app as bench
 from kvrelay import cache, fleet, secret, service
 from kvrelay.doctor.command import app as doctor
 from kvrelay.listening import listen
-from kvrelay.options import with_settings
+from kvrelay.options import NOTES, with_settings
 from kvrelay.output import CommandError, printable
+from kvrelay.parsing.command import ServiceCommand
 from kvrelay.settings import NOT_FOR_SERVE, ClusterSettings, ProcessSettings
 from node.settings import NodeSettings
 from planner.cli import app as plan
@@ -71,51 +72,60 @@ def _root(
     """
 
 
-@app.command()
+@app.command(cls=ServiceCommand)
 @with_settings(omit=NOT_FOR_SERVE)
 def serve(
-    cluster: ClusterSettings, front: ProxySettings, node: NodeSettings, process: ProcessSettings
+    ctx: typer.Context,
+    cluster: ClusterSettings,
+    front: ProxySettings,
+    node: NodeSettings,
+    process: ProcessSettings,
 ) -> None:
     """Run a whole cluster on this machine: the proxy, and each node in its own process."""
     service.require_linux()
     from kvrelay.launcher import Launch
 
-    _begin("serve", process)
+    _begin(ctx, "serve", process)
     Launch(cluster, front, node, process).run()
 
 
-@app.command()
+@app.command(cls=ServiceCommand)
 @with_settings()
-def proxy(settings: ProxySettings, process: ProcessSettings) -> None:
+def proxy(ctx: typer.Context, settings: ProxySettings, process: ProcessSettings) -> None:
     """Run the front door, which clients call and nodes join."""
-    _begin("proxy", process)
+    _begin(ctx, "proxy", process)
     raise typer.Exit(service.run_proxy(*_bound(settings, process)))
 
 
-@app.command()
+@app.command(cls=ServiceCommand)
 @with_settings()
-def prefill(settings: NodeSettings, process: ProcessSettings) -> None:
+def prefill(ctx: typer.Context, settings: NodeSettings, process: ProcessSettings) -> None:
     """Run one prefill node."""
-    _run_node("prefill", settings, process)
+    _run_node(ctx, "prefill", settings, process)
 
 
-@app.command()
+@app.command(cls=ServiceCommand)
 @with_settings()
-def decode(settings: NodeSettings, process: ProcessSettings) -> None:
+def decode(ctx: typer.Context, settings: NodeSettings, process: ProcessSettings) -> None:
     """Run one decode node."""
-    _run_node("decode", settings, process)
+    _run_node(ctx, "decode", settings, process)
 
 
-def _run_node(role: Role, settings: NodeSettings, process: ProcessSettings) -> None:
+def _run_node(
+    ctx: typer.Context, role: Role, settings: NodeSettings, process: ProcessSettings
+) -> None:
     service.require_linux()
-    _begin(settings.node_id or role, process)
+    _begin(ctx, settings.node_id or role, process)
     settings, listener = _bound(settings, process)
     raise typer.Exit(service.run_node(settings, role, listener))
 
 
-def _begin(name: str, process: ProcessSettings) -> None:
+def _begin(ctx: typer.Context, name: str, process: ProcessSettings) -> None:
+    process.export_hub()
     process.export_logging()
     configure_logging(name)
+    for note in ctx.meta[NOTES]:
+        logging.getLogger(__name__).info("%s", note)
 
 
 def _bound(settings: S, process: ProcessSettings) -> tuple[S, socket.socket]:

@@ -4,7 +4,7 @@ import functools
 import inspect
 import json
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
@@ -19,6 +19,9 @@ from engine.speculation.config import SpeculativeConfig
 
 S = TypeVar("S", bound=BaseSettings)
 Command = Callable[..., None]
+
+LABELS, NOTES = "kvrelay.labels", "kvrelay.notes"
+"""Keys of a command's `ctx.meta`: how and where each field was given, and lines for the log."""
 
 _METAVARS: dict[Any, str] = {
     int: "N",
@@ -46,7 +49,8 @@ def with_settings(*, omit: Collection[str] = ()) -> Callable[[Command], Command]
 
     def decorate(command: Command) -> Command:
         classes: dict[str, type[BaseSettings]] = {}
-        parameters: dict[str, inspect.Parameter] = {}
+        ctx = inspect.Parameter("ctx", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
+        parameters = {"ctx": ctx}
         for name, parameter in inspect.signature(command).parameters.items():
             kind = parameter.annotation
             if isinstance(kind, type) and issubclass(kind, BaseSettings):
@@ -62,7 +66,8 @@ def with_settings(*, omit: Collection[str] = ()) -> Callable[[Command], Command]
         def run(**given: Any) -> None:
             for name in omit:
                 os.environ.pop(variable(name), None)
-            built = {name: load(kind, given) for name, kind in classes.items()}
+            labels = given["ctx"].meta.get(LABELS)
+            built = {name: load(kind, given, labels) for name, kind in classes.items()}
             command(**built, **{name: given[name] for name in plain})
 
         run.__signature__ = inspect.Signature([*parameters.values()])  # type: ignore[attr-defined]
@@ -72,13 +77,14 @@ def with_settings(*, omit: Collection[str] = ()) -> Callable[[Command], Command]
     return decorate
 
 
-def load(kind: type[S], given: dict[str, Any]) -> S:
+def load(kind: type[S], given: dict[str, Any], labels: Mapping[str, str] | None = None) -> S:
     """Read settings from the command line, else the environment. A bad value gives one line."""
     values = {k: v for k, v in given.items() if k in kind.model_fields and v is not None}
     try:
         return kind(**values)
     except ValidationError as error:
-        raise StartupError("; ".join(_complaints(kind, error, values))) from None
+        spelled = {name: flag(name) for name in values} | dict(labels or {})
+        raise StartupError("; ".join(_complaints(kind, error, spelled))) from None
 
 
 def environment(settings: BaseSettings) -> dict[str, str]:
@@ -136,7 +142,7 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
 
 
 def _complaints(
-    kind: type[BaseSettings], error: ValidationError, given: Collection[str]
+    kind: type[BaseSettings], error: ValidationError, labels: Mapping[str, str]
 ) -> Iterator[str]:
     for problem in error.errors():
         reason = problem["msg"].removeprefix("Value error, ")
@@ -157,4 +163,4 @@ def _complaints(
         value = "" if SecretStr in _kinds(field) else f" {problem['input']!r}"
         if SpeculativeConfig in _kinds(field) and problem["loc"][1:]:
             value = f" {problem['loc'][1]}{value}"
-        yield f"{flag(name) if name in given else variable(name)}{value}: {reason}"
+        yield f"{labels.get(name, variable(name))}{value}: {reason}"

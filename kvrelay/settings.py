@@ -24,6 +24,15 @@ class _Settings(BaseSettings):
 class ProcessSettings(_Settings):
     """The options that are applied before a service starts."""
 
+    config: Path | None = Field(
+        None, description="A YAML file of options. The command line takes precedence."
+    )
+    download_dir: Path | None = Field(
+        None, description="Where downloaded models are kept. Default: Hugging Face's cache."
+    )
+    hf_token: SecretStr | None = Field(
+        None, description="For a private or gated model. Default: HF_TOKEN, or the saved login."
+    )
     cluster_secret_file: Path | None = Field(
         None, description="A file that holds the cluster secret. A missing one is made."
     )
@@ -31,6 +40,13 @@ class ProcessSettings(_Settings):
         "info", description="The least that is logged."
     )
     log_format: Literal["text", "json"] = Field("text", description="The form of a log line.")
+
+    def export_hub(self) -> None:
+        """Call it before huggingface_hub is imported, which is when that reads the environment."""
+        if self.download_dir:
+            os.environ["HF_HUB_CACHE"] = str(self.download_dir.expanduser().absolute())
+        if self.hf_token:
+            os.environ["HF_TOKEN"] = self.hf_token.get_secret_value()
 
     def export_logging(self) -> None:
         os.environ["KVRELAY_LOG_LEVEL"] = self.log_level

@@ -14,6 +14,7 @@ from kvrelay.doctor.findings import Finding, Status
 from kvrelay.fleet import NoProxy, ProxyClient
 from kvrelay.options import with_settings
 from kvrelay.output import AsJson, CommandError
+from kvrelay.parsing.command import ServiceCommand
 from kvrelay.service import require_linux
 from kvrelay.settings import NOT_FOR_SERVE, ClusterSettings, ControlSettings, ProcessSettings
 from node.settings import NodeSettings
@@ -33,7 +34,7 @@ class _Node(NodeSettings):
     model: str = Field("", description=_MODEL)
 
 
-@app.command()
+@app.command(cls=ServiceCommand)
 @with_settings(omit=set(NOT_FOR_SERVE) - {"nixl_ports"})
 def doctor(
     control: ControlSettings,
@@ -78,6 +79,7 @@ def doctor(
         raise StartupError(f"--node has no meaning with --only {only}")
     if only == "model" and not engine.model:
         raise StartupError("--only model needs a MODEL")
+    process.export_hub()
     asked = bool(only or node) or "url" in control.model_fields_set
     findings = []
     for finding in chain(

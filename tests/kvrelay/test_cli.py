@@ -30,6 +30,7 @@ def refusal(*words, status=2, **how):
         ("serve /no/such/model --port 0", "/no/such/model is not a folder"),
         ("decode m --host 0.0.0.0", "needs a cluster secret: give every service the same KVRELAY_"),
         ("proxy m --host 0.0.0.0", "needs a cluster secret"),
+        ("decode m --swap-space 4", "--swap-space: Use --cpu-cache"),
         ("cache stats", "Name a cache with --disk-cache or --remote-cache"),
     ],
 )

@@ -1,0 +1,1 @@
+"""Reads a service's options as `vllm serve` does, from the command line and from --config."""

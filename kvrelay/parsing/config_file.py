@@ -1,0 +1,86 @@
+"""Reads --config: a YAML mapping from options' names to their values.
+
+A value is kept as the text that was written, so that `revision: 0123` or `api-key: no` means what
+it would on the command line.
+"""
+
+import json
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+import yaml
+from yaml.constructor import SafeConstructor
+
+from api.model.hub import read_text
+from engine.errors import StartupError
+from kvrelay.parsing.vllm_options import OFF, ON
+from kvrelay.parsing.words import Given, option_name
+
+MAX_BYTES = 2**20
+_NULL, _BOOL = "tag:yaml.org,2002:null", "tag:yaml.org,2002:bool"
+_EXAMPLE = "such as `max-model-len: 4096`"
+
+
+def read_config(file: str, texts: Collection[str]) -> list[Given]:
+    """`texts` are the options that are not switches. An entry without a value counts as unset."""
+    path = Path(os.path.expanduser(file))
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
+        raise StartupError(f"--config {file} is over 1 MiB, so it is no file of options")
+    text = read_text(path, StartupError)
+    try:
+        options = [_option(file, key, value, texts) for key, value in _entries(file, text)]
+    except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a key.
+        mark = error.problem_mark or error.context_mark
+        start = error.context_mark
+        within = f" ({error.context}, from line {start.line + 1})" if start else ""
+        raise StartupError(
+            f"{file}, line {mark.line + 1 if mark else 1}: not YAML: {error.problem}{within}"
+        ) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise StartupError(f"{file}, line {line}: not YAML: a control character") from None
+    except RecursionError:
+        raise StartupError(f"{file} is nested too deeply") from None
+    return [option for option in options if option.values]
+
+
+def _entries(file: str, text: str) -> list[tuple[yaml.Node, yaml.Node]]:
+    documents = [each for each in yaml.compose_all(text, yaml.SafeLoader) if each.tag != _NULL]
+    if not documents:
+        return []
+    if len(documents) > 1:
+        raise StartupError(f"{_place(file, documents[1])}: a second document, after `---`")
+    if not isinstance(mapping := documents[0], yaml.MappingNode):
+        raise StartupError(f"{_place(file, mapping)}: expected an option a line, {_EXAMPLE}")
+    SafeConstructor().flatten_mapping(mapping)  # It applies `<<`.
+    return list(mapping.value)
+
+
+def _option(file: str, key: yaml.Node, value: yaml.Node, texts: Collection[str]) -> Given:
+    place = _place(file, key)
+    if not isinstance(key, yaml.ScalarNode):
+        raise StartupError(f"{place}: expected an option's name, {_EXAMPLE}")
+    name, negated = option_name(key.value.strip())
+    if value.tag == _BOOL and name not in texts:
+        is_on = SafeConstructor().construct_object(value) != negated
+        values = [ON if is_on else OFF]
+    elif negated:
+        raise StartupError(f"{place}: {key.value} takes true or false")
+    else:
+        items = value.value if isinstance(value, yaml.SequenceNode) else [value]
+        values = [_text(item, place) for item in items if item.tag != _NULL]
+    return Given(name, values, key.value, place)
+
+
+def _text(node: yaml.Node, place: str) -> str:
+    if isinstance(node, yaml.ScalarNode):
+        return str(node.value)
+    try:
+        return json.dumps(SafeConstructor().construct_object(node, deep=True), default=str)
+    except (TypeError, ValueError) as error:
+        raise StartupError(f"{place}: its value cannot be written as JSON: {error}") from None
+
+
+def _place(file: str, node: yaml.Node) -> str:
+    return f"{file}, line {node.start_mark.line + 1}"
