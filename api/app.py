@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Callable
 from functools import partial
+from importlib.metadata import version
 from typing import Any, Literal
 
 import msgspec
@@ -35,6 +36,7 @@ from telemetry.tracing import entry_stage
 
 OnRefused = Callable[[dict[str, Any]], None]
 
+_VERSION = version("kvrelay")
 _PLAIN_ID = re.compile(rb"[!-~]{1,256}")
 
 
@@ -43,6 +45,8 @@ class Model(msgspec.Struct, kw_only=True):
     object: Literal["model"] = "model"
     created: int
     owned_by: str = "kvrelay"
+    root: str
+    """The id or folder that the server was started with."""
     max_model_len: int
 
 
@@ -74,8 +78,7 @@ def create_app(
     `foreign_engine` says that the back end is not kvrelay's own nodes.
     """
     app = app_with_docs()
-    served = [name.strip() for name in (settings.served_model_name or "").split(",")]
-    names = [name for name in served if name] or [settings.model]
+    names = settings.model_names
     preparing = PreparerSettings(
         names, settings.tool_call_parser, on_node, foreign_engine, settings.reasoning_parser
     )
@@ -115,11 +118,16 @@ def create_app(
 
     async def get_models(request: Request) -> Response:
         await guard(request)
-        model = partial(Model, created=created, max_model_len=max_model_len())
+        model = partial(Model, created=created, root=settings.model, max_model_len=max_model_len())
         body: Model | ModelList = ModelList([model(id=name) for name in names])
         if "model" in request.path_params:
             body = model(id=preparing.model_name(request.path_params["model"]))
         return Response(msgspec.json.encode(body), media_type="application/json")
+
+    @app.get("/version", tags=["Clients"])
+    async def get_version() -> dict[str, str]:
+        """kvrelay's version."""
+        return {"version": _VERSION}
 
     app.router.routes[:0] = [
         *(Route(route, partial(post, route), methods=["POST"]) for route in POSTS),

@@ -20,8 +20,12 @@ MAX_BATCH_TOKENS = 2**20
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOKEN_LIST = 1024
-"""Entries of `logit_bias` and of `stop_token_ids`."""
+"""Entries of `logit_bias`, `stop_token_ids`, `allowed_token_ids` and `bad_words`."""
+MAX_BAD_WORD_TOKENS = 8192
+"""Of all `bad_words`, each with and without a leading space."""
 MAX_LOGPROBS = 20
+MAX_SCORED_IDS = 256
+"""Entries of `logprob_token_ids`."""
 MAX_HELD_LOGPROBS = 2**20
 """The logprobs, with their alternatives, of the prompts or of an answer that is not streamed."""
 MAX_ECHOED_CHARACTERS = 2**26

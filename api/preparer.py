@@ -21,6 +21,7 @@ from api.replies.logprobs import check_held, within_held_logprobs
 from api.replies.markers import Markers
 from api.replies.output import TextRules
 from api.replies.parser import THINK_TAGS, ReplyShape, Thinking
+from api.requests.bad_words import bad_word_tokens
 from api.requests.messages import Message
 from api.requests.options import Options, fit_prompt, sampling_of
 from api.tools.offer import ToolOffer
@@ -86,6 +87,7 @@ class Preparer:
         self.files = files
         self.vocabulary = Vocabulary(files.tokenizer, files.vocab_size)
         self._on_node = settings.on_node
+        self._foreign_engine = settings.foreign_engine
         self._dialect = dialect = detect_dialect(
             files, settings.tool_call_parser, settings.reasoning_parser
         )
@@ -203,9 +205,16 @@ class Preparer:
         grammar: Grammar | None,
         shape: ReplyShape | None = None,
         opens_text: bool = False,
+        kept_start: int = 0,
     ) -> Order:
         self.vocabulary.check(options.logit_bias or (), "logit_bias")
         self.vocabulary.check(options.stop_token_ids or (), "stop_token_ids")
+        self.vocabulary.check(options.allowed_token_ids or (), "allowed_token_ids")
+        self.vocabulary.check(options.logprob_token_ids or (), "logprob_token_ids")
+        for name in ("bad_words", "logprob_token_ids") if self._foreign_engine else ():
+            if getattr(options, name):
+                raise unsupported(name, f"In front of vLLM workers, {name}")
+        bad_words = bad_word_tokens(options.bad_words or [], self.vocabulary)
         if grammar and self._trial_tokenizer:
             check_first_token(grammar, self._trial_tokenizer)
         handoff = self._handoff(options)
@@ -216,7 +225,13 @@ class Preparer:
         tokens = 0
         for whole in prompts:  # Prompts are tokenized lazily, so too many are refused early.
             prompt = fit_prompt(
-                whole, options, self.vocabulary, context.max_model_len, max_tokens, param
+                whole,
+                options,
+                self.vocabulary,
+                context.max_model_len,
+                max_tokens,
+                param,
+                kept_start,
             )
             tokens += len(prompt)
             if jobs and handoff is not None:
@@ -238,6 +253,7 @@ class Preparer:
                 logprobs=logprobs,
                 prompt_logprobs=prompt_logprobs,
                 grammar=grammar,
+                bad_words=bad_words,
             )
             jobs.append(
                 Job(

@@ -151,6 +151,10 @@ class Engine:
         owner.on_progress()
         self._wake.set()
 
+    def forget_cached(self) -> None:
+        """Empty the paged cache. Running requests go on, but no other finds what they hold."""
+        self._cache.pool.forget_all()
+
     @property
     def waiting(self) -> int:
         return len(self._scheduler.waiting)

@@ -50,10 +50,10 @@ def check_job(job: Job, vocab_size: int, max_model_len: int) -> None:
             "context_length_exceeded",
         )
     outputs = (choice.output for choice in job.choices)
-    named = (list(sampling.logit_bias), sampling.allowed_token_ids, *sampling.bad_words)
+    named = [*sampling.logit_bias, *sampling.allowed_token_ids, *sampling.logprob_token_ids]
     if not all(sampling.bad_words):
         raise bad_request("A bad word has no tokens.", "bad_words")
-    for tokens in (job.prompt, *named, *outputs):
+    for tokens in (job.prompt, named, *sampling.bad_words, *outputs):
         if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
             raise bad_request(f"Token ids must be from 0 to {vocab_size - 1}.", "prompt")
 

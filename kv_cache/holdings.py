@@ -86,6 +86,12 @@ class Holdings:
         if tier not in _OWN_PLACES and self._counts(tier, group, depth):
             self._changed(tier, key)
 
+    def lose_all(self, tier: str) -> None:
+        """A shared tier was emptied."""
+        marks, self._places[tier] = self._places[tier], {}
+        for key in marks:
+            self._changed(tier, key)
+
     def release(self, keys: Sequence[bytes]) -> None:
         """A sequence has let go of its blocks, which the paged cache will evict last, tail first.
 

@@ -92,6 +92,14 @@ class BlockPool:
                     del self._evictable[block]
                     self._empty.append(block)
 
+    def forget_all(self) -> None:
+        """Give up every key, as if its block were evicted. Those who hold a block keep it."""
+        for name, block in list(self._cached.items()):
+            if self._names[block]:  # A snapshot's blocks go together, with the first of them.
+                self.forget([block])
+                if self._evicted:
+                    self._evicted(*name)
+
     def is_held(self, block: int) -> bool:
         return self._holders[block] > 0
 

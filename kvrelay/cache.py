@@ -1,14 +1,16 @@
-"""`kvrelay cache`: the disk and remote tiers, whether or not a cluster is running."""
+"""`kvrelay cache`: the disk and remote tiers, and the caches of a running cluster."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
 from pydantic import ByteSize
 
 from kv_cache.tiers.settings import TierSettings
+from kvrelay.fleet import ProxyClient
 from kvrelay.options import with_settings
-from kvrelay.output import AsJson, CommandError, print_table
+from kvrelay.output import AsJson, CommandError, print_table, printable
+from kvrelay.settings import ControlSettings
 
 if TYPE_CHECKING:
     from kv_cache.tiers.admin import TierSummary
@@ -21,7 +23,7 @@ _FOR_NODES = (
     "cache_staging_size",
 )
 
-app = typer.Typer(no_args_is_help=True, help="Look at or empty the disk and remote tiers.")
+app = typer.Typer(no_args_is_help=True, help="Look at or empty the caches.")
 
 
 @app.command()
@@ -40,6 +42,20 @@ def clear(settings: TierSettings, as_json: AsJson = False) -> None:
     from kv_cache.tiers.admin import cache_clear
 
     _show(cache_clear(settings), "removed", as_json)
+
+
+@app.command()
+@with_settings()
+def reset(
+    settings: ControlSettings,
+    tiers: Annotated[bool, typer.Option("--tiers", help="Empty all their tiers, too.")] = False,
+) -> None:
+    """Have the nodes of a running cluster forget the KV in their paged caches."""
+    path = f"/reset_prefix_cache?reset_external={tiers}"
+    answer = ProxyClient(settings).call("POST", path, seconds=90)
+    print(printable(f"Reset {', '.join(answer['nodes']) or 'no node'}."))
+    if failures := answer["failures"]:
+        raise CommandError("; ".join(f"{node}: {why}" for node, why in failures.items()))
 
 
 def _show(reports: list["TierSummary"], counted: str, as_json: bool) -> None:

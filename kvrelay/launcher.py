@@ -155,7 +155,7 @@ class Launch:
         log.info("Ready after %.1f s: %s/v1", time.monotonic() - began, url)
         if self.process.log_format == "json":
             return
-        name = (self.proxy.served_model_name or self.proxy.model).split(",")[0].strip()
+        name = self.proxy.model_names[0]
         text = "Why is the sky blue?"
         route = "chat/completions" if can_chat else "completions"
         question = (

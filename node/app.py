@@ -5,12 +5,15 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from api.app import create_app
+from api.cache_reset import reset_route
 from api.http.auth import bearer_matches
 from api.model.files import ModelFiles
 from engine.ranks.commands import GetTierStats
 from node.backend import LocalBackend
+from node.cache_reset import reset_cache
 from node.metrics import Scrape
 from node.service import Node
+from node.vllm_metrics import VllmScrape
 from protocol.link import Accepted
 from protocol.peers import PEER_PATH
 from transfer.probe import PROBE_PATH
@@ -32,8 +35,17 @@ def create_node_app(node: Node, files: ModelFiles) -> FastAPI:
     async def metrics() -> Response:
         """Prometheus metrics."""
         tiers = [result.tiers for result in await core.engine.io.ask(GetTierStats())]
-        scrape = Scrape(core.metrics, node.status(), core.engine.occupancy().evicted_blocks, tiers)
-        return Response(generate_latest(scrape), media_type=CONTENT_TYPE_LATEST)
+        load, layout = core.engine.occupancy(), core.engine.layout
+        scrapes = (
+            Scrape(core.metrics, node.status(), load.evicted_blocks, tiers),
+            VllmScrape(core.settings.model_names[0], load, layout.block_size, len(layout.groups)),
+        )
+        return Response(b"".join(map(generate_latest, scrapes)), media_type=CONTENT_TYPE_LATEST)
+
+    async def reset(with_tiers: bool) -> dict[str, str | None]:
+        return {core.info.id: await reset_cache(core, with_tiers)}
+
+    app.include_router(reset_route(core.settings, reset))
 
     async def admitted(websocket: WebSocket) -> bool:
         known = bearer_matches(websocket.headers, core.settings.cluster_secret)

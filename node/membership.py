@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from engine.errors import StartupError
 from engine.running_job import RunningJob
+from node.cache_reset import reset_cache
 from node.reporting import report_holdings
 from node.service import Node
 from node.store_probe import probe_store
@@ -120,6 +121,8 @@ class Session:
             case wire.ProbeLink() | wire.ProbeStore():
                 # A probe outlives the link that ordered it, so that it gives back its slots.
                 self._node.core.spawn(self._probe(message))
+            case wire.ResetCache():
+                self._node.core.spawn(self._reset_cache(message))
 
     def _abort(self, job: str, choice: int | None) -> None:
         if store := self._stores.pop(job, None):
@@ -141,6 +144,11 @@ class Session:
             logger.exception("Storing a prompt failed.", extra={"request_id": job.request_id})
             self.on_failure(job.id, Failure(500, "Storing the prompt failed.", "kv_store_failed"))
         self._stores.pop(job.id, None)
+
+    async def _reset_cache(self, order: wire.ResetCache) -> None:
+        trouble = await reset_cache(self._node.core, order.with_tiers)
+        answer = wire.Probed(cause="undeleted", detail=trouble) if trouble else wire.Probed()
+        self._pending().probed.append((order.id, answer))
 
     async def _probe(self, order: wire.ProbeLink | wire.ProbeStore) -> None:
         def report(probed: wire.Probed) -> None:

@@ -45,6 +45,8 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Every token that ends a choice: the request's, and the model's unless `ignore_eos`."""
     logprobs: int | None = None
     """How many alternatives to give beside each output token's logprob."""
+    logprob_token_ids: list[int] = []
+    """If there are any, these and the drawn token are the alternatives, however unlikely."""
     prompt_logprobs: int | None = None
     grammar: Grammar | None = None
 
@@ -54,8 +56,8 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def constrained(self) -> bool:
-        """The host's sampler must see each of its tokens before the next is drawn."""
-        return self.grammar is not None or self.restricted
+        """Only the host's sampler can draw it, and must see each token before the next."""
+        return self.grammar is not None or self.restricted or bool(self.logprob_token_ids)
 
 
 class Choice(Struct, frozen=True):

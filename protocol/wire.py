@@ -57,6 +57,9 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     answers_probes: bool = True
     computes_ranges: bool = False
     reports_holdings: bool = False
+    restricts_tokens: bool = False
+    """It reads `allowed_token_ids`, `bad_words` and `logprob_token_ids`."""
+    resets_cache: bool = False
 
 
 class Schedule(Struct, frozen=True, kw_only=True):
@@ -218,6 +221,13 @@ class ProbeStore(Message):
     seed: str
 
 
+class ResetCache(Message):
+    """Forget the cached KV. The answer is a `Probed` without measurements."""
+
+    id: str
+    with_tiers: bool
+
+
 class WatchHoldings(Message):
     """Report the `most` latest marks of each cache and tier, and from then on every change."""
 
@@ -235,6 +245,7 @@ ToNode = (
     | Switch
     | ProbeLink
     | ProbeStore
+    | ResetCache
     | WatchHoldings
 )
 

@@ -45,7 +45,7 @@ class Proxy:
             if self._settings.vllm_workers:
                 from proxy.vllm.workers import front_workers  # aiohttp is slow to import
 
-                workers = front_workers(self._settings, self._tokenizer, self.backend.dispatcher)
+                workers = front_workers(self._settings, self._tokenizer, self.backend)
                 chores.append(group.create_task(workers))
             with closing(self._sandbox):
                 await self._server.serve()

@@ -12,7 +12,7 @@ from api.http.auth import bearer_matches
 from protocol.link import CLOSED, LAST_WRITE_SECONDS, Accepted, Link, LinkError
 from protocol.wire import PROTOCOL_VERSION, Frame, Join, Refused, ToProxy, Welcome
 from proxy.dispatch.dispatcher import Dispatcher
-from proxy.fleet.probes import Probes
+from proxy.fleet.orders import Orders
 from proxy.settings import ProxySettings
 
 logger = logging.getLogger(__name__)
@@ -28,10 +28,10 @@ class _Greeting(msgspec.Struct):
 
 
 class NodeLinks:
-    def __init__(self, settings: ProxySettings, dispatcher: Dispatcher, probes: Probes) -> None:
+    def __init__(self, settings: ProxySettings, dispatcher: Dispatcher, orders: Orders) -> None:
         self._settings = settings
         self._dispatcher = dispatcher
-        self._probes = probes
+        self._orders = orders
 
     async def serve(self, websocket: WebSocket) -> None:
         socket, timeout = Accepted(websocket), self._settings.peer_timeout
@@ -74,7 +74,7 @@ class NodeLinks:
                 raise LinkError("a malformed message: a second Join")
             dispatcher.receive(member, frame, monotonic())
             if frame.probed:
-                self._probes.receive(member, frame)
+                self._orders.receive(member, frame)
 
         try:
             # The proxy's own clock sends the heartbeats, and the dispatcher judges silence.

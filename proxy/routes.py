@@ -12,11 +12,13 @@ from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from api.http.auth import require_api_key_or_cluster_secret, require_cluster_secret
+from api.cache_reset import reset_route
+from api.http.auth import require_api_key_or_cluster_secret, require_operator
 from protocol.errors import ApiError, Failure, bad_request
 from protocol.wire import LINK_PATH, NodeStatus, Role, Switch
 from proxy.backend import ClusterBackend
 from proxy.dashboard.routes import dashboard_routes
+from proxy.fleet.cache_reset import reset_caches
 from proxy.fleet.member import Member, State
 from proxy.fleet.probes import Probes
 from proxy.fleet.registry import Fleet
@@ -45,11 +47,10 @@ def cluster_routes(settings: ProxySettings, backend: ClusterBackend, *, chat: bo
     dispatcher = backend.dispatcher
     fleet, metrics = dispatcher.fleet, dispatcher.metrics
     readers = [Depends(require_api_key_or_cluster_secret(settings))] if settings.api_key else []
-    # Where there is no secret, the API key must not leave the control routes open.
-    guard = require_cluster_secret if settings.cluster_secret else require_api_key_or_cluster_secret
-    operators = [Depends(guard(settings))]
-    probes = Probes(fleet, through_store=settings.transfer == "store")
-    routes.add_api_websocket_route(LINK_PATH, NodeLinks(settings, dispatcher, probes).serve)
+    operators = [Depends(require_operator(settings))]
+    orders = backend.orders
+    probes = Probes(orders, through_store=settings.transfer == "store")
+    routes.add_api_websocket_route(LINK_PATH, NodeLinks(settings, dispatcher, orders).serve)
 
     @routes.get("/health", responses={503: {"description": "No request can be served."}})
     async def health() -> JSONResponse:
@@ -121,9 +122,17 @@ def cluster_routes(settings: ProxySettings, backend: ClusterBackend, *, chat: bo
         probed = await probes.run(_linked(fleet, sender), _linked(fleet, node_id))
         return JSONResponse(msgspec.to_builtins(probed))
 
+    async def reset(with_tiers: bool) -> dict[str, str | None]:
+        outcomes = await reset_caches(fleet, orders, with_tiers)
+        for member, trouble in outcomes.items():
+            if not (trouble or member.info.reports_holdings):  # Others report what they dropped.
+                dispatcher.router.prefixes.forget(member)
+        return {member.id: trouble for member, trouble in outcomes.items()}
+
     def overview() -> dict[str, Any]:
         return {"health": _health(backend), "chat": chat} | _cluster(settings, backend)
 
+    routes.include_router(reset_route(settings, reset))
     routes.include_router(dashboard_routes(backend.history, overview, readers))
     return routes
 

@@ -6,14 +6,14 @@ from typing import Annotated, Any, Literal, cast
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from api import limits
-from api.endpoints.choices import ChoicesPlan, ChoicesReply, Completion, ReplyOptions
+from api.endpoints.choices import ChoicesPlan, ChoicesReply, Completion, ReplyOptions, StopReason
 from api.grammars import ResponseFormat, requested_grammar
 from api.preparer import Preparer, RequestContext
 from api.refusals import Refused, refuse_unsupported
 from api.replies.logprobs import TokenLogprob, token_logprobs
 from api.replies.output import Output
-from api.requests.messages import Messages, Tools, functions_of
-from api.requests.options import Alternatives, Options, Positive
+from api.requests.messages import Messages, Tools, functions_of, text_of
+from api.requests.options import Alternatives, Options, Positive, ScoredIds
 from api.tools.offer import Function, ToolOffer
 from protocol.errors import bad_request
 
@@ -37,6 +37,8 @@ class ChatRequest(Options, kw_only=True):
     max_completion_tokens: Positive | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
+    logprob_token_ids: ScoredIds | None = None
+    return_tokens_as_token_ids: bool | None = None
     response_format: ResponseFormat | None = None
     tools: Tools | None = None
     tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
@@ -48,6 +50,7 @@ class ChatRequest(Options, kw_only=True):
     documents: list[dict[str, Any]] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    echo: bool | None = None
     return_prompt_text: Annotated[
         bool | None, Meta(description="Add prompt_text: the prompt that the model was given.")
     ] = None
@@ -55,7 +58,6 @@ class ChatRequest(Options, kw_only=True):
     verbosity: Literal["medium"] | None = None
     audio: Refused = None
     chat_template: Refused = None
-    echo: Refused = None
     web_search_options: Refused = None
 
 
@@ -94,7 +96,8 @@ class ChatChoice(Struct):
     message: AssistantMessage
     logprobs: ChatLogprobs | None
     finish_reason: Finish
-    token_ids: list[int] | UnsetType = UNSET
+    stop_reason: StopReason = UNSET
+    token_ids: list[int] | UnsetType | None = UNSET
 
 
 class ChatChunkChoice(Struct):
@@ -102,12 +105,14 @@ class ChatChunkChoice(Struct):
     delta: AssistantMessage
     logprobs: ChatLogprobs | None
     finish_reason: Finish | None
-    token_ids: list[int] | UnsetType = UNSET
+    stop_reason: StopReason = UNSET
+    token_ids: list[int] | UnsetType | None = UNSET
 
 
 class ChatPlan(ChoicesPlan):
     legacy_functions: bool
     prompt_text: str | UnsetType = UNSET
+    echo: str = ""
 
     def reply(self) -> "ChatReply":
         return ChatReply(self)
@@ -147,7 +152,21 @@ def prepare(preparer: Preparer, request: ChatRequest, context: RequestContext) -
     plan = ChatPlan(order, model, ReplyOptions.of(request), bool(request.functions))
     if request.return_prompt_text:
         plan.prompt_text = preparer.vocabulary.decode(order.jobs[0].prompt)
+    if request.echo:
+        plan.echo = _echo(request, continues)
     return plan
+
+
+def _echo(request: ChatRequest, continues: bool) -> str:
+    """The last message, if the answer has the same speaker."""
+    last = request.messages[-1]
+    if last.role != "assistant" and not continues and request.add_generation_prompt is not False:
+        return ""
+    text = text_of(last.content, "messages")
+    if len(text) * (request.n or 1) > (most := limits.MAX_ECHOED_CHARACTERS):
+        message = f"With echo, the last message's characters times n must be at most {most}."
+        raise bad_request(message, "echo")
+    return text
 
 
 def _offer(request: ChatRequest) -> ToolOffer | None:
@@ -187,10 +206,10 @@ class ChatReply(ChoicesReply):
         self._legacy = plan.legacy_functions
         self._calls = [0] * len(self.generation.outputs)
         self._prompt_text = plan.prompt_text
+        self._echo = plan.echo
 
     def _describe_prompt(self, body: Completion[Struct]) -> None:
-        if self._with_ids:
-            body.prompt_token_ids = self.generation.jobs[0].prompt
+        body.prompt_token_ids = self._prompt_ids(0)
         body.prompt_text = self._prompt_text
         body.prompt_logprobs = self._prompt_logprobs(0)
 
@@ -200,20 +219,21 @@ class ChatReply(ChoicesReply):
         if self.generation.rules.shape:
             self._add_reasoning_and_calls(message, output)
         if output.is_first:
-            message.role = "assistant"
+            message.role, content = "assistant", self._echo + content
         if content or not (self._calls[output.index] or message.reasoning):
             message.content = content
         logprobs = None
         if self._with_logprobs:
-            logprobs = ChatLogprobs(token_logprobs(self._vocabulary, output.tokens))
+            logprobs = ChatLogprobs(token_logprobs(self._vocabulary, output.tokens, self._label))
         finish = cast(Finish, output.finish)
         if self._legacy and finish == "tool_calls":
             finish = "function_call"
+        why, ids = self._stop_reason(output), self._token_ids(output)
         if self.streamed:
-            return ChatChunkChoice(output.index, message, logprobs, finish, self._token_ids(output))
+            return ChatChunkChoice(output.index, message, logprobs, finish, why, ids)
         message.refusal = None
         message.content = content or (None if self._calls[output.index] else "")
-        return ChatChoice(output.index, message, logprobs, finish, self._token_ids(output))
+        return ChatChoice(output.index, message, logprobs, finish, why, ids)
 
     def _add_reasoning_and_calls(self, message: AssistantMessage, output: Output) -> None:
         reasoning = "".join([text for kind, text in output.pieces if kind == "reasoning"])

@@ -9,13 +9,15 @@ from msgspec import UNSET, Struct, UnsetType
 
 from api.http.failures import error_body
 from api.replies.generation import Generation, Order, Usage
-from api.replies.logprobs import PromptLogprobs, prompt_logprobs
+from api.replies.logprobs import PromptLogprobs, label_by_id, prompt_logprobs
 from api.replies.output import Output
 from api.requests.options import Options, StreamOptions
 from protocol.errors import Failure
 from protocol.jobs import Account
 
 C = TypeVar("C")
+StopReason = str | int | UnsetType | None
+"""The request's stop string or stop token that ended a choice. The model's own end gives None."""
 _encode = msgspec.json.Encoder().encode
 
 
@@ -26,9 +28,9 @@ class Completion(Struct, Generic[C]):
     model: str
     choices: list[C]
     usage: Usage | UnsetType | None = UNSET
-    prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_token_ids: list[int] | UnsetType | None = UNSET
     prompt_text: str | UnsetType = UNSET
-    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType | None = UNSET
     kvrelay: Account | UnsetType = UNSET
     kv_transfer_params: dict[str, Any] | UnsetType = UNSET
 
@@ -39,7 +41,9 @@ class ReplyOptions(Struct):
     stream: bool | None
     stream_options: StreamOptions | None
     return_token_ids: bool | None
+    return_tokens_as_token_ids: bool | None
     prompt_logprobs: int | None
+    stop_token_ids: list[int] | None
 
     @classmethod
     def of(cls, request: Options) -> Self:
@@ -62,12 +66,16 @@ class ChoicesReply(ABC):
         self.generation = generation = Generation(plan.order)
         self.streamed = bool(options.stream)
         self._vocabulary = generation.rules.vocabulary
+        self._label = label_by_id if options.return_tokens_as_token_ids else self._vocabulary.label
         self._with_ids = bool(options.return_token_ids)
         self._with_logprobs = generation.jobs[0].sampling.logprobs is not None
         self._with_prompt_logprobs = options.prompt_logprobs is not None
         wanted = options.stream_options or StreamOptions()
         self._usage_at_end = bool(wanted.include_usage)
         self._usage_always = self._usage_at_end and bool(wanted.continuous_usage_stats)
+        self._stop_tokens = options.stop_token_ids or ()
+        # vLLM's clients read its fields as attributes, so a whole body has them even when null.
+        self._absent: UnsetType | None = UNSET if self.streamed else None
         self._is_first = True
         self._head = (
             self.ID_PREFIX + generation.jobs[0].id,
@@ -114,12 +122,23 @@ class ChoicesReply(ABC):
     def error_events(self, failure: Failure) -> bytes:
         return b"event: error\ndata: %b\n\n" % _encode(error_body(failure))
 
-    def _token_ids(self, output: Output) -> list[int] | UnsetType:
-        return [token.id for token in output.tokens] if self._with_ids else UNSET
+    def _token_ids(self, output: Output) -> list[int] | UnsetType | None:
+        return [token.id for token in output.tokens] if self._with_ids else self._absent
 
-    def _prompt_logprobs(self, job: int) -> PromptLogprobs | UnsetType:
-        if not self._with_prompt_logprobs:
+    def _prompt_ids(self, job: int) -> list[int] | UnsetType | None:
+        return self.generation.jobs[job].prompt if self._with_ids else self._absent
+
+    def _stop_reason(self, output: Output) -> StopReason:
+        if not output.finish:
             return UNSET
+        last = output.tokens[-1] if output.tokens else None
+        if last and last.finish == "stop" and last.id in self._stop_tokens:
+            return last.id
+        return output.stop_string
+
+    def _prompt_logprobs(self, job: int) -> PromptLogprobs | UnsetType | None:
+        if not self._with_prompt_logprobs:
+            return self._absent
         scores = self.generation.served(job).prompt_logprobs
         return prompt_logprobs(self._vocabulary, self.generation.jobs[job].prompt, scores)
 

@@ -5,18 +5,18 @@ from typing import Annotated, Any, Literal, cast
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from api import limits
-from api.endpoints.choices import ChoicesPlan, ChoicesReply, ReplyOptions
+from api.endpoints.choices import ChoicesPlan, ChoicesReply, ReplyOptions, StopReason
 from api.grammars import ResponseFormat, requested_grammar
 from api.preparer import Preparer, RequestContext
 from api.refusals import Refused
 from api.replies.logprobs import PromptLogprobs, TextLogprobs
 from api.replies.output import Detokenizer, Output, TextRules
-from api.requests.options import Alternatives, Options
+from api.requests.options import Alternatives, Options, ScoredIds
 from protocol.errors import bad_request, unsupported
 
 Prompt = str | list[int]
 Echo = tuple[str, list[int]]
-"""A prompt's text, and where each of its tokens starts in it."""
+"""A prompt's text, and where each of its tokens starts in it. An added start token has no entry."""
 
 
 class CompletionRequest(Options, kw_only=True):
@@ -24,6 +24,8 @@ class CompletionRequest(Options, kw_only=True):
     max_tokens: Annotated[int, Meta(ge=0)] | None = 16
     echo: bool | None = None
     logprobs: Alternatives | None = None
+    logprob_token_ids: ScoredIds | None = None
+    return_tokens_as_token_ids: bool | None = None
     response_format: ResponseFormat | None = None
     best_of: Annotated[int, Meta(description="Refused unless it equals n.")] | None = None
     suffix: Refused = None
@@ -34,9 +36,10 @@ class TextChoice(Struct):
     text: str
     logprobs: TextLogprobs | None
     finish_reason: Literal["stop", "length"] | None
-    token_ids: list[int] | UnsetType = UNSET
-    prompt_token_ids: list[int] | UnsetType = UNSET
-    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+    stop_reason: StopReason = UNSET
+    token_ids: list[int] | UnsetType | None = UNSET
+    prompt_token_ids: list[int] | UnsetType | None = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType | None = UNSET
 
 
 class CompletionPlan(ChoicesPlan):
@@ -58,6 +61,8 @@ def prepare(
     if request.max_tokens == 0 and not request.echo:
         raise bad_request("max_tokens must be at least 1, unless echo is set.", "max_tokens")
     prompts = _prompts(request)
+    is_text = isinstance(prompts[0], str) and request.add_special_tokens is not False
+    opening = preparer.vocabulary.opening if is_text else []
     scored = (request.logprobs if request.echo else None, request.prompt_logprobs)
     order = preparer.generation(
         request,
@@ -70,6 +75,7 @@ def prepare(
         # A job makes at least one token. Where none is wanted, the reply leaves it out.
         max_tokens=1 if request.max_tokens == 0 else request.max_tokens,
         logprobs=request.logprobs,
+        kept_start=len(opening),
         prompt_logprobs=max((count for count in scored if count is not None), default=None),
         grammar=requested_grammar(request, request.response_format, context.ignore),
     )
@@ -77,7 +83,8 @@ def prepare(
     if request.echo:
         for job, given in zip(order.jobs, prompts, strict=True):
             sent = given if isinstance(given, str) else None
-            text, offsets = _spell_out(job.prompt, sent, order.rules)
+            added = len(opening) if job.prompt[: len(opening)] == opening else 0
+            text, offsets = _spell_out(job.prompt[added:], sent, order.rules)
             whole = sent is not None and not request.truncate_prompt_tokens
             plan.echoes.append((str(sent) if whole else text, offsets))
     _check_echoes(request, plan)
@@ -140,19 +147,19 @@ class CompletionReply(ChoicesReply):
         is_first = output.is_first
         if self._prompt_only:
             output.clear()
-            output.finish, output.count = "length", 0
+            output.finish, output.stop_string, output.count = "length", None, 0
         choice = TextChoice(
             output.index,
             "".join([text for _, text in output.pieces]),
             self._logprobs(output, job, is_first) if self._with_logprobs else None,
             cast(Any, output.finish),
+            self._stop_reason(output),
             self._token_ids(output),
         )
         if is_first:
             if self._echoes:
                 choice.text = self._echoes[job][0] + choice.text
-            if self._with_ids:
-                choice.prompt_token_ids = self.generation.jobs[job].prompt
+            choice.prompt_token_ids = self._prompt_ids(job)
             choice.prompt_logprobs = self._prompt_logprobs(job)
         return choice
 
@@ -160,9 +167,10 @@ class CompletionReply(ChoicesReply):
         logprobs = TextLogprobs()
         echo, offsets = self._echoes[job] if self._echoes else ("", [])
         if offsets and is_first:
-            scores = [None, *(self.generation.served(job).prompt_logprobs or [])]
-            for entry in zip(self.generation.jobs[job].prompt, scores, offsets, strict=True):
-                logprobs.add(self._vocabulary, *entry)
+            tokens = self.generation.jobs[job].prompt[-len(offsets) :]
+            scores = [None, *(self.generation.served(job).prompt_logprobs or [])][-len(offsets) :]
+            for entry in zip(tokens, scores, offsets, strict=True):
+                logprobs.add(self._label, *entry)
         for token, offset in zip(output.tokens, output.offsets, strict=True):
-            logprobs.add(self._vocabulary, token.id, token.logprob, len(echo) + offset)
+            logprobs.add(self._label, token.id, token.logprob, len(echo) + offset)
         return logprobs

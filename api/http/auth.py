@@ -36,8 +36,11 @@ def require_api_key(settings: ServiceSettings) -> Guard:
     return _require("API key", settings.api_key)
 
 
-def require_cluster_secret(settings: ServiceSettings) -> Guard:
-    return _require("cluster secret", settings.cluster_secret)
+def require_operator(settings: ServiceSettings) -> Guard:
+    """Where there is no secret, the API key must not leave the control routes open."""
+    if settings.cluster_secret:
+        return _require("cluster secret", settings.cluster_secret)
+    return require_api_key_or_cluster_secret(settings)
 
 
 def require_api_key_or_cluster_secret(settings: ServiceSettings) -> Guard:

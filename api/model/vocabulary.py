@@ -51,6 +51,9 @@ class Vocabulary:
         if self.matched_late:
             _drop_late_breaks(tokenizer)
         self._anchor: list[int] = tokenizer.encode("a", add_special_tokens=False).ids
+        framed = self._encode("a", add_special_tokens=True)
+        self.opening = framed[: framed.index(self._anchor[0])] if self._anchor else []
+        """The tokens that `add_special_tokens` puts before a text."""
         self._anchor_length = len(self.decode(self._anchor))
         self._bytes: dict[int, bytes] = {}
 
@@ -87,8 +90,8 @@ class Vocabulary:
         for token in tokens:
             if not 0 <= token < self.size:
                 raise bad_request(
-                    f"Token id {token} in {param} is out of range: "
-                    f"this model's ids run from 0 to {self.size - 1}.",
+                    f"Token id {token} in {param} is out of vocabulary: "
+                    f"this model has {self.size} tokens, with ids from 0 to {self.size - 1}.",
                     param,
                 )
 

@@ -19,6 +19,8 @@ _SAMPLING = {
     "repetition_penalty": "Above 1, tokens that the prompt or the answer has used get less likely. "
     f"{_FROM_MODEL} 1.",
     "logit_bias": "Token ids, each with a number that is added to its logit.",
+    "allowed_token_ids": "The only tokens that the answer may have.",
+    "bad_words": "Texts whose tokens, with or without a space before them, the answer never has.",
 }
 
 _LENGTH = {
@@ -156,6 +158,10 @@ _RESPONSE = {
     "continuous_usage_stats": "With include_usage, put the counts so far in every chunk.",
     "skip_special_tokens": "Leave control tokens out of the answer's text. Default: true.",
     "return_token_ids": "Add token_ids to each choice, and prompt_token_ids.",
+    "logprob_token_ids": "With logprobs, list these tokens in each output token's place, and not "
+    "the likeliest.",
+    "ChatRequest.echo": "If the answer goes on from the last message, put that message before it.",
+    "return_tokens_as_token_ids": "In logprobs, name each token as token_id:N.",
     "return_token_strs": "Also give each token's name in the vocabulary.",
     "ChatRequest.logprobs": "Give the log probability of each output token.",
     "CompletionRequest.logprobs": "Give the log probability of each output token, and of this "

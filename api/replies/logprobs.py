@@ -1,5 +1,7 @@
 """Logprobs in the forms that the routes give them."""
 
+from collections.abc import Callable
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -9,6 +11,13 @@ from protocol.errors import bad_request
 from protocol.jobs import Job, Logprob, Sampling, Token
 
 _LEAST = -9999.0  # JSON has no minus infinity, and this is what OpenAI gives in its place.
+
+Label = Callable[[int], str]
+"""Names a token."""
+
+
+def label_by_id(token: int) -> str:
+    return f"token_id:{token}"
 
 
 class Alternative(Struct, gc=False):
@@ -29,8 +38,8 @@ class TextLogprobs(Struct):
     top_logprobs: list[dict[str, float] | None] = []
     text_offset: list[int] = []
 
-    def add(self, vocabulary: Vocabulary, token: int, logprob: Logprob | None, offset: int) -> None:
-        self.tokens.append(vocabulary.label(token))
+    def add(self, label: Label, token: int, logprob: Logprob | None, offset: int) -> None:
+        self.tokens.append(label(token))
         self.text_offset.append(offset)
         if logprob is None:
             self.token_logprobs.append(None)
@@ -38,15 +47,15 @@ class TextLogprobs(Struct):
             return
         self.token_logprobs.append(_finite(logprob.value))
         top: dict[str, float] = {}
-        for id, value in (*logprob.top, (token, logprob.value)):
-            top.setdefault(vocabulary.label(id), _finite(value))
+        for id, value in ((token, logprob.value), *logprob.top):
+            top.setdefault(label(id), _finite(value))
         self.top_logprobs.append(top)
 
 
 class PromptLogprob(Struct, gc=False):
     logprob: float
     rank: int | None
-    """Null for a prompt token that is not among the alternatives."""
+    """1 for the likeliest token. In front of vLLM workers, only the alternatives have one."""
     decoded_token: str
 
 
@@ -82,9 +91,13 @@ def _at_most(sampling: Sampling, tokens: int) -> Sampling:
     return replace(sampling, max_tokens=min(sampling.max_tokens, max(tokens, sampling.min_tokens)))
 
 
-def token_logprobs(vocabulary: Vocabulary, tokens: list[Token]) -> list[TokenLogprob]:
+def token_logprobs(
+    vocabulary: Vocabulary, tokens: list[Token], label: Label | None = None
+) -> list[TokenLogprob]:
+    name = label or vocabulary.label
+
     def describe(token: int, value: float) -> tuple[str, float, list[int]]:
-        return vocabulary.label(token), _finite(value), list(vocabulary.bytes_of(token))
+        return name(token), _finite(value), list(vocabulary.bytes_of(token))
 
     return [
         TokenLogprob(
@@ -102,7 +115,8 @@ def prompt_logprobs(
     """vLLM's form: for each position, its token and the alternatives by id."""
     positions: PromptLogprobs = [None]
     for token, logprob in zip(prompt[1:], logprobs or [], strict=True):
-        position = {token: PromptLogprob(_finite(logprob.value), None, vocabulary.label(token))}
+        own = PromptLogprob(_finite(logprob.value), logprob.rank, vocabulary.label(token))
+        position = {token: own}
         for rank, (id, value) in enumerate(logprob.top, 1):
             position[id] = PromptLogprob(_finite(value), rank, vocabulary.label(id))
         positions.append(position)

@@ -17,6 +17,9 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Positive = Annotated[int, Meta(ge=1)]
 Alternatives = Annotated[int, Meta(ge=0, le=limits.MAX_LOGPROBS)]
 StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_LENGTH)]
+BadWord = Annotated[str, Meta(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
+TokenIds = Annotated[list[int], Meta(max_length=limits.MAX_TOKEN_LIST)]
+ScoredIds = Annotated[list[int], Meta(max_length=limits.MAX_SCORED_IDS)]
 Bias = dict[int, Annotated[float, Meta(ge=-100, le=100)]]
 Schema = dict[str, Any]
 
@@ -64,7 +67,9 @@ class Options(Struct, kw_only=True):
     stop: (
         StopString | Annotated[list[StopString], Meta(max_length=limits.MAX_STOP_STRINGS)] | None
     ) = None
-    stop_token_ids: Annotated[list[int], Meta(max_length=limits.MAX_TOKEN_LIST)] | None = None
+    stop_token_ids: TokenIds | None = None
+    allowed_token_ids: TokenIds | None = None
+    bad_words: Annotated[list[BadWord], Meta(max_length=limits.MAX_TOKEN_LIST)] | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     add_special_tokens: bool | None = None
@@ -99,8 +104,6 @@ class Options(Struct, kw_only=True):
         dict[str, int] | None, Meta(description="Refused unless max_pattern_size is 0.")
     ] = None
     vllm_xargs: Annotated[dict[str, Any] | None, Meta(description="Refused unless empty.")] = None
-    allowed_token_ids: Refused = None
-    bad_words: Refused = None
     guided_whitespace_pattern: Refused = None
     logits_processors: Refused = None
     logprob_token_ids: Refused = None
@@ -134,11 +137,14 @@ def fit_prompt(
     limit: int,
     max_tokens: int | None,
     param: str,
+    kept_start: int = 0,
 ) -> list[int]:
+    """Unless a side is named, truncation spares the first `kept_start` tokens, as tokenizers do."""
     if keep := options.truncate_prompt_tokens:
         answer = max_tokens if max_tokens and max_tokens < limit else 1
         keep = limit - answer if keep == -1 else keep
-        prompt = prompt[:keep] if options.truncation_side == "right" else prompt[-keep:]
+        start = {None: min(keep, kept_start), "left": 0, "right": keep}[options.truncation_side]
+        prompt = prompt[:start] + prompt[start + max(0, len(prompt) - keep) :]
     if not prompt:
         raise bad_request("The prompt is empty.", param)
     if len(prompt) >= limit:
@@ -156,6 +162,7 @@ def sampling_of(
     logprobs: int | None,
     prompt_logprobs: int | None,
     grammar: Grammar | None,
+    bad_words: list[list[int]],
 ) -> Sampling:
     """`room` is what the prompt leaves of the context. `max_tokens` is cut down to it."""
     defaults = files.sampling_defaults
@@ -179,6 +186,9 @@ def sampling_of(
     if top_p == 0:  # A top_p of 0 keeps only the likeliest token.
         top_p, top_k = 1.0, 1
     ends = [] if options.ignore_eos else files.end_tokens
+    scored = list(dict.fromkeys(options.logprob_token_ids or ()))
+    if scored and logprobs is None:
+        raise bad_request("logprob_token_ids needs logprobs.", "logprob_token_ids")
     return Sampling(
         seed=secrets.randbits(64) if options.seed is None else options.seed % 2**64,
         max_tokens=min(room, max(min_tokens, max_tokens or defaults.max_new_tokens or room)),
@@ -191,8 +201,11 @@ def sampling_of(
         frequency_penalty=options.frequency_penalty or 0.0,
         repetition_penalty=given("repetition_penalty"),
         logit_bias=options.logit_bias or {},
+        allowed_token_ids=options.allowed_token_ids or [],
+        bad_words=bad_words,
         stop_token_ids=list(dict.fromkeys([*(options.stop_token_ids or []), *ends])),
-        logprobs=logprobs,
+        logprobs=len(scored) + 1 if scored else logprobs,
+        logprob_token_ids=scored,
         prompt_logprobs=prompt_logprobs,
         grammar=grammar,
     )

@@ -50,11 +50,15 @@ class GetTierReports(Command):
     doubts: dict[str, list[BlockRef]]
 
 
+class EmptyHostTier(Command):
+    """It first waits for the pending stores to every tier, so that none of them lands later."""
+
+
 class Flush(Command):
     """Finish the pending stores and close the tiers, because the node is about to end."""
 
 
-TierCommand = LookUp | Fetch | Store | GetTierStats | GetTierReports | Flush
+TierCommand = LookUp | Fetch | Store | GetTierStats | GetTierReports | EmptyHostTier | Flush
 
 
 class Result(Struct, omit_defaults=True):

@@ -50,6 +50,8 @@ class RankGroup:
         self._other_owners = [other for other in others if other.index in owning]
         listeners = (other.listen() for other in others)
         self._watching = asyncio.gather(self._count_silence(peer_timeout), *listeners)
+        # If the event loop cancels it at its end, nobody reads the result, and asyncio would warn.
+        self._watching.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
 
     @classmethod
     async def start(

@@ -22,6 +22,8 @@ def handle_tiers(tiers: TierSet, compute: Executor, command: Command) -> Future[
             return _at_once(Result(tiers=tiers.stats()))
         case commands.GetTierReports(doubts):
             return _at_once(Result(reports=tiers.reports(doubts)))
+        case commands.EmptyHostTier():
+            return result_of(tiers.empty_host())
         case commands.Flush():
             return result_of(compute.submit(tiers.close))
         case _:

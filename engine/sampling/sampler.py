@@ -146,7 +146,8 @@ class ChoiceState:
             if self.masker and mask:
                 self._still_forced = mask.forced[1:] if mask.forced[:1] == [token] else []
                 self.mask = self.masker.ask(self._number, [token])
-        logprob = None if raw is None else _logprob(raw, token, sampling.logprobs or 0)
+        top, named = sampling.logprobs or 0, sampling.logprob_token_ids
+        logprob = None if raw is None else _logprob(raw, token, top, named)
         return Token(self._index, token, finish, logprob)
 
     def _choose(self, scores: Floats, best: int, mask: Mask | None) -> int:
@@ -345,7 +346,7 @@ def _best(scores: Floats, problem: str) -> int:
     raise SamplingError(problem)
 
 
-def _logprob(logits: Floats, token: int, top: int) -> Logprob:
+def _logprob(logits: Floats, token: int, top: int, named: Sequence[int] = ()) -> Logprob:
     highest = float(logits.max())
     if not math.isfinite(highest):
         logger.warning("Logits are not finite; their logprob is given as %s", LEAST_LOGPROB)
@@ -356,6 +357,9 @@ def _logprob(logits: Floats, token: int, top: int) -> Logprob:
     def of(token: int) -> float:
         return max(float(logits[token]) - highest - log_total, LEAST_LOGPROB)
 
-    ids = largest(logits, min(top, len(logits))).tolist() if top else []
+    if named:
+        ids = sorted({token, *named})
+    else:
+        ids = largest(logits, min(top, len(logits))).tolist() if top else []
     ids.sort(key=lambda other: -logits[other])
     return Logprob(of(token), [(other, of(other)) for other in ids])

@@ -1,4 +1,4 @@
-"""Counts and removes the tiers' entries, for `kvrelay cache` and after a probe of a link."""
+"""Counts and removes the tiers' entries, for `kvrelay cache`, a probe and a reset."""
 
 from collections.abc import Callable
 
@@ -36,7 +36,21 @@ def remove_entries(settings: TierSettings, names: list[str], entry_bytes: int) -
         tier.drop(names)
         return Usage(len(names), len(names) * entry_bytes)
 
-    reports = _each_tier(settings, drop, entry_bytes, open_beside_engine)
+    return _inside_node(settings, drop, entry_bytes)
+
+
+def clear_shared_tiers(settings: TierSettings, entry_bytes: int) -> list[str]:
+    """`cache_clear`, inside a node. Returns what went wrong."""
+    return _inside_node(settings, lambda tier: tier.clear(), entry_bytes)
+
+
+def _inside_node(
+    settings: TierSettings, action: Callable[[SharedTier], Usage], entry_bytes: int
+) -> list[str]:
+    try:
+        reports = _each_tier(settings, action, entry_bytes, open_beside_engine)
+    except TierError as error:
+        return [str(error)]
     return [f"{report.location}: {report.error}" for report in reports if report.error]
 
 

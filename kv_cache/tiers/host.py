@@ -55,6 +55,12 @@ class HostTier(Tier):
                 if name in self._slot_of:
                     self._remove(name)
 
+    def clear(self) -> None:
+        with self._lock:
+            for name in list(self._slot_of):
+                self._remove(name)
+            self._ranks.clear()
+
     def copy_in(self, entries: Sequence[Entry], stamp: int) -> int:
         """Touch the entries that are here, and copy in the others. Returns how many it copied."""
         with self._lock:

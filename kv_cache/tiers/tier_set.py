@@ -16,7 +16,7 @@ from kv_cache.tiers.calls import Call, Lane, promise
 from kv_cache.tiers.entry import Entry, entries_of, entry_bytes
 from kv_cache.tiers.health import Health, TierStats
 from kv_cache.tiers.host import HostTier
-from kv_cache.tiers.news import TierReport
+from kv_cache.tiers.news import MAX_NEWS, TierReport
 from kv_cache.tiers.opening import open_beside_engine
 from kv_cache.tiers.reader import Bans, Loaded, TierReader
 from kv_cache.tiers.settings import TierError, TierSettings
@@ -147,6 +147,21 @@ class TierSet:
         deadline = time.monotonic() + seconds
         lanes = [self._copies, *(writer.lane for writer in self._writers)]
         return all(lane.flush(max(0.0, deadline - time.monotonic())) for lane in lanes)
+
+    def empty_host(self) -> Future[None]:
+        """Wait a little for the stores so far, and then empty the host tier."""
+        done: Future[None] = promise()
+
+        def empty() -> None:
+            self.flush(CLOSE_SECONDS)
+            for name in self._settings.shared_tier_names:  # The caller empties these next.
+                self._tiers[name].news.take(MAX_NEWS)
+            if self._host is not None:
+                self._host.clear()
+            done.set_result(None)
+
+        threading.Thread(target=empty, name="tier-empty", daemon=True).start()
+        return done
 
     def close(self) -> None:
         """Finish the stores that are under way, if that is quick, and stop."""

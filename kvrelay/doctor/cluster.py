@@ -12,7 +12,7 @@ from kvrelay.doctor.findings import Finding, Status, size
 from kvrelay.fleet import ProxyClient, Refusal
 from kvrelay.output import CommandError
 from protocol.wire import Measurement, Probed
-from proxy.fleet.probes import ANSWER_SECONDS
+from proxy.fleet.orders import ANSWER_SECONDS
 from transfer.ucx_routes import UNKNOWN
 
 Node = dict[str, Any]

@@ -75,6 +75,7 @@ RENAMED = {
     "spec-method": Renamed("speculative-config.method"),
     "spec-model": Renamed("speculative-config.model", json.dumps),
     "spec-tokens": Renamed("speculative-config.num_speculative_tokens"),
+    "structured-outputs-config.reasoning_parser": Renamed("reasoning-parser"),
     "allowed-origins": Renamed("allowed-origins", _joined),
     "kv-cache-dtype": Renamed("kv-cache-dtype", lambda text: text.replace("bfloat16", "auto")),
     "log-level": Renamed("log-level", lambda text: text.lower().replace("critical", "error")),

@@ -12,7 +12,7 @@ from aiohttp.http import HttpProcessingError
 from api.http.sse import DONE, event_data
 from protocol.errors import ApiError, Failure
 from protocol.wire import MAX_MESSAGE_BYTES
-from proxy.vllm.protocol import Event, Prefilled, error_message, failure
+from proxy.vllm.protocol import Event, Prefilled, WasReset, error_message, failure
 
 _EVENT = msgspec.json.Decoder(Event)
 _FAULTS = (aiohttp.ClientError, HttpProcessingError, OSError, ValueError, msgspec.DecodeError)
@@ -38,6 +38,13 @@ class VllmClient:
         if not params:
             raise self.broken("it gave no kv_transfer_params; start it with a KV connector")
         return params
+
+    async def reset_cache(self, with_tiers: bool) -> None:
+        path = f"/reset_prefix_cache?reset_external={str(with_tiers).lower()}"
+        async with self._request(path, {}) as response:
+            # Older releases answer with no body.
+            if not msgspec.json.decode(await _read(response) or b"{}", type=WasReset).success:
+                raise self.broken("requests still hold its blocks")
 
     async def stream(self, body: dict[str, Any], headers: dict[str, str]) -> AsyncGenerator[Event]:
         """Yield the events until [DONE]. Closing the generator hangs up, which makes vLLM abort."""

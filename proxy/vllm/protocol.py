@@ -31,6 +31,10 @@ class Prefilled(Struct):
     kv_transfer_params: dict[str, Any] | None = None
 
 
+class WasReset(Struct):
+    success: bool = True
+
+
 class Logprobs(Struct):
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None]
@@ -134,6 +138,7 @@ def decode_body(job: Job, choice: Choice, model: str, *, echo: bool) -> dict[str
         "frequency_penalty": sampling.frequency_penalty,
         "repetition_penalty": sampling.repetition_penalty,
         "logit_bias": sampling.logit_bias or None,
+        "allowed_token_ids": sampling.allowed_token_ids or None,
         # The job lists all its stop tokens. Only a completed grammar needs the worker's own.
         "stop_token_ids": sampling.stop_token_ids,
         "ignore_eos": sampling.grammar is None,

@@ -25,12 +25,14 @@ from protocol.wire import (
     FromPeer,
     NodeInfo,
     NodeStatus,
+    Probed,
+    ResetCache,
     Role,
     Submit,
     Switch,
     ToNode,
 )
-from proxy.dispatch.dispatcher import Dispatcher
+from proxy.backend import ClusterBackend
 from proxy.fleet.member import Member
 from proxy.settings import ProxySettings
 from proxy.vllm.client import VllmClient
@@ -45,7 +47,7 @@ _MIN_MEASURED_PROMPT = 32
 """The time of shorter prompts, as after a hand-off, is mostly the step's and gives no rate."""
 
 
-async def front_workers(settings: ProxySettings, tokenizer: str, dispatcher: Dispatcher) -> None:
+async def front_workers(settings: ProxySettings, tokenizer: str, backend: ClusterBackend) -> None:
     """Keep the workers that `settings` names in the fleet, until cancelled."""
     key = settings.vllm_api_key
     async with (
@@ -63,7 +65,7 @@ async def front_workers(settings: ProxySettings, tokenizer: str, dispatcher: Dis
         for role, url in settings.vllm_workers:
             name = f"vllm-{urlsplit(url).netloc}{urlsplit(url).path}".replace("/", "-")
             clients[name] = VllmClient(session, name, url)
-            worker = Worker(clients[name], clients, role, settings, tokenizer, dispatcher)
+            worker = Worker(clients[name], clients, role, settings, tokenizer, backend)
             group.create_task(worker.watch())
 
 
@@ -77,18 +79,20 @@ class Worker:
         role: Role,
         settings: ProxySettings,
         tokenizer: str,
-        dispatcher: Dispatcher,
+        backend: ClusterBackend,
     ) -> None:
         self._client = client
         self._peers = peers
         self._role = role
         self._settings = settings
         self._tokenizer = tokenizer
-        self._dispatcher = dispatcher
+        self._dispatcher = backend.dispatcher
+        self._orders = backend.orders
         self._member: Member | None = None
         self._jobs: dict[str, VllmJob] = {}
         self._slots: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._readings: Readings | None = None
+        self._resets: set[asyncio.Task[None]] = set()
 
     def send(self, message: ToNode) -> None:
         match message:
@@ -104,6 +108,19 @@ class Worker:
                 self._jobs[name].abort(choice)
             case Switch(role=role):
                 self._role = role
+            case ResetCache():
+                self._resets.add(task := asyncio.create_task(self._reset_cache(message)))
+                task.add_done_callback(self._resets.discard)
+
+    async def _reset_cache(self, order: ResetCache) -> None:
+        answer = Probed()
+        try:
+            await self._client.reset_cache(order.with_tiers)
+        except ApiError as error:
+            hint = "vLLM resets its cache only under VLLM_SERVER_DEV_MODE=1, and when idle"
+            answer = Probed(cause="undeleted", detail=f"{error} ({hint})")
+        if self._member:
+            self._orders.receive(self._member, Frame(probed=[(order.id, answer)]))
 
     def _slots_of(self, job: Job) -> asyncio.Semaphore:
         """vLLM never takes a slot back for a later request, so one request gets only half."""
@@ -164,7 +181,7 @@ class Worker:
         client, settings = self._client, self._settings
         models = msgspec.json.decode(await client.get("/v1/models"), type=Models).data
         # The worker gets bare token ids, so a wrong model would answer with nonsense, not fail.
-        names = {settings.model, *map(str.strip, (settings.served_model_name or "").split(","))}
+        names = {settings.model, *settings.model_names}
         model = next((m for m in models if m.max_model_len and {m.id, m.root} & names), None)
         if model is None or model.max_model_len is None:
             raise ValueError(
@@ -187,6 +204,8 @@ class Worker:
             kv_blocks=readings.blocks,
             kernels="vllm",
             answers_probes=False,
+            restricts_tokens=True,
+            resets_cache=True,
         )
         if reason := self._dispatcher.fleet.objection(info):
             raise ValueError(reason)

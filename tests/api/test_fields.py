@@ -1,10 +1,14 @@
 """Each request field of OpenAI and vLLM is honoured or refused, or cannot change the answer."""
 
 import typing
+from dataclasses import replace
+from importlib.metadata import version
 
 import msgspec
 import pytest
 from openai.types import chat, completion_create_params, responses, shared_params
+from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 
 from api.endpoints.chat import ChatRequest
 from api.endpoints.completions import CompletionRequest
@@ -13,7 +17,7 @@ from api.endpoints.tokens import TokenizeRequest
 from api.requests.messages import Message
 from api.tools.offer import Function
 from tests.support.chat_families import load, write_family
-from tests.support.scripted_api import HELLO, MODEL, scripted_api
+from tests.support.scripted_api import HELLO, MODEL, scripted_api, smollm_files
 
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 GOOD = {
@@ -138,7 +142,7 @@ THOUGHT = [{"type": "reasoning_text", "text": "Pondered"}]
     ("path", "fields", "param"),
     [
         *((path, {"thinking_token_budget": 0}, None) for path in (CHAT, TEXT, RESPONSES)),
-        (CHAT, {"logprob_token_ids": [1]}, None),
+        (RESPONSES, {"logprob_token_ids": [1]}, None),
         (CHAT, {"repetition_detection": {"max_pattern_size": 4, "min_count": 2}}, None),
         (CHAT, {"vllm_xargs": {"a": 1}}, None),
         (CHAT, {"watermarking": True}, None),
@@ -264,3 +268,77 @@ def test_earlier_reasoning_reaches_a_template_that_shows_it_unless_the_context_s
             for context in ("auto", "current_turn"):
                 api.http.post(RESPONSES, json={"input": history, "reasoning": {"context": context}})
                 assert ("Pondered" in api.backend.prompt) == (context == "auto")
+
+
+def test_bad_words_are_tokenized_with_and_without_a_space(api):
+    api.chat(extra_body={"bad_words": ["Hello", " Hello", "zebra crossing", "\n"]})
+    texts = ["Hello", " Hello", "zebra crossing", " zebra crossing", "\n", " \n"]
+    assert api.backend.job.sampling.bad_words == list(map(api.backend.encode, texts))
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"allowed_token_ids": [5, 10**6]}, "Token id 1000000 in allowed_token_ids"),
+        ({"logprob_token_ids": [5]}, "needs logprobs"),
+        ({"bad_words": ["a", ""]}, "bad_words[1]"),
+        ({"bad_words": [f"{n:09}" for n in range(1000)]}, "more than 8192 tokens"),
+    ],
+)
+def test_a_restriction_that_cannot_hold_is_refused(api, fields, cause):
+    response = api.http.post(TEXT, json=GOOD[TEXT] | fields)
+    assert response.status_code == 400 and cause in response.json()["error"]["message"]
+
+
+def test_logprobs_can_name_tokens_by_their_ids(api):
+    api.backend.say("Hello")
+    [hello], by_id = api.backend.encode("Hello"), {"return_tokens_as_token_ids": True}
+    entry = api.chat(logprobs=True, top_logprobs=2, extra_body=by_id).choices[0].logprobs.content[0]
+    names = [f"token_id:{hello}", f"token_id:{hello + 1}"]
+    assert (entry.token, bytes(entry.bytes)) == (names[0], b"Hello")
+    assert [other.token for other in entry.top_logprobs] == names
+    [choice] = api.complete(prompt=[60], echo=True, logprobs=2, extra_body=by_id).choices
+    assert choice.logprobs.tokens[:2] == ["token_id:60", names[0]]
+    assert list(choice.logprobs.top_logprobs[1]) == names and choice.text.endswith("Hello")
+
+
+def test_a_whole_body_has_vllms_fields_even_when_they_are_null(api):
+    [text], chat = api.complete().choices, api.chat()
+    assert text.prompt_logprobs is text.prompt_token_ids is text.token_ids is None
+    assert chat.prompt_logprobs is chat.prompt_token_ids is chat.choices[0].token_ids is None
+
+
+def test_stop_reason_is_the_requests_own_string_or_token(api):
+    [comma] = api.backend.encode(",")
+    for fields, why in (({}, None), ({"stop": "wor"}, "wor"), ({"stop_token_ids": [comma]}, comma)):
+        assert api.complete(extra_body=fields).choices[0].stop_reason == why
+        assert list(api.chat(stream=True, extra_body=fields))[-1].choices[0].stop_reason == why
+
+
+def test_a_chat_echoes_the_message_that_it_continues(api):
+    api.backend.say(" there")
+    fields = {"echo": True, "continue_final_message": True}
+    begun = [*HELLO, {"role": "assistant", "content": "Hi"}]
+    assert api.chat(messages=begun, extra_body=fields).choices[0].message.content == "Hi there"
+    assert api.chat(extra_body={"echo": True}).choices[0].message.content == " there"
+
+
+def test_an_added_start_token_survives_truncation_and_is_not_echoed():
+    files = smollm_files()
+    tokenizer = Tokenizer.from_str(files.tokenizer.to_str())
+    tokenizer.post_processor = TemplateProcessing("<|endoftext|> $A", None, [("<|endoftext|>", 0)])
+    with scripted_api(replace(files, tokenizer=tokenizer)) as api:
+        for side, kept in (
+            (None, [" b", " c"]),
+            ("right", ["a", " b"]),
+            ("left", ["a", " b", " c"]),
+        ):
+            fields = {"truncate_prompt_tokens": 3, "truncation_side": side}
+            asked = {"prompt": "a b c", "echo": True, "logprobs": 0, "max_tokens": 0}
+            [choice] = api.complete(**asked, extra_body=fields).choices
+            assert (choice.text, choice.logprobs.tokens) == ("".join(kept), kept)
+            assert (api.backend.job.prompt[0] == 0) == (side != "left")
+
+
+def test_the_version_is_the_packages(api):
+    assert api.http.get("/version").json() == {"version": version("kvrelay")}

@@ -104,6 +104,7 @@ def test_echo_and_prompt_logprobs_before_an_answer(ask):
     options = {"echo": True, "logprobs": 2, "prompt_logprobs": 1, "n": 2, "max_tokens": 4}
     for choice in ask(TEXT, prompt="One, two,", ignore_eos=True, **options)["choices"]:
         assert len(choice["logprobs"]["tokens"]) == len(choice["prompt_logprobs"]) + 4 == 8
+        assert max(entry["rank"] for entry in choice["prompt_logprobs"][1].values()) > 2
 
 
 def test_characters_that_take_several_tokens(ask):
@@ -115,6 +116,14 @@ def test_logit_bias_stop_token_ids_and_min_tokens(ask):
     options = {"logit_bias": {"500": 100}, "stop_token_ids": [500], "min_tokens": 3}
     [choice] = ask(TEXT, prompt="Once upon a time", return_token_ids=True, **options)["choices"]
     assert (choice["token_ids"].index(500), choice["finish_reason"]) == (3, "stop")
+
+
+def test_allowed_token_ids_and_bad_words(ask):
+    counting = {"prompt": "1, 2, 3, 1, 2, 3, 1, 2, 3, 1,", "temperature": 0, "max_tokens": 12}
+    [choice] = ask(TEXT, bad_words=["2, 3"], **counting)["choices"]
+    assert choice["text"].startswith(" 2,") and "2, 3" not in choice["text"]
+    [choice] = ask(TEXT, allowed_token_ids=[500, 501], return_token_ids=True, **counting)["choices"]
+    assert set(choice["token_ids"]) <= {500, 501}
 
 
 def test_a_stop_string_of_several_tokens(ask):

@@ -21,7 +21,7 @@ from kvrelay.settings import ControlSettings
 from node.membership import stay_joined
 from protocol.link import Dialled, LinkError
 from protocol.wire import FromPeer
-from proxy.fleet import probes
+from proxy.fleet import orders
 from proxy.main import Proxy
 from proxy.settings import ProxySettings
 from tests.support.answers import prompt_of
@@ -235,7 +235,7 @@ async def test_a_store_is_checked_between_nodes_that_have_no_link_and_is_left_em
 
 
 async def test_what_cannot_be_probed_is_said_to_be_unchecked(monkeypatch):
-    monkeypatch.setattr(probes, "ANSWER_SECONDS", 0.05)
+    monkeypatch.setattr(orders, "ANSWER_SECONDS", 0.05)
     async with Cluster() as cluster:
         assert [(f.status, f.check) for f in await cluster.findings()] == [("fail", "cluster")]
         await cluster.stand_in("theirs", answers_probes=False)

@@ -86,14 +86,16 @@ def test_draws_enqueued_before_any_is_read_are_those_of_the_host(samplers, devic
 
 
 @on_each_device
-def test_bad_rows_fail_alone_and_a_grammar_is_followed_beside_them(samplers, device):
-    logits = torch.randn(5, VOCAB, generator=torch.Generator().manual_seed(1))
+def test_bad_rows_fail_alone_and_constraints_are_followed_beside_them(samplers, device):
+    logits = torch.randn(7, VOCAB, generator=torch.Generator().manual_seed(1))
     logits[0, 7], logits[1, 9] = math.nan, math.inf
     options = [
         {"top_p": 0.5},
         {"temperature": 0},
         {"min_tokens": 1, "stop_token_ids": list(range(VOCAB))},
         {"grammar": Grammar(kind="regex", text="[ab]+")},
+        {"allowed_token_ids": [11]},
+        {"bad_words": [[token] for token in range(VOCAB) if token != 12]},
         {},
     ]
     host, ours = samplers
@@ -105,7 +107,8 @@ def test_bad_rows_fail_alone_and_a_grammar_is_followed_beside_them(samplers, dev
     wait_for(device)
     found = list(map(settled, drawing.read()))
     assert found == list(map(settled, host.sample(states[0], logits)))
-    assert [isinstance(outcome, str) for outcome in found] == [True] * 3 + [False] * 2
+    assert [isinstance(outcome, str) for outcome in found] == [True] * 3 + [False] * 4
+    assert [found[4].id, found[5].id] == [11, 12]
     assert all(0 <= token < VOCAB for token in drawing.tokens.tolist())
 
 

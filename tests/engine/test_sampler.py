@@ -174,6 +174,36 @@ def test_logprobs_are_the_models_own_whatever_shaped_the_draw(sampler):
     assert scored.rank == 1 + noise([]).argsort(descending=True).tolist().index(77) > 5
 
 
+@pytest.mark.parametrize("temperature", [0, 2])
+def test_only_allowed_tokens_are_drawn(sampler, temperature):
+    sampling = request(temperature=temperature, allowed_token_ids=[7, 8, 9], logit_bias={5: 100.0})
+    assert set(ids(generate(sampler, sampling))) <= {7, 8, 9}
+
+
+def test_a_bad_word_is_never_completed_even_by_a_choice_that_resumes_inside_it(sampler):
+    sampling = request(temperature=0, max_tokens=7, bad_words=[[6], [7, 7, 7], [5, 7], [7, 8, 7]])
+    model = favouring({6: 4, 7: 3, 8: 2, 9: 1})
+    # Only the output counts, so the prompt's last token starts no word.
+    whole = ids(generate(sampler, sampling, model, prompt=[5]))
+    assert whole == [7, 7, 8, 8, 7, 7, 8]
+    for cut in range(1, 7):
+        assert ids(generate(sampler, sampling, model, whole[:cut])) == whole[cut:]
+
+
+def test_restrictions_and_a_grammar_hold_together(sampler, tokenizer):
+    a, b, c = (tokenizer.token_to_id(letter) for letter in "abc")
+    limits = {"allowed_token_ids": [a, b, END], "bad_words": [[a, a]]}
+    sampling = request(temperature=0, grammar=Grammar("regex", "[abc]{3}"), **limits)
+    assert ids(generate(sampler, sampling, favouring({c: 3, a: 2, b: 1}))) == [a, b, a, END]
+
+
+def test_named_tokens_take_the_place_of_the_likeliest(sampler):
+    sampling = request(max_tokens=1, temperature=0, logprobs=3, logprob_token_ids=[5, 9])
+    [token] = generate(sampler, sampling, favouring({7: 2, 8: 1, 9: 0}))
+    assert [other for other, _ in token.logprob.top] == [7, 9, 5]
+    assert [v - token.logprob.value for _, v in token.logprob.top] == pytest.approx([0, -2, -52])
+
+
 def test_logprobs_stay_finite():
     logits = torch.tensor([[-torch.inf, 0.0], [torch.nan, 0.0]])
     first, second = prompt_logprobs(logits, [0, 1], 20)
@@ -187,6 +217,7 @@ def test_logprobs_stay_finite():
         ({}, {7: torch.nan}, "not finite"),
         ({"temperature": 0}, {7: torch.inf}, "not finite"),
         ({"logit_bias": {VOCAB: 1.0}}, {7: 1}, "logit_bias"),
+        ({"allowed_token_ids": [7], "bad_words": [[7]]}, {7: 1}, "bad_words rule out"),
         ({"repetition_penalty": 1e-60}, {5: 1}, "penalties"),
         ({"min_tokens": 1, "stop_token_ids": list(range(VOCAB))}, {7: 1}, "every token"),
         ({"grammar": Grammar("regex", "(")}, {7: 1}, "regex grammar is not valid"),

@@ -49,7 +49,8 @@ def test_an_everyday_command_line_works_unchanged(serve, caplog):
         --enable-prefix-caching --enable-auto-tool-choice --tool-call-parser hermes --dtype bfloat16
         --trust-remote-code --download-dir models --hf-token t --no-enforce-eager -pp 1 -q awq
         --allowed-origins '["http://a.test"]' --limit-mm-per-prompt.image 0 --log-level DEBUG
-        --spec-tokens 3 -sc.method ngram --kv-offloading-size 1.5 --api-key -dashed"""
+        --spec-tokens 3 -sc.method ngram --kv-offloading-size 1.5 --api-key -dashed
+        --reasoning-parser qwen3"""
     )
     assert (got.model, got.served_model_name, got.max_model_len) == ("org/m", "a,b", 32000)
     assert (got.tensor_parallel_size, got.gpu_memory_share, got.quantization) == (2, 0.8, None)

@@ -3,8 +3,10 @@
 import re
 from pathlib import Path
 
+from engine.engine import Occupancy
 from engine.metrics import LOAD_CAUSES
 from node.metrics import NodeMetrics, Scrape
+from node.vllm_metrics import VllmScrape
 from protocol.wire import NodeStatus
 from proxy.metrics import Metrics
 
@@ -33,8 +35,12 @@ def page():
     node = NodeMetrics()
     scrape = Scrape(node, NodeStatus(role="decode"), 0, [])
     proxy = table(*[Metrics().registry] * 2)
+    vllm = table(node.registry, VllmScrape("", Occupancy(0, 0, 0, 0, 1, 0), 16, 1))
     head = PAGE.read_text().partition(TABLES)[0]
-    return f"{head}{TABLES}\n\n{proxy}\n\n### A node\n\n{table(node.registry, scrape)}\n"
+    return (
+        f"{head}{TABLES}\n\n{proxy}\n\n### A node\n\n{table(node.registry, scrape)}\n"
+        f"\n### A node, under vLLM's names\n\n{vllm}\n"
+    )
 
 
 def test_the_page_lists_exactly_the_metrics_that_are_exported():

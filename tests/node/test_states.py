@@ -216,3 +216,15 @@ async def test_such_a_prompt_is_not_split(nodes, caplog):
     choices, sources = await served(d, PROMPT, split)
     assert (choices, sources) == (await alone(plain, PROMPT), {"computed": 150, "failures": 1})
     assert "cannot be split" in caplog.text
+
+
+async def test_a_reset_drops_snapshots_too_and_a_running_answer_goes_on(nodes):
+    plain, *_ = nodes
+    expected = await alone(plain, PROMPT, max_tokens=80)
+    asked = plain.ask(PROMPT, salt="reset", **SAMPLED | {"max_tokens": 80})
+    await until(lambda: asked.tokens)
+    plain.core.engine.forget_cached()
+    assert not plain.scheduler.cache.states.snapshots
+    await asked
+    assert asked.choices == expected
+    assert (await served(plain, PROMPT, salt="reset"))[1] == {"computed": len(PROMPT)}

@@ -13,6 +13,7 @@ from protocol.jobs import Choice, Grammar, Job, Logprob, Sampling
 from protocol.wire import Switch
 from proxy.backend import ClusterBackend
 from proxy.dispatch.dispatcher import Dispatcher
+from proxy.fleet.cache_reset import reset_caches
 from proxy.settings import ProxySettings
 from proxy.vllm.protocol import Readings
 from proxy.vllm.workers import front_workers
@@ -43,7 +44,7 @@ async def fleet(*, wait=True, worker_options=None, **options):
         )
         dispatcher = Dispatcher(settings, "digest")
         backend = ClusterBackend(dispatcher)
-        for chore in (backend.keep_time(), front_workers(settings, "digest", dispatcher)):
+        for chore in (backend.keep_time(), front_workers(settings, "digest", backend)):
             task = asyncio.create_task(chore)
             stack.push_async_callback(asyncio.wait, [task])
             stack.callback(task.cancel)
@@ -54,6 +55,7 @@ async def fleet(*, wait=True, worker_options=None, **options):
             decode=decode,
             leases=leases,
             start=backend.start,
+            orders=backend.orders,
             dispatcher=dispatcher,
             members=dispatcher.fleet.members,
         )
@@ -349,3 +351,15 @@ async def test_one_request_leaves_half_of_a_workers_slots_to_others(prompts, cho
         f.decode.pause_after = None
         for stream in [await f.start(replace(each, id=f"next-{each.id}")) for each in jobs]:
             assert len(await read(stream)) == 9 * choices
+
+
+async def test_allowed_tokens_and_a_reset_of_the_cache_are_passed_on():
+    async with fleet() as rig:
+        await read(await rig.start(job(allowed_token_ids=[5, 6])))
+        assert rig.decode.requests[-1][1]["allowed_token_ids"] == [5, 6]
+        await until(lambda: not rig.decode.running)
+        rig.decode.resets = []
+        outcomes = await reset_caches(rig.dispatcher.fleet, rig.orders, with_tiers=True)
+        assert rig.decode.resets == ["reset_external=true"]
+        assert outcomes[rig.members[rig.decode.name]] is None
+        assert "VLLM_SERVER_DEV_MODE" in outcomes[rig.members[rig.prefill.name]]

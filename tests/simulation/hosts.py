@@ -23,7 +23,7 @@ from protocol.link import Accepted
 from protocol.wire import NodeInfo
 from proxy.backend import ClusterBackend
 from proxy.dispatch.dispatcher import Dispatcher
-from proxy.fleet.probes import Probes
+from proxy.fleet.orders import Orders
 from proxy.node_links import NodeLinks
 from proxy.settings import ProxySettings
 from tests.simulation.loop import Process
@@ -121,7 +121,6 @@ class ProxyHost:
         settings = _usual(ProxySettings).model_copy(update=world.scenario.proxy_options)
         self.dispatcher = Dispatcher(settings, "tokenizer")
         self.backend = ClusterBackend(self.dispatcher)
-        probes = Probes(self.dispatcher.fleet, settings.transfer == "store")
-        links = NodeLinks(settings, self.dispatcher, probes)
+        links = NodeLinks(settings, self.dispatcher, Orders(self.dispatcher.fleet))
         world.network.routes[self.process.name] = self.process, links.serve
         self.process.spawn(self.backend.keep_time()).add_done_callback(world.duty_ended)

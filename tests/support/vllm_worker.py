@@ -55,6 +55,8 @@ class MockVllm:
         self.pause_after = None
         """Tokens after which a stream waits for ever."""
         self.drift = 0
+        self.resets = None
+        """The query of each reset of its cache. None is a worker without that route."""
         self.thawed = asyncio.Event()
         self.thawed.set()
 
@@ -72,6 +74,7 @@ class MockVllm:
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/v1/models", self._models)
         app.router.add_post("/v1/completions", self._complete)
+        app.router.add_post("/reset_prefix_cache", self._reset)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
         await self._runner.setup()
         listener = socket.create_server(("127.0.0.1", self.port))
@@ -81,6 +84,12 @@ class MockVllm:
 
     async def kill(self):
         await self._runner.cleanup()
+
+    async def _reset(self, request):
+        if self.resets is None:
+            raise web.HTTPNotFound
+        self.resets.append(request.query_string)
+        return web.json_response({"success": not self.running})
 
     @web.middleware
     async def _guard(self, request, handler):
