@@ -77,13 +77,15 @@ services:
     environment:
       <<: *environment
       KVRELAY_PORT: 8000
+      KVRELAY_RESPONSE_STORE: ${KVRELAY_RESPONSE_STORE-unix:///data/responses/valkey.sock}
     ports:
       - ${PUBLISH:-127.0.0.1:8000}:8000
     volumes:
       - models:/data/models
       - run:/data/run
+      - responses:/data/responses
     # Services stop in the reverse order, so the proxy drains while the nodes still answer.
-    depends_on: [prefill, decode]
+    depends_on: [prefill, decode, responses]
     ulimits:
       nofile: 65536
 
@@ -126,6 +128,32 @@ services:
         - sh
         - -c
         - REDISCLI_AUTH=$$(cut -d ' ' -f 4 /login/netrc) valkey-cli ping | grep -qx PONG
+      interval: 2s
+      start_period: 30s
+
+  # Stored responses outlive the proxy here. The other Valkey's KV blocks would evict them, and the
+  # proxy must stay off that network. This one has none: only the proxy mounts its socket.
+  responses:
+    image: valkey/valkey:8-alpine
+    command:
+      - sh
+      - -ec
+      - |
+        chmod 1777 /socket
+        exec docker-entrypoint.sh valkey-server - <<END
+        port 0
+        unixsocket /socket/valkey.sock
+        unixsocketperm 777
+        maxmemory ${RESPONSES_MEMORY:-256mb}
+        maxmemory-policy allkeys-lru
+        save ""
+        END
+    volumes:
+      - responses:/socket
+    network_mode: none
+    restart: unless-stopped
+    healthcheck:
+      test: [CMD, sh, -c, valkey-cli -s /socket/valkey.sock ping | grep -qx PONG]
       interval: 2s
       start_period: 30s
 
@@ -193,4 +221,5 @@ volumes:
   kv:
   run:
   valkey:
+  responses:
   prometheus:

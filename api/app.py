@@ -30,6 +30,10 @@ from api.openapi.page import app_with_docs
 from api.preparation import Preparation
 from api.preparer import PreparerSettings, RequestContext
 from api.settings import ServiceSettings
+from api.stored.routes import response_routes
+from api.stored.service import ROUTE as RESPONSES
+from api.stored.service import StoredResponses, Turn
+from api.stored.store import Store
 from protocol.errors import ApiError, Failure, error_name
 from protocol.jobs import Backend
 from telemetry.tracing import entry_stage
@@ -69,6 +73,7 @@ def create_app(
     on_node: bool = False,
     on_refused: OnRefused | None = None,
     foreign_engine: bool = False,
+    store: Store | None = None,
 ) -> FastAPI:
     """Make the app that the proxy and the nodes share. The caller adds its own routes.
 
@@ -76,6 +81,7 @@ def create_app(
     On a node, routers may pass `kv_transfer_params`. If a request that carries them is refused
     before it reaches the back end, `on_refused` gets them, on the event loop, to release their KV.
     `foreign_engine` says that the back end is not kvrelay's own nodes.
+    With a `store` for responses, serve inside `app.state.responses.running()`.
     """
     app = app_with_docs()
     names = settings.model_names
@@ -86,6 +92,8 @@ def create_app(
     app.state.sandbox = preparation.sandbox
     guard = (require_api_key_or_cluster_secret if on_node else require_api_key)(settings)
     intake = Intake(settings.max_body_size)
+    stored = store and StoredResponses(settings, store, backend, preparation, names, files.digest)
+    app.state.responses = stored
     created = int(time.time())
 
     def max_model_len() -> int:
@@ -95,9 +103,11 @@ def create_app(
         request_id = request.scope["request_id"]
         stage = entry_stage(f"POST {route}", request_id, request.headers)
         try:
-            await guard(request)
+            caller = await guard(request)
             context = RequestContext(request_id, max_model_len(), stage.trace)
-            result = await prepare(route, request, context)
+            result = await prepare(route, request, context, caller)
+            if isinstance(result, Turn):
+                return await result.answer(stage)
         except Exception as error:
             stage.end(error_name(error))
             raise
@@ -106,10 +116,14 @@ def create_app(
             return Response(result, media_type="application/json")
         return Exchange(result, backend, settings.sse_keep_alive, stage)
 
-    async def prepare(route: str, request: Request, context: RequestContext) -> Reply | bytes:
+    async def prepare(
+        route: str, request: Request, context: RequestContext, caller: str
+    ) -> Reply | Turn | bytes:
         async with intake.body(request) as body:
             try:
                 async with until_hang_up(request.receive):
+                    if stored and route == RESPONSES:
+                        return await stored.prepare(caller, context, body)
                     return await preparation.prepare(route, context, body)
             except Exception:
                 if on_node and on_refused and (params := await preparation.handoff(context, body)):
@@ -134,6 +148,8 @@ def create_app(
         Route("/v1/models", get_models),
         Route("/v1/models/{model:path}", get_models),
     ]
+    if stored:
+        app.include_router(response_routes(stored, guard))
     secured = bool(settings.api_key or (on_node and settings.cluster_secret))
     describe(app, _GETS, secured)
     for kind in (ApiError, HTTPException, RequestValidationError, ClientDisconnect):
@@ -144,7 +160,7 @@ def create_app(
         app.add_middleware(
             CORSMiddleware,
             allow_origins=sorted(settings.origins),
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["X-Request-Id", "Request-Id", "Retry-After"],
         )

@@ -93,7 +93,7 @@ class _Queue:
 
 class Preparation:
     def __init__(self, settings: PreparerSettings, files: ModelFiles) -> None:
-        self.sandbox = Sandbox(__name__, _encode(_Setup(settings, files)))
+        self.sandbox = Sandbox(__name__, encode(_Setup(settings, files)))
         vocabulary = Vocabulary(files.tokenizer, files.vocab_size)
         # Each kind of body has its own queue, so costly requests never delay cheap ones.
         # The larger the bodies, the fewer workers fit in memory.
@@ -115,11 +115,17 @@ class Preparation:
 
         Raises ApiError. Cancelling this kills the worker.
         """
-        result = await self._ask(route, context, body)
         if route not in self._plans:
-            return bytes(result)
-        reply: Reply = self._plans[route].decode(result).reply()
+            return bytes(await self._ask(route, context, body))
+        reply: Reply = (await self.plan(route, context, body)).reply()
         return reply
+
+    async def plan(self, route: str, context: RequestContext, body: bytearray) -> Any:
+        return self.decode_plan(route, await self._ask(route, context, body))
+
+    def decode_plan(self, route: str, data: Raw) -> Any:
+        """The reverse of `encode`."""
+        return self._plans[route].decode(data)
 
     async def handoff(self, context: RequestContext, body: bytearray) -> Any:
         """The `kv_transfer_params` of a body that was refused, or None."""
@@ -129,10 +135,10 @@ class Preparation:
             return None
 
     async def _ask(self, route: str | None, context: RequestContext, body: bytearray) -> Raw:
-        async with self._queue(body).turn():
+        async with self._queue(body, len(body) + len(context.recalled)).turn():
             worker = self.sandbox.take()
             try:
-                data = await worker.call(_encode(_Question(route, context)) + b"\n" + body)
+                data = await worker.call(encode(_Question(route, context)) + b"\n" + body)
             except WorkerEnded as ended:
                 overrun = ended.overrun
                 code = "request_too_complex" if overrun.status == 400 else "overloaded"
@@ -156,11 +162,11 @@ class Preparation:
         if self.sandbox.trim():
             self._trimming = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._trim)
 
-    def _queue(self, body: bytearray) -> _Queue:
-        if len(body) <= _GRAMMAR_BYTES and _CONSTRAINED.search(body):
+    def _queue(self, body: bytearray, size: int) -> _Queue:
+        if size <= _GRAMMAR_BYTES and _CONSTRAINED.search(body):
             return self._constrained
-        if len(body) > _SMALL_BYTES:
-            return self._large if len(body) > _LARGE_BYTES else self._medium
+        if size > _SMALL_BYTES:
+            return self._large if size > _LARGE_BYTES else self._medium
         return self._plain
 
 
@@ -178,11 +184,11 @@ def load(setup: bytes) -> Callable[[bytes], bytes]:
     def answer(message: bytes) -> bytes:
         head, _, body = message.partition(b"\n")
         try:
-            with limited(limits.preparing(len(body))):
+            with limited(limits.preparing(len(message))):
                 result = prepare(msgspec.json.decode(head, type=_Question), body)
-                return _encode(_Answer(Raw(_encode(result))))
+                return encode(_Answer(Raw(encode(result))))
         except ApiError as error:
-            return _encode(_Answer(failure=error.failure))
+            return encode(_Answer(failure=error.failure))
 
     return answer
 
@@ -203,7 +209,7 @@ def _decode(body: bytes, type: Any) -> Any:
         raise bad_request(f"The body is not valid JSON: {error}.") from None
 
 
-def _encode(value: object) -> bytes:
+def encode(value: object) -> bytes:
     """Messages are JSON, since a client's numbers can be too large for MessagePack."""
     return msgspec.json.encode(value, enc_hook=_to_builtins)
 

@@ -37,6 +37,7 @@ _UNREADABLE = (
     "its calls would be lost. Force a call with tool_choice, or start the server with "
     "--tool-call-parser hermes, which teaches the model that format instead."
 )
+_NO_SWITCH = "this model's chat template has no such switch"
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ class RequestContext:
     request_id: str
     max_model_len: int
     trace: Trace | None = None
+    has_store: bool = False
+    """Whether responses can be stored here."""
+    recalled: str = ""
+    """The stored items that the request refers to, as JSON, once they have been looked up."""
     ignored: list[str] = field(default_factory=list)
 
     def ignore(self, param: str, reason: str) -> None:
@@ -140,6 +145,9 @@ class Preparer:
         effort: str | None,
         max_tokens: int | None,
         logprobs: int | None,
+        verbosity: str | None = None,
+        effort_param: str = "reasoning_effort",
+        verbosity_param: str = "verbosity",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> Order:
@@ -148,7 +156,13 @@ class Preparer:
             raise bad_request(_UNREADABLE, "tools", "unsupported_tool_format")
         switches = prompter.effort_variables(effort)
         if (nearest := switches.get("reasoning_effort", effort)) != effort:
-            context.ignore("reasoning_effort", f"this model has no such level, and gets {nearest}")
+            context.ignore(effort_param, f"this model has no such level, and gets {nearest}")
+        if effort and not switches and (effort != "none" or prompter.thinks):
+            context.ignore(effort_param, _NO_SWITCH)
+        if verbosity and prompter.reads("verbosity"):
+            switches["verbosity"] = verbosity
+        elif verbosity not in (None, "medium"):
+            context.ignore(verbosity_param, _NO_SWITCH)
         with limited(limits.rendering(len(messages))):
             text = prompter.render(
                 messages,

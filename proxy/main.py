@@ -6,15 +6,19 @@ import logging
 import signal
 import socket
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import uvloop
 
 from api.app import create_app
 from api.http.server import Server
 from api.model.files import ModelFiles
+from api.stored.memory import MemoryStore
+from api.stored.service import StoredResponses
+from api.stored.store import Store
 from proxy.backend import ClusterBackend
 from proxy.dispatch.dispatcher import Dispatcher
+from proxy.metrics import Metrics
 from proxy.routes import cluster_routes
 from proxy.settings import ProxySettings
 from sandbox.workers import Sandbox, allow_many_files
@@ -32,7 +36,10 @@ class Proxy:
         self._tokenizer = files.digest
         self._draining = asyncio.Event()
         self.backend = ClusterBackend(Dispatcher(settings, files.digest))
-        app = create_app(settings, files, self.backend, foreign_engine=bool(settings.vllm_workers))
+        store = _response_store(settings, self.backend.dispatcher.metrics)
+        foreign = bool(settings.vllm_workers)
+        app = create_app(settings, files, self.backend, foreign_engine=foreign, store=store)
+        self._responses: StoredResponses | None = app.state.responses
         chat = files.chat_template is not None
         app.include_router(cluster_routes(settings, self.backend, chat=chat))
         self._sandbox: Sandbox = app.state.sandbox
@@ -48,7 +55,8 @@ class Proxy:
                 workers = front_workers(self._settings, self._tokenizer, self.backend)
                 chores.append(group.create_task(workers))
             with closing(self._sandbox):
-                await self._server.serve()
+                async with self._responses.running() if self._responses else nullcontext():
+                    await self._server.serve()
             for chore in chores:
                 chore.cancel()
 
@@ -66,6 +74,21 @@ class Proxy:
         # Stopping the server closes the nodes' links, so the streams must end first.
         await self.backend.drain(self._settings.drain_timeout)
         self._server.stop(LAST_WRITE_SECONDS)
+
+
+def _response_store(settings: ProxySettings, metrics: Metrics) -> Store | None:
+    lifetime, size = settings.response_store_ttl, settings.response_store_size
+    if settings.response_store is None:
+        return MemoryStore(size, lifetime) if size else None
+    from api.stored.valkey import ValkeyStore  # Its client is an extra.
+
+    return ValkeyStore(
+        settings.response_store,
+        settings.response_store_password,
+        lifetime=lifetime,
+        timeout=settings.peer_timeout,
+        on_failure=metrics.response_store_failures.inc,
+    )
 
 
 def run(settings: ProxySettings, listener: socket.socket, started: Callable[[], object]) -> int:

@@ -44,6 +44,9 @@ class Metrics:
         self.store_fallbacks = counter(
             "store_fallbacks", "Hand-offs through a shared tier that were recomputed instead."
         )
+        self.response_store_failures = counter(
+            "response_store_failures", "Calls to --response-store that failed or timed out."
+        )
         self.refused_joins = counter("refused_joins", "Nodes that were turned away.")
         self.queue = seconds("queue", "Waiting in the proxy and on the node.", buckets=WAITS)
         self.prefill = seconds("prefill", "Computing the prompt.", buckets=WAITS)

@@ -3,9 +3,10 @@
 from typing import Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, SecretStr, field_validator, model_validator
+from pydantic import ByteSize, Field, SecretStr, field_validator, model_validator
 
 from api.settings import ServiceSettings
+from api.stored.url import check_store_url
 from protocol.jobs import Targets
 from protocol.wire import Role
 from proxy.routing import POLICIES
@@ -62,6 +63,23 @@ class ProxySettings(ServiceSettings):
     prefix_entries: int = Field(
         131072, ge=0, description="Size of the proxy's picture of the nodes' caches."
     )
+    response_store: SecretStr | None = Field(
+        None,
+        description="A valkey:// or redis:// URL at which proxies share stored responses; "
+        "valkeys:// or rediss:// for TLS, unix:// for a socket. Default: this proxy's memory.",
+    )
+    response_store_password: SecretStr | None = Field(
+        None, description="The password of --response-store, if its URL has none."
+    )
+    response_store_size: ByteSize = Field(
+        ByteSize(128 * 2**20),
+        ge=0,
+        description="The proxy's memory for stored responses, if there is no --response-store. "
+        "0 stores none.",
+    )
+    response_store_ttl: float = Field(
+        86400.0, gt=0, le=1e9, description="Seconds that a response is stored after its last use."
+    )
     vllm_prefill: str | None = Field(
         None, description="Comma-separated URLs of stock vLLM servers to use as prefill nodes."
     )
@@ -72,6 +90,13 @@ class ProxySettings(ServiceSettings):
     vllm_max_num_seqs: int = Field(
         256, ge=1, description="The vLLM servers' --max-num-seqs, which they do not report."
     )
+
+    @field_validator("response_store")
+    @classmethod
+    def _store_url(cls, url: SecretStr | None) -> SecretStr | None:
+        if url:
+            check_store_url(url.get_secret_value())
+        return url or None
 
     @field_validator("vllm_prefill", "vllm_decode")
     @classmethod

@@ -109,6 +109,7 @@ def prepare(preparer: Preparer, request: MessagesRequest, context: RequestContex
         content=content,
         variables=variables,
         effort=config.effort,
+        effort_param="output_config.effort",
         # A job makes at least one token. Where none is wanted, the reply leaves it out.
         max_tokens=1 if request.max_tokens == 0 else request.max_tokens,
         logprobs=None,

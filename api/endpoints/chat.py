@@ -12,9 +12,11 @@ from api.preparer import Preparer, RequestContext
 from api.refusals import Refused, refuse_unsupported
 from api.replies.logprobs import TokenLogprob, token_logprobs
 from api.replies.output import Output
-from api.requests.messages import Messages, Tools, functions_of, text_of
+from api.requests.messages import CustomTool, Messages, Tool, Tools, text_of, toolbox_of
 from api.requests.options import Alternatives, Options, Positive, ScoredIds
+from api.tools.custom import InputReader
 from api.tools.offer import Function, ToolOffer
+from api.tools.toolbox import Toolbox, cannot_force
 from protocol.errors import bad_request
 
 Finish = Literal["stop", "length", "tool_calls", "function_call"]
@@ -26,8 +28,9 @@ class AllowedTools(Struct):
 
 
 class ToolChoice(Struct):
-    type: Literal["function", "allowed_tools"]
+    type: str
     function: Function | None = None
+    custom: CustomTool | None = None
     allowed_tools: AllowedTools | None = None
 
 
@@ -55,10 +58,10 @@ class ChatRequest(Options, kw_only=True):
         bool | None, Meta(description="Add prompt_text: the prompt that the model was given.")
     ] = None
     modalities: list[Literal["text"]] | None = None
-    verbosity: Literal["medium"] | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+    web_search_options: dict[str, Any] | None = None
     audio: Refused = None
     chat_template: Refused = None
-    web_search_options: Refused = None
 
 
 class CalledFunction(Struct):
@@ -66,11 +69,17 @@ class CalledFunction(Struct):
     arguments: str = ""
 
 
+class CalledCustom(Struct):
+    name: str | UnsetType = UNSET
+    input: str = ""
+
+
 class CalledTool(Struct, kw_only=True):
     index: int | UnsetType = UNSET
     id: str | UnsetType = UNSET
-    type: Literal["function"] | UnsetType = UNSET
-    function: CalledFunction
+    type: Literal["function", "custom"] | UnsetType = UNSET
+    function: CalledFunction | UnsetType = UNSET
+    custom: CalledCustom | UnsetType = UNSET
 
 
 class AssistantMessage(Struct):
@@ -111,6 +120,7 @@ class ChatChunkChoice(Struct):
 
 class ChatPlan(ChoicesPlan):
     legacy_functions: bool
+    custom_tools: list[str] = []
     prompt_text: str | UnsetType = UNSET
     echo: str = ""
 
@@ -129,7 +139,10 @@ def prepare(preparer: Preparer, request: ChatRequest, context: RequestContext) -
             "Give only one of continue_final_message and add_generation_prompt.",
             "continue_final_message",
         )
-    offer = _offer(request)
+    toolbox = toolbox_of(request.tools or [], context.ignore)
+    if request.web_search_options is not None:
+        toolbox.leave_out("web_search_options", "web_search")
+    offer = _offer(request, toolbox)
     variables = request.chat_template_kwargs or {}
     if request.documents:
         variables |= {"documents": request.documents}
@@ -142,6 +155,7 @@ def prepare(preparer: Preparer, request: ChatRequest, context: RequestContext) -
         content=requested_grammar(request, request.response_format, context.ignore),
         variables=variables,
         effort=request.reasoning_effort,
+        verbosity=request.verbosity,
         max_tokens=min(
             filter(None, (request.max_completion_tokens, request.max_tokens)), default=None
         ),
@@ -150,6 +164,7 @@ def prepare(preparer: Preparer, request: ChatRequest, context: RequestContext) -
         continue_final_message=continues,
     )
     plan = ChatPlan(order, model, ReplyOptions.of(request), bool(request.functions))
+    plan.custom_tools = [name for name, alias in toolbox.aliases.items() if alias.is_custom]
     if request.return_prompt_text:
         plan.prompt_text = preparer.vocabulary.decode(order.jobs[0].prompt)
     if request.echo:
@@ -169,7 +184,7 @@ def _echo(request: ChatRequest, continues: bool) -> str:
     return text
 
 
-def _offer(request: ChatRequest) -> ToolOffer | None:
+def _offer(request: ChatRequest, toolbox: Toolbox) -> ToolOffer | None:
     if request.functions or isinstance(request.function_call, Function):
         if request.tools or request.tool_choice:
             raise bad_request("Give either functions or tools, not both.", "functions")
@@ -180,16 +195,28 @@ def _offer(request: ChatRequest) -> ToolOffer | None:
             return ToolOffer.of(functions, "required", [wanted.name], parallel=False)
         return ToolOffer.of(functions, wanted, None, parallel=False)
 
-    functions, choice = functions_of(request.tools or []), request.tool_choice or "auto"
-    parallel = request.parallel_tool_calls is not False
+    choice, parallel = request.tool_choice or "auto", request.parallel_tool_calls is not False
     if isinstance(choice, str):
-        return ToolOffer.of(functions, choice, None, parallel)
-    if choice.type == "function" and choice.function:
-        return ToolOffer.of(functions, "required", [choice.function.name], parallel=False)
-    if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
-        named = functions_of(allowed.tools, "tool_choice.allowed_tools.tools")
-        return ToolOffer.of(functions, allowed.mode, [f.name for f in named], parallel)
-    raise bad_request(f"tool_choice has no field {choice.type}.", "tool_choice")
+        return toolbox.offer(choice, None, parallel)
+    if choice.type != "allowed_tools":
+        if not (name := _chosen(choice)):
+            raise cannot_force(choice.type)
+        return toolbox.offer("required", [name], parallel=False)
+    if (allowed := choice.allowed_tools) is None:
+        raise bad_request("tool_choice has no field allowed_tools.", "tool_choice")
+    names = [name for tool in allowed.tools if (name := _chosen(tool))]
+    if allowed.mode == "required" and allowed.tools and not names:
+        raise cannot_force(allowed.tools[0].type)
+    return toolbox.offer(allowed.mode, names, parallel)
+
+
+def _chosen(tool: Tool | ToolChoice) -> str | None:
+    """The tool's name, or None if it is a built-in one."""
+    if tool.type not in ("function", "custom"):
+        return None
+    if (named := tool.function if tool.type == "function" else tool.custom) is None:
+        raise bad_request(f"tool_choice has no field {tool.type}.", "tool_choice")
+    return named.name
 
 
 def new_call_id() -> str:
@@ -204,6 +231,9 @@ class ChatReply(ChoicesReply):
     def __init__(self, plan: ChatPlan) -> None:
         super().__init__(plan)
         self._legacy = plan.legacy_functions
+        self._custom_tools = plan.custom_tools
+        self._readers: dict[int, InputReader] = {}
+        """For each choice that is inside a call of a custom tool."""
         self._calls = [0] * len(self.generation.outputs)
         self._prompt_text = plan.prompt_text
         self._echo = plan.echo
@@ -238,15 +268,7 @@ class ChatReply(ChoicesReply):
     def _add_reasoning_and_calls(self, message: AssistantMessage, output: Output) -> None:
         reasoning = "".join([text for kind, text in output.pieces if kind == "reasoning"])
         message.reasoning = message.reasoning_content = reasoning or UNSET
-        calls: list[CalledTool] = []
-        for kind, text in output.pieces:
-            if kind == "call":
-                self._calls[output.index] += 1
-                call = CalledTool(id=new_call_id(), type="function", function=CalledFunction(text))
-                calls.append(call)
-            elif kind == "arguments":
-                calls = calls or [CalledTool(function=CalledFunction())]
-                calls[-1].function.arguments += text
+        calls = self._new_calls(output)
         if self.streamed:
             for index, call in enumerate(calls, self._calls[output.index] - len(calls)):
                 call.index = index
@@ -254,3 +276,42 @@ class ChatReply(ChoicesReply):
             message.function_call = calls[0].function
         elif calls:
             message.tool_calls = calls
+
+    def _new_calls(self, output: Output) -> list[CalledTool]:
+        """The calls that these pieces begin, after the rest of the one that was open."""
+        calls: list[CalledTool] = []
+        readers, choice = self._readers, output.index
+
+        def extend(text: str) -> None:
+            if not calls:
+                calls.append(_call(UNSET, is_custom=choice in readers))
+            if custom := calls[-1].custom:
+                custom.input += text
+            elif function := calls[-1].function:
+                function.arguments += text
+
+        def end_input() -> None:
+            if choice in readers:
+                if rest := readers[choice].finish():
+                    extend(rest)
+                del readers[choice]
+
+        for kind, text in output.pieces:
+            if kind == "call":
+                end_input()
+                self._calls[choice] += 1
+                if is_custom := text in self._custom_tools:
+                    readers[choice] = InputReader()
+                calls.append(call := _call(text, is_custom))
+                call.id, call.type = new_call_id(), "custom" if is_custom else "function"
+            elif kind == "arguments":
+                extend(readers[choice].feed(text) if choice in readers else text)
+        if output.finish:
+            end_input()
+        return calls
+
+
+def _call(name: str | UnsetType, is_custom: bool) -> CalledTool:
+    if is_custom:
+        return CalledTool(custom=CalledCustom(name))
+    return CalledTool(function=CalledFunction(name))

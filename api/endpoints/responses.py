@@ -1,54 +1,24 @@
-"""POST /v1/responses, without stored state: the request."""
+"""POST /v1/responses: the request."""
 
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct
 
 from api import limits
 from api.endpoints.response_events import Response, ResponseReply
+from api.endpoints.response_input import InputItem, in_context, messages_of, stored_form
+from api.endpoints.response_tools import FlatToolChoice, FlatTools, add_tools, offer_of, shown_again
 from api.grammars import NamedSchema, ResponseFormat, requested_grammar
 from api.preparer import Preparer, RequestContext
 from api.refusals import Refused, refuse_unsupported
 from api.replies.generation import Generation, Order
-from api.requests.messages import FunctionCall, Message, Part, ToolCall, text_of
+from api.requests.messages import Message
 from api.requests.options import Alternatives, Options, Positive, Schema
-from api.tools.offer import Function, ToolOffer
+from api.tools.toolbox import Alias, Toolbox
 from protocol.errors import bad_request, unsupported
 
-
-class InputItem(Struct):
-    """A message, a function_call, a function_call_output or reasoning."""
-
-    type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[Part] | None = None
-    call_id: str | None = None
-    name: str | None = None
-    arguments: str = ""
-    output: str | list[Part] | None = None
-    summary: list[Part] | None = None
-    encrypted_content: str | None = None
-    namespace: Refused = None
-
-
-class FlatTool(Struct):
-    type: str
-    name: str | None = None
-    description: str | None = None
-    parameters: Schema | None = None
-    strict: bool | None = None
-    allowed_callers: list[str] | None = None
-    defer_loading: Refused = None
-    is_async: Refused = field(default=None, name="async")
-    output_schema: Refused = None
-
-
-class FlatToolChoice(Struct, omit_defaults=True):
-    type: Literal["function", "allowed_tools"]
-    name: str | None = None
-    mode: Literal["auto", "required"] | None = None
-    tools: list[FlatTool] | None = None
+_NO_STORE = "a node stores no responses, nor does a proxy whose --response-store-size is 0"
 
 
 class TextFormat(Struct, omit_defaults=True):
@@ -61,22 +31,25 @@ class TextFormat(Struct, omit_defaults=True):
 
 class TextOptions(Struct):
     format: TextFormat | None = None
-    verbosity: Literal["medium"] | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
 
 
 class Reasoning(Struct):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Annotated[str, Meta(max_length=32)] | None = None
     mode: Literal["standard"] | None = None
     context: Literal["auto", "current_turn", "all_turns"] | None = None
     experimental: Refused = None
 
 
 class ResponseRequest(Options, kw_only=True):
-    input: str | Annotated[list[InputItem], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
+    input: str | Annotated[list[InputItem], Meta(max_length=limits.MAX_MESSAGES)] | None = None
+    previous_response_id: str | None = None
+    store: bool | None = None
+    background: bool | None = None
     instructions: str | None = None
     max_output_tokens: Positive | None = None
     text: TextOptions | None = None
-    tools: Annotated[list[FlatTool], Meta(max_length=limits.MAX_TOOLS)] | None = None
+    tools: FlatTools | None = None
     tool_choice: Literal["none", "auto", "required"] | FlatToolChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning: Reasoning | None = None
@@ -85,31 +58,63 @@ class ResponseRequest(Options, kw_only=True):
     metadata: dict[str, str] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     truncation: Literal["disabled"] | None = None
-    background: Refused = None
     context_management: Refused = None
     conversation: Refused = None
     enable_response_messages: Refused = None
     previous_input_messages: Refused = None
-    previous_response_id: Refused = None
     prompt: Refused = None
     prompt_logprobs: Refused = None
     return_token_ids: Refused = None
 
 
-class ResponsePlan(Struct):
+class Lookup(Struct, tag=True):
+    """The stored items that a request needs before it can be prepared."""
+
+    previous_response_id: str | None
+    references: list[str]
+
+
+class _Recalled(Struct):
+    """The answer to a Lookup."""
+
+    earlier: list[InputItem] = []
+    referenced: dict[str, InputItem] = {}
+
+
+class ResponsePlan(Struct, tag=True):
     order: Order
     response: Response
     streamed: bool
+    aliases: dict[str, Alias]
+    input: str
+    """The request's items as they are stored."""
 
     def reply(self) -> ResponseReply:
-        return ResponseReply(self.response, Generation(self.order), self.streamed)
+        return ResponseReply(self.response, Generation(self.order), self.streamed, self.aliases)
 
 
-def prepare(preparer: Preparer, request: ResponseRequest, context: RequestContext) -> ResponsePlan:
+def prepare(
+    preparer: Preparer, request: ResponseRequest, context: RequestContext
+) -> ResponsePlan | Lookup:
     model = preparer.model_name(request.model)
     request.refuse_unsupported()
     if request.n not in (None, 1):
         raise unsupported("n", "On this route, n above 1")
+    own, stores = _own_items(request), _stores(request, context)
+    if lookup := _lookup(request, own, context):
+        return lookup
+    items = _conversation(own, context)
+    toolbox = Toolbox(context.ignore)
+    add_tools(toolbox, request.tools or [], "tools")
+    for param, item in items:
+        if item.kind == "additional_tools":
+            add_tools(toolbox, item.tools or [], f"{param}.tools")
+    messages = [Message("system", request.instructions)] if request.instructions else []
+    messages += messages_of(items, toolbox)
+    if not messages:
+        raise bad_request("The input has no message for the model.", "input")
+    parallel = request.parallel_tool_calls is not False
+    verbosity = request.text and request.text.verbosity
     format = (request.text and request.text.format) or TextFormat("text")
     wanted = ResponseFormat(format.type, NamedSchema(format.schema, format.strict))
     with_logprobs = request.top_logprobs or "message.output_text.logprobs" in (
@@ -121,12 +126,15 @@ def prepare(preparer: Preparer, request: ResponseRequest, context: RequestContex
     order = preparer.chat(
         request,
         context,
-        _in_context(_messages(request), reasoning.context),
+        in_context(messages, reasoning.context),
         param="input",
-        offer=_offer(request),
         content=requested_grammar(request, wanted, context.ignore, "text.format"),
+        offer=offer_of(toolbox, request.tool_choice or "auto", parallel),
         variables=request.chat_template_kwargs or {},
         effort=effort,
+        effort_param="reasoning.effort",
+        verbosity=verbosity,
+        verbosity_param="text.verbosity",
         max_tokens=request.max_output_tokens,
         logprobs=(request.top_logprobs or 0) if with_logprobs else None,
     )
@@ -134,97 +142,68 @@ def prepare(preparer: Preparer, request: ResponseRequest, context: RequestContex
     response = Response(
         id="resp_" + job.id,
         model=model,
+        background=bool(request.background),
         instructions=request.instructions,
         max_output_tokens=request.max_output_tokens,
         metadata=request.metadata or {},
-        parallel_tool_calls=request.parallel_tool_calls is not False,
+        parallel_tool_calls=parallel,
+        previous_response_id=request.previous_response_id or None,
         reasoning={"effort": effort},
+        store=stores,
         temperature=job.sampling.temperature,
         top_p=job.sampling.top_p,
         text={"format": format},
         tool_choice=request.tool_choice or "auto",
-        tools=request.tools or [],
+        tools=shown_again(request.tools or []),
     )
-    return ResponsePlan(order, response, bool(request.stream))
+    stored = stored_form(own, response.id) if stores else ""
+    return ResponsePlan(order, response, bool(request.stream), toolbox.aliases, stored)
 
 
-def _messages(request: ResponseRequest) -> list[Message]:
-    messages = [Message("system", request.instructions)] if request.instructions else []
-    if isinstance(request.input, str):
-        if not request.input:
-            raise bad_request("The input is empty.", "input")
-        return [*messages, Message("user", request.input)]
-
-    def assistant(takes_more: bool) -> Message:
-        """One turn of the assistant comes as several items: reasoning, text, then calls."""
-        if not (takes_more and messages and messages[-1].role == "assistant"):
-            messages.append(Message("assistant"))
-        return messages[-1]
-
-    for i, item in enumerate(request.input):
-        param = f"input[{i}]"
-        refuse_unsupported(item, param)
-        if item.type == "reasoning":
-            assistant(False).reasoning = _reasoning_text(item, param)
-        elif item.type == "function_call" and item.name:
-            turn = assistant(True)
-            turn.tool_calls = turn.tool_calls or []
-            turn.tool_calls.append(
-                ToolCall(FunctionCall(item.name, item.arguments), item.call_id or "")
-            )
-        elif item.type == "function_call_output":
-            result = text_of(item.output, f"{param}.output")
-            messages.append(Message("tool", result, item.name, tool_call_id=item.call_id))
-        elif item.type == "message" and item.role and item.content is not None:
-            text = text_of(item.content, f"{param}.content")
-            if item.role == "assistant":
-                assistant(bool(messages) and messages[-1].content is None).content = text
-            else:
-                messages.append(Message(item.role, text))
-        elif item.type in ("message", "function_call"):
-            lacks = "a role and content" if item.type == "message" else "a name"
-            raise bad_request(f"{param} needs {lacks}.", param)
-        else:
-            raise unsupported(f"{param}.type", f"An input item of type {item.type!r}")
-    return messages
+def _own_items(request: ResponseRequest) -> list[InputItem]:
+    if not (request.input or request.previous_response_id):
+        raise bad_request(f"input is {'required' if request.input is None else 'empty'}.", "input")
+    if request.input and isinstance(request.input, str):
+        return [InputItem(role="user", content=request.input)]
+    return request.input if isinstance(request.input, list) else []
 
 
-def _reasoning_text(item: InputItem, param: str) -> str:
-    text = text_of(item.content, f"{param}.content") or text_of(item.summary, f"{param}.summary")
-    if item.encrypted_content and not text:
-        raise unsupported(f"{param}.encrypted_content", "Reasoning that is only encrypted")
-    return text
+def _stores(request: ResponseRequest, context: RequestContext) -> bool:
+    if request.background and not context.has_store:
+        raise bad_request(f"background needs a store, and {_NO_STORE}.", "background")
+    if request.background and request.store is False:
+        raise bad_request("A background response must be stored: leave store out.", "store")
+    if request.store and not context.has_store:
+        context.ignore("store", _NO_STORE)
+    return context.has_store and request.store is not False
 
 
-def _in_context(messages: list[Message], context: str | None) -> list[Message]:
-    """Apply `reasoning.context` to the reasoning that came before the last user message."""
-    last = max((i for i, message in enumerate(messages) if message.role == "user"), default=0)
-    earlier = [message for message in messages[:last] if message.reasoning]
-    if context == "all_turns" and earlier:  # Most templates drop it, and cannot be told not to.
-        raise unsupported("reasoning.context", "A reasoning.context of 'all_turns'")
-    if context == "current_turn":
-        for message in earlier:
-            message.reasoning = None
-    return messages
+def _lookup(
+    request: ResponseRequest, own: list[InputItem], context: RequestContext
+) -> Lookup | None:
+    references = []
+    for i, item in enumerate(own):
+        if item.kind == "item_reference":
+            if not item.id:
+                raise bad_request(f"input[{i}] is an item_reference with no id.", f"input[{i}].id")
+            references.append(item.id)
+    if context.recalled or not (references or request.previous_response_id):
+        return None
+    if not context.has_store:
+        what = "previous_response_id" if request.previous_response_id else "An item_reference"
+        param = "previous_response_id" if request.previous_response_id else "input"
+        raise bad_request(f"{what} needs a store, and {_NO_STORE}.", param)
+    return Lookup(request.previous_response_id, references)
 
 
-def _offer(request: ResponseRequest) -> ToolOffer | None:
-    functions = []
-    for i, tool in enumerate(request.tools or []):
-        if tool.type != "function":
-            raise unsupported(f"tools[{i}].type", f"A tool of type {tool.type!r}")
-        refuse_unsupported(tool, f"tools[{i}]")
-        if tool.allowed_callers is not None and "direct" not in tool.allowed_callers:
-            raise unsupported(f"tools[{i}].allowed_callers", "allowed_callers without 'direct'")
-        try:
-            functions.append(msgspec.convert(tool, Function, from_attributes=True))
-        except msgspec.ValidationError as error:
-            raise bad_request(f"tools[{i}] is not valid: {error}", f"tools[{i}]") from error
-    choice, parallel = request.tool_choice or "auto", request.parallel_tool_calls is not False
-    if isinstance(choice, str):
-        return ToolOffer.of(functions, choice, None, parallel)
-    if choice.type == "function":
-        return ToolOffer.of(functions, "required", [choice.name or ""], parallel=False)
-    if choice.mode is None or choice.tools is None:
-        raise bad_request("tool_choice needs mode and tools.", "tool_choice")
-    return ToolOffer.of(functions, choice.mode, [t.name or "" for t in choice.tools], parallel)
+def _conversation(own: list[InputItem], context: RequestContext) -> list[tuple[str, InputItem]]:
+    """The earlier turns' items and the request's, each with the field that brought it."""
+    recalled = msgspec.json.decode(context.recalled or "{}", type=_Recalled)
+    items = [("previous_response_id", item) for item in recalled.earlier]
+    for i, item in enumerate(own):
+        is_reference = item.kind == "item_reference"
+        items.append((f"input[{i}]", recalled.referenced[item.id or ""] if is_reference else item))
+    if len(items) > limits.MAX_MESSAGES:
+        message = f"With its earlier turns, the input has more than {limits.MAX_MESSAGES} items."
+        raise bad_request(message, "input")
+    return items

@@ -23,7 +23,7 @@ class Endpoint(NamedTuple):
     prepare: Callable[[Preparer, Any, RequestContext], object]
     """Runs in the sandbox, and returns a `plan`. Without that type, it returns the response."""
     example: dict[str, Any]
-    plan: type | None = None
+    plan: Any = None
     """Says what to generate. Its method `reply` makes the object that writes the response."""
     event: Any = None
     """The type of each server-sent event, if the route can stream."""
@@ -51,12 +51,12 @@ POSTS = {
         Completion[completions.TextChoice],
     ),
     "/v1/responses": Endpoint(
-        "Create a response, which is not stored",
+        "Create a response",
         response_events.Response,
         responses.ResponseRequest,
         responses.prepare,
         {"input": "Hello!", "max_output_tokens": 64},
-        responses.ResponsePlan,
+        responses.ResponsePlan | responses.Lookup,
         dict[str, Any],
     ),
     "/v1/messages": Endpoint(

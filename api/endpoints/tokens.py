@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from api import limits
 from api.preparer import Preparer, RequestContext
 from api.refusals import Refused, refuse_unsupported
-from api.requests.messages import Messages, Tools, functions_of
+from api.requests.messages import Messages, Tools, toolbox_of
 from protocol.errors import bad_request
 from sandbox.limits import limited
 
@@ -71,14 +71,15 @@ def tokenize(preparer: Preparer, request: TokenizeRequest, context: RequestConte
 def _render(
     preparer: Preparer, request: TokenizeRequest, messages: Messages, context: RequestContext
 ) -> str:
-    prompter = preparer.prompter(bool(request.tools))
+    functions = toolbox_of(request.tools or [], context.ignore).functions
+    prompter = preparer.prompter(bool(functions))
     variables = prompter.effort_variables(request.reasoning_effort)
     variables |= request.chat_template_kwargs or {}
     if request.documents:
         variables["documents"] = request.documents
     return prompter.render(
         messages,
-        functions_of(request.tools or []),
+        functions,
         variables,
         limit=context.max_tokenized,
         add_generation_prompt=request.add_generation_prompt and not request.continue_final_message,

@@ -1,5 +1,6 @@
 """Bearer tokens: the API key for clients, the cluster secret for nodes and operators."""
 
+import hashlib
 import hmac
 from collections.abc import Awaitable, Callable, Mapping
 
@@ -9,7 +10,8 @@ from starlette.requests import HTTPConnection
 from api.settings import ServiceSettings
 from protocol.errors import ApiError, Failure
 
-Guard = Callable[[HTTPConnection], Awaitable[None]]
+Guard = Callable[[HTTPConnection], Awaitable[str]]
+"""Refuses a request, or gives its caller: a digest of its key, under which its things are kept."""
 
 
 def bearer_matches(headers: Mapping[str, str], secret: SecretStr | None) -> bool:
@@ -32,6 +34,10 @@ def _is_sent(secret: SecretStr, headers: Mapping[str, str]) -> bool:
     return bearer_matches(headers, secret) or (key is not None and _is_secret(key, secret))
 
 
+def _caller(key: bytes) -> str:
+    return hashlib.sha256(b"kvrelay caller " + key).hexdigest()[:32]
+
+
 def require_api_key(settings: ServiceSettings) -> Guard:
     return _require("API key", settings.api_key)
 
@@ -50,10 +56,17 @@ def require_api_key_or_cluster_secret(settings: ServiceSettings) -> Guard:
 def _require(what: str, *secrets: SecretStr | None) -> Guard:
     accepted = [secret for secret in secrets if secret is not None]
 
-    async def guard(connection: HTTPConnection) -> None:
-        if accepted and not any(_is_sent(s, connection.headers) for s in accepted):
-            how = "'Authorization: Bearer ...' or as 'x-api-key: ...'"
-            message = f"Missing or wrong {what}. Send it as {how}."
-            raise ApiError(Failure(401, message, "invalid_api_key"))
+    async def guard(connection: HTTPConnection) -> str:
+        headers = connection.headers
+        if not accepted:  # A gateway may check keys, and its clients must still be kept apart.
+            key = headers.get("authorization", "").partition(" ")[2] or headers.get("x-api-key", "")
+            return _caller(key.strip().encode("latin-1", "replace"))
+        for secret in accepted:
+            if _is_sent(secret, headers):
+                return _caller(secret.get_secret_value().encode())
+        how = "'Authorization: Bearer ...' or as 'x-api-key: ...'"
+        raise ApiError(
+            Failure(401, f"Missing or wrong {what}. Send it as {how}.", "invalid_api_key")
+        )
 
     return guard

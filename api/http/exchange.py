@@ -20,7 +20,7 @@ from telemetry.tracing import Stage
 
 # A stream delays its 200 this long for the first token, so an early error can send its own status.
 _STATUS_WAIT_SECONDS = 2.0
-_EVENT_STREAM = [
+EVENT_STREAM = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
@@ -71,6 +71,9 @@ class Exchange:
             last = self._reply.error_events(failure)
         self._end_stage(None)
         # The back end has been released, so a slow reader of the last bytes holds nothing.
+        await self._send_last(last, scope, receive, send)
+
+    async def _send_last(self, last: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         if self._reply.streamed:
             await self._write(send, last, more=False)
         else:
@@ -128,7 +131,7 @@ class Exchange:
         self._wrote = True
         if not self._started:
             self._started = True
-            await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM})
+            await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
         await send({"type": "http.response.body", "body": events, "more_body": more})
 
     async def _keep_stream_alive(self, send: Send) -> None:

@@ -71,8 +71,13 @@ _MESSAGES = {
     "tool_call_id": "The id of the call that this message gives the result of.",
     "Part.type": "text, input_text, output_text, reasoning_text, summary_text or refusal.",
     "Part.text": "The part's text. The parts of a message are joined by line breaks.",
-    "InputItem.type": "message, function_call, function_call_output or reasoning.",
-    "InputItem.name": "The function that was called.",
+    "InputItem.type": "message, function_call, function_call_output, custom_tool_call, "
+    "custom_tool_call_output, reasoning, additional_tools or item_reference. The calls and "
+    "outputs of built-in tools are left out.",
+    "InputItem.id": "For an item_reference, the id of an item of a stored response.",
+    "InputItem.name": "The tool that was called.",
+    "InputItem.input": "The text that a custom tool was called with.",
+    "InputItem.tools": "The tools that an additional_tools item adds to the request's.",
     "call_id": "Ties a function_call to its function_call_output.",
     "output": "The result that a function_call_output carries.",
     "summary": "A reasoning item's summary, which is used if the item has no content.",
@@ -80,15 +85,35 @@ _MESSAGES = {
 }
 
 _TOOLS = {
-    "tools": "The functions that the model may call.",
+    "tools": "The tools that the model may call. Built-in ones, such as web_search, are left out.",
     "tool_choice": "none hides the tools, auto lets the model decide, and required forces a call. "
     "An object names one function, or the tools that are allowed. Default: auto.",
     "parallel_tool_calls": "If false, a choice ends after its first call.",
     "functions": "The older form of tools. Give only one of the two.",
     "ChatRequest.function_call": "The older form of tool_choice, for functions.",
-    "Tool.type": "Only function.",
-    "FlatTool.type": "Only function.",
-    "ToolCall.type": "Only function.",
+    "Tool.type": "function or custom. Any other is left out.",
+    "FlatTool.type": "function, custom or namespace. Any other is left out.",
+    "FlatTool.tools": "A namespace's tools. The model knows each as namespace__name.",
+    "namespace": "The namespace that the tool is in.",
+    "ToolCall.type": "function or custom.",
+    "Tool.custom": "A tool whose input is one text.",
+    "ToolCall.custom": "The custom tool that was called, and its input.",
+    "ToolChoice.custom": "The custom tool that must be called. Only its name is read.",
+    "CustomCall.name": "The custom tool that was called.",
+    "CustomCall.input": "The text that it was called with.",
+    "CustomTool.name": "The name that the model calls it by.",
+    "CustomTool.description": "Tells the model what the tool does.",
+    "CustomTool.format": "The form of the tool's input. Default: any text.",
+    "FlatTool.format": "The form of a custom tool's input. Default: any text.",
+    "CustomFormat.type": "text is free, and grammar is shown to the model and enforced.",
+    "FlatFormat.type": "text is free, and grammar is shown to the model and enforced.",
+    "CustomFormat.grammar": "For the type grammar: its syntax and definition.",
+    "syntax": "The language that the definition is in.",
+    "definition": "A Lark grammar or a regular expression, which the whole input matches.",
+    "FlatTool.defer_loading": "Ignored: the model always sees the tool.",
+    "async": "Ignored: the model waits for the call's result.",
+    "output_schema": "Ignored: the model does not see it.",
+    "web_search_options": "Ignored: this server does not search.",
     "Tool.function": "The function's definition.",
     "ToolCall.function": "The function that was called, and its arguments.",
     "ToolCall.id": "The call's id, which its result gives as tool_call_id.",
@@ -101,14 +126,14 @@ _TOOLS = {
     "parameters": "The JSON Schema of the function's arguments.",
     "Function.strict": "Have a grammar hold the arguments to the schema, also under auto.",
     "FlatTool.strict": "Have a grammar hold the arguments to the schema, also under auto.",
-    "allowed_callers": "If given, it must include direct.",
-    "ToolChoice.type": "Which of the two other fields is given.",
+    "allowed_callers": "If it lacks direct, the tool is left out.",
+    "ToolChoice.type": "Which of the other fields is given.",
     "ToolChoice.function": "The function that must be called. Only its name is read.",
     "allowed_tools": "The tools that the model may call in this turn.",
     "AllowedTools.mode": "Whether the model may call one of these tools, or must.",
     "AllowedTools.tools": "Some of the request's tools. Only their names are read.",
-    "FlatToolChoice.type": "function goes with name; allowed_tools goes with mode and tools.",
-    "FlatToolChoice.name": "The function that must be called.",
+    "FlatToolChoice.type": "function or custom, with name; or allowed_tools, with mode and tools.",
+    "FlatToolChoice.name": "The tool that must be called.",
     "FlatToolChoice.mode": "Whether the model may call one of these tools, or must.",
     "FlatToolChoice.tools": "Some of the request's tools. Only their names are read.",
 }
@@ -140,7 +165,7 @@ _STRUCTURE = {
 
 _EFFORT = (
     "Goes to the chat template as reasoning_effort, and as enable_thinking, which is false for "
-    "none. The template must read one of the two."
+    "none. It is ignored if the template reads neither."
 )
 _REASONING = {
     "reasoning_effort": _EFFORT,
@@ -174,7 +199,11 @@ _RESPONSE = {
     "include": "message.output_text.logprobs adds log probabilities. Other entries add nothing.",
     "metadata": "Only repeated in the response.",
     "modalities": "Only text.",
-    "verbosity": "Only medium.",
+    "verbosity": "Goes to the chat template, and is ignored if that does not read it.",
+    "store": "Keep the response, so that it can be fetched and continued. Default: true.",
+    "previous_response_id": "A stored response whose conversation this one continues. Its "
+    "instructions and tools are not carried over.",
+    "background": "Answer at once, and generate whether or not a client is connected.",
     "truncation": "Only disabled: an input that is too long is an error.",
 }
 

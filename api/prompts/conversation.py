@@ -61,12 +61,12 @@ class Prompter:
         return variable in self._template.source
 
     def effort_variables(self, effort: str | None) -> dict[str, Any]:
+        """Empty if the template has no such switch."""
         if effort is None or (effort == "none" and not self.thinks):
             return {}
         switches = [name for name in _SWITCHES if name in self._template.variables]
         if not (switches or self.reads("reasoning_effort")):
-            what = "With this model's chat template, a reasoning effort"
-            raise unsupported("reasoning_effort", what)
+            return {}
         return {"reasoning_effort": self._nearest(effort)} | dict.fromkeys(
             switches, effort != "none"
         )
@@ -154,11 +154,11 @@ class Prompter:
         )
 
     def _call(self, call: ToolCall) -> Call:
-        arguments = call.function.arguments or "{}"
+        arguments = call.called.arguments or "{}"
         if not isinstance(arguments, str):
             arguments = json.dumps(arguments, ensure_ascii=False)
         parsed = _parsed(arguments)
-        return Call(*self._framing.as_text([call.id, call.function.name, arguments, parsed]))
+        return Call(*self._framing.as_text([call.id, call.called.name, arguments, parsed]))
 
 
 def _parsed(arguments: str) -> Any:

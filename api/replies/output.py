@@ -63,11 +63,13 @@ class Output:
         self.reasoning_count = 0
         self.is_first = True
         """Nothing has been cleared yet, so the next chunk is the choice's first."""
-        # These three hold what is new since `clear`.
+        # These hold what is new since `clear`.
         self.pieces: list[Piece] = []
         self.tokens: list[Token] = []
         self.offsets: list[int] = []
         """Where each of `tokens` starts in the choice's text."""
+        self.starts: list[int] = []
+        """With logprobs, where each of `tokens` starts in `pieces`."""
         self._rules = rules
         self._length = 0
         self._held = ""
@@ -82,12 +84,15 @@ class Output:
         self.pieces.clear()
         self.tokens.clear()
         self.offsets.clear()
+        self.starts.clear()
 
     def add(self, token: Token) -> None:
         rules = self._rules
         self.count += 1
         self.tokens.append(token)
         self.offsets.append(self._length)
+        if token.logprob:
+            self.starts.append(len(self.pieces))
         self.finish = token.finish
         silent = token.finish == "stop" and not rules.keep_stop
         text = "" if silent else self._detokenizer.add(token.id)
@@ -110,7 +115,7 @@ class Output:
         if was_reasoning or parser.is_reasoning:
             self.reasoning_count += 1
             if hides:  # Token ids and logprobs would spell the reasoning out.
-                del self.tokens[-1], self.offsets[-1]
+                del self.tokens[-1], self.offsets[-1], self.starts[-1:]
         for kind, piece in self._parsed:
             if kind == "content":
                 if self._add_content(piece):

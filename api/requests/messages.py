@@ -5,8 +5,10 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from api import limits
-from api.refusals import Refused, refuse_unsupported
-from api.tools.offer import Function
+from api.refusals import Ignore, Refused, refuse_unsupported
+from api.tools.custom import InputGrammar, arguments_of
+from api.tools.offer import Function, Name
+from api.tools.toolbox import Toolbox
 from protocol.errors import bad_request, unsupported
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
@@ -23,10 +25,29 @@ class FunctionCall(Struct):
     arguments: str | dict[str, Any] = ""
 
 
+class CustomCall(Struct):
+    name: str
+    input: str = ""
+
+
 class ToolCall(Struct):
-    function: FunctionCall
+    function: FunctionCall | None = None
     id: str = ""
-    type: Literal["function"] = "function"
+    type: Literal["function", "custom"] = "function"
+    custom: CustomCall | None = None
+
+    def __post_init__(self) -> None:
+        if self.custom:
+            self.function = FunctionCall(self.custom.name, arguments_of(self.custom.input))
+            self.custom = None
+        if self.function is None:
+            raise ValueError(f"Object missing required field `{self.type}`")
+
+    @property
+    def called(self) -> FunctionCall:
+        """To the model, a custom tool is a function too."""
+        assert self.function is not None
+        return self.function
 
 
 class Message(Struct, omit_defaults=True):
@@ -44,9 +65,21 @@ class Message(Struct, omit_defaults=True):
     tools: Refused = None
 
 
+class CustomFormat(Struct):
+    type: Literal["text", "grammar"]
+    grammar: InputGrammar | None = None
+
+
+class CustomTool(Struct):
+    name: Name
+    description: str | None = None
+    format: CustomFormat | None = None
+
+
 class Tool(Struct):
     type: str = "function"
     function: Function | None = None
+    custom: CustomTool | None = None
     defer_loading: Refused = None
 
 
@@ -67,14 +100,21 @@ def text_of(content: str | list[Part] | None, param: str) -> str:
     return "\n".join(texts)
 
 
-def functions_of(tools: list[Tool], param: str = "tools") -> list[Function]:
-    functions = []
+def toolbox_of(tools: list[Tool], ignore: Ignore) -> Toolbox:
+    toolbox = Toolbox(ignore)
     for i, tool in enumerate(tools):
-        if tool.type != "function":
-            raise unsupported(f"{param}[{i}].type", f"A tool of type {tool.type!r}")
-        if tool.function is None:
-            raise bad_request(f"{param}[{i}] has no function.", f"{param}[{i}].function")
-        refuse_unsupported(tool, f"{param}[{i}]")
-        refuse_unsupported(tool.function, f"{param}[{i}].function")
-        functions.append(tool.function)
-    return functions
+        param = f"tools[{i}]"
+        refuse_unsupported(tool, param)
+        if tool.type == "function" and tool.function:
+            refuse_unsupported(tool.function, f"{param}.function")
+            toolbox.add(tool.function)
+        elif tool.type == "custom" and (custom := tool.custom):
+            format, param = custom.format or CustomFormat("text"), f"{param}.custom.format"
+            if format.type == "grammar" and format.grammar is None:
+                raise bad_request(f"{param} has no grammar.", param)
+            toolbox.add_custom(Function(custom.name, custom.description), format.grammar, param)
+        elif tool.type in ("function", "custom"):
+            raise bad_request(f"{param} has no field {tool.type}.", f"{param}.{tool.type}")
+        else:
+            toolbox.leave_out(param, tool.type)
+    return toolbox

@@ -1,7 +1,8 @@
 """The tools of one request, and what the model must do with them."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
 from msgspec import Meta, Struct
@@ -10,10 +11,12 @@ from api.refusals import Refused
 from protocol.errors import bad_request
 
 NAME_LETTER = re.compile(r"[A-Za-z0-9_.:-]")
+MAX_NAME_LENGTH = 128
+Name = Annotated[str, Meta(pattern=f"^{NAME_LETTER.pattern}+$", max_length=MAX_NAME_LENGTH)]
 
 
 class Function(Struct, omit_defaults=True):
-    name: Annotated[str, Meta(pattern=f"^{NAME_LETTER.pattern}+$", max_length=128)]
+    name: Name
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
@@ -48,3 +51,7 @@ class ToolOffer:
             return None
         # A grammar enforces a required choice, so the prompt can stay as it is, and stay cached.
         return cls(functions if required else allowed, allowed, required, parallel)
+
+    def held_to(self, stricter: Mapping[str, Function]) -> Self:
+        """Enforce these definitions, by name, in place of the ones that the model is shown."""
+        return replace(self, callable=[stricter.get(f.name, f) for f in self.callable])

@@ -12,7 +12,9 @@ from tokenizers.processors import TemplateProcessing
 
 from api.endpoints.chat import ChatRequest
 from api.endpoints.completions import CompletionRequest
-from api.endpoints.responses import FlatTool, InputItem, Reasoning, ResponseRequest, TextOptions
+from api.endpoints.response_input import InputItem
+from api.endpoints.response_tools import FlatTool
+from api.endpoints.responses import Reasoning, ResponseRequest, TextOptions
 from api.endpoints.tokens import TokenizeRequest
 from api.requests.messages import Message
 from api.tools.offer import Function
@@ -103,7 +105,7 @@ def of(*kinds):
             set(),
         ),
         (Function, of(shared_params.FunctionDefinition) | {"defer_loading"}, set()),
-        (FlatTool, of(responses.FunctionToolParam), set()),
+        (FlatTool, of(responses.FunctionToolParam, responses.CustomToolParam), set()),
         (TextOptions, of(responses.ResponseTextConfigParam), set()),
         # The whole reasoning is returned, so there is nothing to sum up.
         (Reasoning, of(shared_params.Reasoning), names("summary generate_summary")),
@@ -170,20 +172,6 @@ THOUGHT = [{"type": "reasoning_text", "text": "Pondered"}]
             "reasoning.context",
         ),
         (RESPONSES, {"input": earlier_turn(encrypted_content="x")}, "input[1].encrypted_content"),
-        (
-            RESPONSES,
-            {"input": [{"type": "function_call", "name": "now", "namespace": "clock"}]},
-            "input[0].namespace",
-        ),
-        *(
-            (RESPONSES, {"tools": [TOOL | {name: value}]}, f"tools[0].{name}")
-            for name, value in [
-                ("async", True),
-                ("defer_loading", True),
-                ("output_schema", {"type": "string"}),
-                ("allowed_callers", ["programmatic"]),
-            ]
-        ),
         ("/tokenize", {"chat_template": "{{ 1 }}"}, None),
         ("/tokenize", {"documents": [{"text": "a"}]}, None),
     ],

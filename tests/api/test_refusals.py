@@ -65,20 +65,21 @@ def tool(**fields):
         (CHAT, {"n": 129}, "n", "128"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs", "logprobs"),
         (CHAT, {"modalities": ["audio"]}, "modalities[0]", "audio"),
-        (CHAT, {"web_search_options": {}}, "web_search_options", "not supported"),
-        (CHAT, {"reasoning_effort": "high"}, "reasoning_effort", "not supported"),
         (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template", "not supported"),
         (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs", "cannot"),
         (CHAT, schema({"type": "nope"}), "response_format", "nope"),
         (CHAT, schema({"title": "a" * 2**19}), "response_format", "longer than"),
-        (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].type", "custom"),
+        (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].custom", "custom"),
         (CHAT, {"tools": tool(name='a"b')}, "tools[0].function.name", "regex"),
         (CHAT, {"tools": tool(strict=True, parameters={"type": "nope"})}, "tools", "nope"),
         (CHAT, {"tool_choice": "required"}, "tool_choice", "no tools"),
         (CHAT, {"tools": tool(), "tool_choice": tool(name="g")[0]}, "tool_choice", "'g'"),
-        (RESPONSES, {"previous_response_id": "r"}, "previous_response_id", "not supported"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type", "web_search"),
-        (RESPONSES, {"input": [{"type": "item_reference"}]}, "input[0].type", "item_reference"),
+        (RESPONSES, {"previous_response_id": "r"}, "previous_response_id", "is stored"),
+        (RESPONSES, {"input": None}, "input", "required"),
+        (RESPONSES, {"input": []}, "input", "empty"),
+        (RESPONSES, {"background": True, "store": False}, "store", "must be stored"),
+        (RESPONSES, {"input": [{"type": "compaction"}]}, "input[0].type", "compaction"),
+        (RESPONSES, {"input": [{"type": "item_reference"}]}, "input[0].id", "item_reference"),
     ],
 )
 def test_a_wrong_field_is_named(api, path, fields, param, cause):
@@ -175,7 +176,7 @@ def test_schemathesis_finds_no_500_and_no_answer_outside_the_schema(api, path):
         if path in GOOD:  # Each field alone, too, so that no other can get it refused.
             for name, value in case.body.items():
                 response = api.http.post(path, json=GOOD[path] | {name: value})
-                assert response.status_code in (200, 400), response.text
+                assert response.status_code in (200, 400, 404), response.text
                 statuses.add(response.status_code)
 
     api.backend.script = [*api.backend.script, *[2] * 8192]  # Enough for ignore_eos.

@@ -26,7 +26,7 @@ PROMPT = list(range(10, 110))
 
 def test_only_the_proxy_is_published_and_no_secret_ships(tmp_path):
     services = config(tmp_path)["services"]
-    assert set(services) == {"proxy", "prefill", "decode", "valkey"}
+    assert set(services) == {"proxy", "prefill", "decode", "valkey", "responses"}
     published = {n: [p["host_ip"] for p in s["ports"]] for n, s in services.items() if "ports" in s}
     assert published == {"proxy": ["127.0.0.1"]}
     for service in services.values():
@@ -108,7 +108,7 @@ def compose(tmp_path_factory):
         for path in (model, *model.iterdir()):
             shutil.chown(path, UID)
         # In Compose's order: the nodes start before the proxy's name exists.
-        for service in ("valkey", "prefill", "decode", "proxy"):
+        for service in ("valkey", "prefill", "decode", "proxy", "responses"):
             running.start(service)
         running.wait_healthy()
         yield running
@@ -175,7 +175,7 @@ def test_a_name_that_a_web_page_points_at_the_published_port_is_refused(compose)
 
 
 def test_the_services_work_together_from_separate_namespaces(compose):
-    _, prefill, decode, proxy = compose.containers.values()
+    _, prefill, decode, proxy, _ = compose.containers.values()
 
     def ask(salt):
         options = {"temperature": 0, "max_tokens": 8, "return_token_ids": True}
@@ -199,7 +199,7 @@ def test_the_services_work_together_from_separate_namespaces(compose):
     assert set(names) == {f"http://{node.addresses['default']}:8100" for node in (prefill, decode)}
     for kind in ("net", "pid", "ipc", "mnt", "uts"):
         mains = [container.main.pid for container in compose.containers.values()]
-        assert len({Path(f"/proc/{pid}/ns/{kind}").readlink() for pid in mains}) == 4
+        assert len({Path(f"/proc/{pid}/ns/{kind}").readlink() for pid in mains}) == 5
 
     tokens, account = ask("first")
     assert account["prompt_tokens"]["pushed"] == len(PROMPT) - 1
@@ -225,6 +225,14 @@ def test_the_services_work_together_from_separate_namespaces(compose):
     assert again == tokens
     assert later["decode_node"] not in names.values()
     assert later["prompt_tokens"]["pushed"] == len(PROMPT) - 1
+
+
+def test_the_proxy_stores_responses_in_a_valkey_that_is_on_no_network(compose):
+    store = first(compose, "responses")
+    assert not store.addresses and not store.listening()
+    made = post(compose, "/v1/responses", input="Hi", max_output_tokens=2).json()
+    keys = store.exec("valkey-cli", "-s", "/socket/valkey.sock", "keys", "*").stdout
+    assert made["store"] and made["id"] in keys
 
 
 def test_the_overrides_give_the_nodes_gpus_and_rdma_devices(tmp_path):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+import valkey
 import yaml
 from prometheus_client import generate_latest
 
@@ -20,7 +21,7 @@ from protocol.wire import NodeStatus
 from proxy.metrics import Metrics as ProxyMetrics
 from proxy.settings import ProxySettings
 from tests.support.cluster import Metrics, free_port, wait_until
-from tests.support.servers import certificate, find_program
+from tests.support.servers import Server, certificate, find_program
 
 CHART = Path(__file__).parents[2] / "deploy/helm/kvrelay"
 IMAGE = {"image": {"repository": "example.test/kvrelay"}}
@@ -51,6 +52,7 @@ COLLECTIONS = {
     "PodDisruptionBudget": "apis/policy/v1/namespaces/default/poddisruptionbudgets",
     "Secret": "api/v1/namespaces/default/secrets",
     "Service": "api/v1/namespaces/default/services",
+    "StatefulSet": "apis/apps/v1/namespaces/default/statefulsets",
 }
 
 
@@ -255,6 +257,39 @@ def test_the_chart_hands_the_rules_and_the_dashboard_on_unchanged():
     assert monitor["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
     (port,) = container(objects["Deployment"])["ports"]
     assert monitor["podMetricsEndpoints"][0]["port"] == port["name"]
+
+
+def test_the_proxies_share_the_charts_response_store_unless_the_values_name_another(tmp_path):
+    objects = {(each["kind"], each["metadata"]["name"]): each for each in rendered(IMAGE)}
+    given = {
+        each.pop("name"): each for each in container(objects["Deployment", "kvrelay-proxy"])["env"]
+    }
+    service = objects["Service", httpx.URL(given["KVRELAY_RESPONSE_STORE"]["value"]).host]
+    store = objects["StatefulSet", "kvrelay-store"]
+    assert service["spec"]["selector"] == store["spec"]["template"]["metadata"]["labels"]
+    (password,) = container(store)["env"]
+    assert password["valueFrom"] == given["KVRELAY_RESPONSE_STORE_PASSWORD"]["valueFrom"]
+
+    class Pod(Server):
+        environment = {"PASSWORD": 'a "b" \\ $c/#' + "=" * 40}
+
+        def ping(self):
+            client = valkey.Valkey("127.0.0.1", port, password=self.environment["PASSWORD"])
+            assert client.config_get("maxmemory") == {"maxmemory": str(512 * 2**20)}
+
+    *shell, script = container(store)["command"]
+    port = free_port()
+    on_loopback = f"{find_program('valkey-server')} - --bind 127.0.0.1 --port {port}"
+    with (
+        Pod(tmp_path, [*shell, script.replace("valkey-server -", on_loopback)]),
+        pytest.raises(valkey.AuthenticationError),
+    ):
+        valkey.Valkey("127.0.0.1", port).ping()
+
+    theirs = rendered(IMAGE | {"secret": {"responseStore": "valkey://theirs"}})
+    assert "kvrelay-store" not in json.dumps(theirs)
+    (made,) = (each["data"] for each in theirs if each["kind"] == "Secret")
+    assert base64.b64decode(made["KVRELAY_RESPONSE_STORE"]) == b"valkey://theirs"
 
 
 def test_each_pool_has_its_own_devices():

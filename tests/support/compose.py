@@ -138,7 +138,7 @@ class Project:
         number = len(self.containers) + 2
         name, own = f"{service}-{secrets.token_hex(3)}", self._namespace()
         container = Container(name, self._services[service], own, {}, self._folder / f"{name}.log")
-        for network in container.service["networks"]:
+        for network in container.service.get("networks", ()):
             subnet, interface, internal = self._networks[network]
             container.addresses[network], outer = f"{subnet}.{number}", f"{network}{number}"
             ip(f"-n {self.host} link add {outer} type veth peer name {interface} netns {own}")
@@ -149,7 +149,7 @@ class Project:
                 ip(f"-n {own} route add default via {subnet}.1")
         for key, value in container.service.get("sysctls", {}).items():
             inside(own, partial(Path("/proc/sys", *key.split(".")).write_text, value))
-        address = next(iter(container.addresses.values()))
+        address = next(iter(container.addresses.values()), "127.0.0.1")
         with (self._folder / "hosts").open("a") as hosts:
             hosts.write(f"{address} {name}\n{address} {service}\n")
         self._launch(container)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import math
 import socket
 import threading
 import time
@@ -15,6 +16,7 @@ from api.app import create_app
 from api.http.server import Server
 from api.model.files import ModelFiles
 from api.settings import ServiceSettings
+from api.stored.memory import MemoryStore
 from protocol.jobs import Account, Logprob, PromptTokens, Seconds, Served, Token
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -42,8 +44,9 @@ def logprob(token, alternatives):
 
 
 class ScriptedStream:
-    def __init__(self, job, script, batch_size):
+    def __init__(self, job, script, batch_size, is_paused):
         self.job, self.script, self.batch_size = job, script, batch_size
+        self.is_paused = is_paused
         self.stopped, self.closed = [], False
         wanted = job.sampling.prompt_logprobs
         self.served = Served(
@@ -63,7 +66,10 @@ class ScriptedStream:
 
     async def __aiter__(self):
         sampling, batch = self.job.sampling, []
-        for count, step in enumerate(self.script, 1):
+        resumed = len(self.job.choices[0].output)
+        for count, step in enumerate(self.script[resumed:], resumed + 1):
+            while self.is_paused(count):  # noqa: ASYNC110
+                await asyncio.sleep(0.005)
             if not isinstance(step, int):
                 if batch:
                     yield batch
@@ -100,6 +106,8 @@ class ScriptedBackend:
 
     def reset(self):
         self.streams, self.refusal, self.max_model_len = [], None, None
+        self.pause_after = math.inf
+        """Streams wait after this many tokens, until it is raised."""
         self.say("Hello there, world!")
 
     def encode(self, text):
@@ -118,10 +126,13 @@ class ScriptedBackend:
     def prompt(self):
         return self.files.tokenizer.decode(self.job.prompt, skip_special_tokens=False)
 
+    def _is_paused(self, count):
+        return count > self.pause_after
+
     async def start(self, job):
         if self.refusal:
             raise self.refusal
-        self.streams.append(ScriptedStream(job, self.script, self.batch_size))
+        self.streams.append(ScriptedStream(job, self.script, self.batch_size, self._is_paused))
         return self.streams[-1]
 
 
@@ -144,16 +155,23 @@ class Api:
 
 
 @contextlib.contextmanager
-def scripted_api(files=None, *, on_node=False, stall_seconds=60, **options):
+def scripted_api(files=None, *, on_node=False, stall_seconds=60, store=None, **options):
     files = files or smollm_files()
     backend = ScriptedBackend(files)
     settings = ServiceSettings(model=MODEL, **options)
-    app = create_app(settings, files, backend, on_node=on_node, on_refused=backend.released.append)
+    store = None if on_node else store or MemoryStore(2**26, 3600)
+    released = backend.released.append
+    app = create_app(settings, files, backend, on_node=on_node, on_refused=released, store=store)
     listener = socket.create_server(("127.0.0.1", 0))
     server = Server(app, listener, stall_seconds=stall_seconds)
+
+    async def serve():
+        async with app.state.responses.running() if store else contextlib.nullcontext():
+            await server.serve()
+
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         api = Api(app, backend, server, runner.get_loop(), listener.getsockname()[1])
-        api.thread = threading.Thread(target=runner.run, args=[server.serve()])
+        api.thread = threading.Thread(target=runner.run, args=[serve()])
         api.thread.start()
         try:
             with api.http, api.client:

@@ -27,6 +27,18 @@ secret:
   hfToken: ""
   # The remote tier's URL, which may hold a password.
   remoteCache: ""
+  # The URL of a Valkey or Redis of yours for stored responses, in place of the chart's.
+  responseStore: ""
+
+# One Valkey pod, in which the proxies share stored responses. It keeps them in memory only, and its
+# password is the cluster secret. Turn it off if `secret.existing` has KVRELAY_RESPONSE_STORE.
+responseStore:
+  enabled: true
+  image: valkey/valkey:8-alpine
+  maxMemory: 512mb
+  resources:
+    requests: { cpu: 100m, memory: 256Mi }
+    limits: { memory: 1Gi }
 
 # Names of PersistentVolumeClaims that all pods can mount at once. Without `models`, each pod
 # downloads the model for itself; without `kv` there is no disk tier.

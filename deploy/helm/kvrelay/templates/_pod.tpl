@@ -43,6 +43,16 @@ A Secret of the user's that cannot be looked up must have the key, or the pods d
 {{- end }}
 {{- end }}
 
+{{- define "kvrelay.clusterSecret" -}}
+{ secretKeyRef: { name: {{ .Values.secret.existing | default (include "kvrelay.name" .) | quote }}, key: KVRELAY_CLUSTER_SECRET } }
+{{- end }}
+
+{{/* Not empty if the chart runs a store for responses, since the values name no other. */}}
+{{- define "kvrelay.ownResponseStore" -}}
+{{- $options := include "kvrelay.options" (list .Values.options .Values.proxy.options) | fromJson }}
+{{- if and .Values.responseStore.enabled (not .Values.secret.responseStore) (not (hasKey $options "response_store")) }}yes{{ end }}
+{{- end }}
+
 {{/* The templates below take the chart's context with "kind" added: proxy, prefill or decode. */}}
 
 {{- define "kvrelay.selector" -}}

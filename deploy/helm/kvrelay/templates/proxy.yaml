@@ -23,6 +23,12 @@ spec:
         - {{ include "kvrelay.models" . }}
       containers:
         - {{- include "kvrelay.container" $context | nindent 10 }}
+            {{- if include "kvrelay.ownResponseStore" . }}
+            - name: KVRELAY_RESPONSE_STORE
+              value: valkey://{{ $name }}-store:6379
+            - name: KVRELAY_RESPONSE_STORE_PASSWORD
+              valueFrom: {{ include "kvrelay.clusterSecret" . }}
+            {{- end }}
           resources: {{ toJson .Values.proxy.resources }}
           volumeMounts:
             - { name: models, mountPath: /data/models }

@@ -8,7 +8,7 @@
 {{- $name = printf "%s-api-key" $name }}
 {{- else }}
 {{- $_ := set $made "KVRELAY_CLUSTER_SECRET" $own.clusterSecret }}
-{{- $passed = dict "KVRELAY_API_KEY" $own.apiKey "HF_TOKEN" $own.hfToken "KVRELAY_REMOTE_CACHE" $own.remoteCache }}
+{{- $passed = dict "KVRELAY_API_KEY" $own.apiKey "HF_TOKEN" $own.hfToken "KVRELAY_REMOTE_CACHE" $own.remoteCache "KVRELAY_RESPONSE_STORE" $own.responseStore }}
 {{- end }}
 {{- if and (eq $holder $name) (ne $holder $own.existing) }}
 {{- $_ := set $made "KVRELAY_API_KEY" $own.apiKey }}

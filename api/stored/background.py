@@ -1,0 +1,163 @@
+"""Starts, follows, adopts and cancels background responses, whichever proxy began them.
+
+A response whose lease has ended is adopted by the next proxy that is asked for it. The store names
+one runner at a time and refuses the writes of all others, so proxies need not know of each other.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from api.endpoints.responses import ResponsePlan
+from api.stored.log import Log, cannot_resume, events_in
+from api.stored.records import read_one
+from api.stored.run import Run
+from api.stored.store import PAGE_ENTRIES, Fields, Key, Store, StoreError, not_found
+from protocol.errors import bad_request
+from protocol.jobs import Backend, Choice
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.05
+_PAST_THE_END = 2**31 - 1 - PAGE_ENTRIES
+
+
+class Background:
+    def __init__(
+        self,
+        store: Store,
+        backend: Backend,
+        lease: float,
+        open_plan: Callable[[str, bytes], ResponsePlan],
+    ) -> None:
+        """`open_plan` gets a response's id and its stored plan."""
+        self._store = store
+        self._backend = backend
+        self._lease = lease
+        self._open_plan = open_plan
+        self._runs: dict[Key, Run] = {}
+        self._adopting: set[Key] = set()
+
+    def runs_here(self, key: Key) -> bool:
+        return key in self._runs
+
+    async def start(self, key: Key, plan: ResponsePlan, fields: Fields) -> None:
+        """Raises ApiError, and leaves nothing behind, unless it is both admitted and stored."""
+        log = Log(self._store, key, plan)
+        stream = await self._backend.start(plan.order.jobs[0])
+        try:
+            await self._store.add(key, fields, log.runner, self._lease)
+        except BaseException:
+            stream.close()
+            raise
+        self._keep(Run(log, stream, self._lease))
+
+    async def follow(self, key: Key, start: int) -> AsyncGenerator[list[bytes]]:
+        """The response's events from sequence number `start` to the last."""
+        entries = logged = 0
+        while True:
+            if (run := self._runs.get(key)) and not run.over:
+                async with aclosing(run.events_from(start)) as batches:
+                    async for events in batches:
+                        start += len(events)
+                        yield events
+                if run.complete:
+                    logged = len(run.log.events)
+                    break
+            if (page := await self._store.log(key, entries)) is None:
+                raise not_found(key.id)
+            events = [event for entry in page.entries for event in events_in(entry)]
+            new = events[max(0, start - logged) :]
+            entries, logged = entries + len(page.entries), logged + len(events)
+            if new:
+                start += len(new)
+                yield new
+            if len(page.entries) == PAGE_ENTRIES:
+                continue
+            if not page.running:
+                break
+            if not (page.orphaned and await self._adopt(key)):
+                await asyncio.sleep(_POLL_SECONDS)
+        if start > logged:
+            message = f"The response ended with event {logged - 1}, before event {start - 1}."
+            raise bad_request(message, "starting_after")
+
+    async def revive(self, key: Key) -> None:
+        """Adopt the response if its runner is dead. A client that only polls needs this."""
+        if not self.runs_here(key):
+            page = await self._store.log(key, _PAST_THE_END)
+            if page and page.orphaned:
+                await self._adopt(key)
+
+    async def cancel(self, key: Key) -> None:
+        """Take the response from its runner, and end it. That runner stops at its next write."""
+        while log := await self._take(key, by_force=True):
+            log.add_events(log.reply.cancel())
+            if await log.flush(0) != "taken":  # Otherwise another proxy is cancelling it too.
+                break
+        self.drop(key)
+
+    def drop(self, key: Key) -> None:
+        """Stop at once what runs here for a response that has been cancelled or deleted."""
+        if run := self._runs.get(key):
+            run.task.cancel()
+
+    async def close(self) -> None:
+        runs = list(self._runs.values())
+        for run in runs:
+            run.leave()
+        await asyncio.gather(*(run.task for run in runs), return_exceptions=True)
+
+    async def _adopt(self, key: Key) -> bool:
+        if key in self._adopting:
+            return False
+        self._adopting.add(key)
+        try:
+            if (log := await self._take(key, by_force=False)) is None:
+                return False
+            job = log.reply.generation.jobs[0]
+            # A node may still have the last runner's job, so this one needs an id of its own.
+            job = replace(job, id=f"{job.id}-{log.runner}", choices=[Choice(0, log.replayed)])
+            try:
+                stream = await self._backend.start(job)
+            except Exception:
+                with suppress(StoreError):
+                    await log.flush(0)
+                raise
+            extra = {"request_id": job.request_id}
+            logger.info("Adopted %s after %d tokens", key.id, len(log.replayed), extra=extra)
+            self._keep(Run(log, stream, self._lease))
+            return True
+        finally:
+            self._adopting.remove(key)
+
+    async def _take(self, key: Key, *, by_force: bool) -> Log | None:
+        """Become the response's runner. None if it has ended, or another proxy was first."""
+        if not (plan := (await read_one(self._store, key, "plan"))["plan"]):
+            return None
+        try:
+            log = Log(self._store, key, self._open_plan(key.id, plan))
+            # Most of the replay comes before the claim, so that it cannot outlast the lease.
+            taken = (
+                await log.catch_up()
+                and await self._store.claim(key, log.runner, self._lease, by_force=by_force)
+                and await log.catch_up()
+            )
+        except msgspec.DecodeError:
+            raise cannot_resume(key.id, "another release of kvrelay began it") from None
+        return log if taken else None
+
+    def _keep(self, run: Run) -> None:
+        key = run.log.key
+        self.drop(key)
+        self._runs[key] = run
+
+        def forget(_: object) -> None:
+            if self._runs.get(key) is run:
+                del self._runs[key]
+
+        run.task.add_done_callback(forget)
