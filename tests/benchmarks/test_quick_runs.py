@@ -127,12 +127,16 @@ async def test_light_times_a_long_prompt_on_three_set_ups_and_the_defaults_gaps(
     assert quiet > 0 and p99 <= worst and len(report.targets) == 2
 
 
-async def test_features_times_choices_and_schemas(monkeypatch, clusters, model, report):
+async def test_features_times_choices_schemas_and_endpoints(monkeypatch, clusters, model, report):
     share_by(monkeypatch, clusters, lambda options: False)
     await features.run(report, model, prompt_len=32, output_len=256, rounds=1)
-    firsts, rates = map(by_name, report.tables)
-    assert list(firsts) == list(rates) == [1, 8] and len(report.targets) == 3
-    assert all(cell.median > 0 for cells in (*firsts.values(), *rates.values()) for cell in cells)
+    firsts, rates, answers, turns = map(by_name, report.tables)
+    assert list(firsts) == list(rates) == [1, 8] and len(report.targets) == 10
+    timed = (*firsts.values(), *rates.values(), *answers.values())
+    assert all(cell.median > 0 for cells in timed for cell in cells)
+    assert len(turns) == 4 and len({tuple(cells) for cells in turns.values()}) == 1
+    whole, new, computed = turns["messages"]
+    assert 0 < computed < new + 16 < whole / 5
 
 
 async def test_speculation_notices_answers_that_differ(monkeypatch, clusters, model, report):
