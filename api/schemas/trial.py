@@ -59,7 +59,9 @@ def _put_back(root: Schema, suspects: list[_Suspect], problems: Problems) -> Non
         return
     original, keyword = suspects[0].part.original, suspects[0].keyword
     named = keyword if keyword in original else _MADE_FROM.get(keyword, keyword)
-    if "unsatisfiable" in error.lower():
+    if keyword == "format" and "pattern" in original:  # such as a time with no zone
+        problems.note(original, keyword, "it conflicts with the pattern, which is enforced")
+    elif "unsatisfiable" in error.lower():
         problems.invalid(original, named, "no value fits both it and the rest of the schema")
     else:
         problems.unenforceable(original, named, _REASONS.get(keyword, _OTHER_REASON))

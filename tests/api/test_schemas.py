@@ -301,6 +301,11 @@ def test_an_unknown_format_is_named_but_refuses_nothing():
     assert "$.format" in ignored and "'phone'" in ignored and allows(matcher, "any")
 
 
+def test_a_pattern_wins_over_a_format_that_it_contradicts():
+    matcher, [ignored] = enforce(text(format="time", pattern=r"^\d\d:\d\d$"))
+    assert "$.format" in ignored and allows(matcher, "12:00") and not allows(matcher, "12")
+
+
 def bodies(schema, strict):
     """For each place that takes a schema: the route, the request, and the field's name."""
     named = {"name": "f", "strict": strict}
