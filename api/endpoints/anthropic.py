@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from api import limits
-from api.endpoints.anthropic_blocks import Block, InputMessage, conversation
+from api.endpoints.anthropic_blocks import Block, InputMessage, conversation, loaded_tools
 from api.endpoints.anthropic_events import MessagesPlan
 from api.grammars import NamedSchema, ResponseFormat, needs_tool_grammar, requested_grammar
 from api.preparer import Preparer, RequestContext
@@ -177,14 +177,13 @@ def _offer(request: MessagesRequest, ignore: Ignore) -> ToolOffer | None:
     if choice.type == "tool" and not choice.name:
         raise bad_request("A tool_choice of type 'tool' needs a name.", "tool_choice.name")
     functions, left_out = [], {}
+    hidden = _still_deferred(request, ignore) - {choice.name}
     for i, tool in enumerate(request.tools or []):
         if why := _why_left_out(tool):
             left_out[tool.name] = why
             ignore(f"tools[{i}]", why)
-        else:
+        elif tool.name not in hidden:
             functions.append(_function(tool, f"tools[{i}]"))
-            if tool.defer_loading:
-                ignore("tools", "defer_loading has no effect: the model sees every tool")
     names = [choice.name or ""] if choice.type == "tool" else None
     forced = names or (left_out if choice.type == "any" and not functions else ())
     for name in forced:
@@ -194,6 +193,17 @@ def _offer(request: MessagesRequest, ignore: Ignore) -> ToolOffer | None:
     mode = choice.type if choice.type in ("auto", "none") else "required"
     parallel = not (choice.disable_parallel_tool_use or names)
     return ToolOffer.of(functions, mode, names, parallel)
+
+
+def _still_deferred(request: MessagesRequest, ignore: Ignore) -> set[str]:
+    """The model sees a deferred tool only once the client's own search tool has found it."""
+    tools = request.tools or []
+    if not (deferred := {tool.name for tool in tools if tool.defer_loading}):
+        return set()
+    if any((tool.type or "").startswith("tool_search_tool") for tool in tools):
+        ignore("tools", "this server searches no tools, so the model sees the deferred ones too")
+        return set()
+    return deferred - loaded_tools(request.messages)
 
 
 def _why_left_out(tool: MessagesTool) -> str | None:

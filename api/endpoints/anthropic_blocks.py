@@ -19,7 +19,7 @@ _SIGNATURE = "kvrelay.1."
 # Claude Code opens its system prompt with this line. It is meant for Anthropic's accounts, and as
 # it differs between requests, no prompt that kept it would find its prefix in the cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
-_HOSTED = ("server_tool_use", "mcp_tool_use", "container_upload", "tool_addition", "tool_removal")
+_HOSTED = ("server_tool_use", "mcp_tool_use", "container_upload", "tool_removal")
 
 
 class Block(Struct):
@@ -36,6 +36,7 @@ class Block(Struct):
     content: Any = None
     is_error: bool | None = None
     tool_name: str | None = None
+    tool: dict[str, Any] | None = None
     source: str | dict[str, Any] | None = None
     title: str | None = None
     context: str | None = None
@@ -82,6 +83,20 @@ def conversation(
     if not messages:
         raise bad_request("The messages have no content.", "messages")
     return messages
+
+
+def loaded_tools(given: list[InputMessage]) -> set[str]:
+    """The tools that were called or looked up. `conversation` must have checked the blocks."""
+    blocks = [block for message in given for block, _ in _placed(message.content, "")]
+    for block in blocks[:]:
+        if block.type in ("tool_result", "mid_conv_system") and isinstance(block.content, list):
+            blocks += msgspec.convert(block.content, list[Block])
+    kinds = ("tool_use", "tool_reference", "tool_addition")
+    return {_tool_named(block) for block in blocks if block.type in kinds}
+
+
+def _tool_named(block: Block) -> str:
+    return str(block.name or block.tool_name or (block.tool or {}).get("name"))
 
 
 def _answer(blocks: Placed, ignore: Ignore) -> Message:
@@ -144,8 +159,8 @@ def _text(block: Block, param: str, ignore: Ignore) -> str:
             return _joined([block.title, str(block.source or ""), found])
         case "compaction" | "mid_conv_system":
             return _inner_text(block.content, f"{param}.content", ignore)
-        case "tool_reference":
-            return f"The tool {block.tool_name} is available."
+        case "tool_reference" | "tool_addition":
+            return f"The tool {_tool_named(block)} is available."
         case "image":
             raise _only_text(param, "an image")
         case "tool_use" | "thinking" | "tool_result":

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 
 import msgspec
 from msgspec import Struct
@@ -23,6 +24,7 @@ _ANTHROPIC_TYPES = _TYPES | {
     529: "overloaded_error",
 }
 _OVERLOADED = ("overloaded", "queue_full")
+_TOO_LONG = re.compile(r"length is (\d+) tokens.* has (?:more than )?(\d+) tokens")
 
 
 class ErrorDetail(Struct):
@@ -77,7 +79,10 @@ def anthropic_status(failure: Failure) -> int:
 def anthropic_error_body(failure: Failure, request_id: str) -> AnthropicErrorBody:
     status, message = anthropic_status(failure), failure.message
     if failure.code == "context_length_exceeded" and failure.param == "messages":
-        message = f"prompt is too long: {message}"  # These words make an agent compact its history.
+        # On these words an agent compacts its history, and the counts tell it by how much.
+        found = _TOO_LONG.search(message)
+        counts = f"{found[2]} tokens > {int(found[1]) - 1} maximum. " if found else ""
+        message = f"prompt is too long: {counts}{message}"
     elif failure.param and failure.param not in message:
         message = f"{failure.param}: {message}"
     type = _ANTHROPIC_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")

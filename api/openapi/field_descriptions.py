@@ -243,6 +243,7 @@ _ANTHROPIC = {
     "Block.content": "What a tool_result or a search_result holds: a text, or a list of blocks.",
     "is_error": "The call failed. The model sees 'Error:' before the result.",
     "tool_name": "The tool that a tool_reference names.",
+    "Block.tool": "The tool that a tool_addition loads, as an object with its name.",
     "Block.source": "A document's text or blocks, or where a search_result was found.",
     "Block.title": "The title of a document or a search_result.",
     "Block.context": "What else the model should know about a document.",
@@ -254,7 +255,7 @@ _ANTHROPIC = {
     "input_examples": "Inputs that are shown to the model after the description.",
     "MessagesTool.strict": "Have a grammar hold the input to the schema, also under auto.",
     "MessagesTool.allowed_callers": "Unless it includes direct, the tool is left out.",
-    "MessagesTool.defer_loading": "The tool is shown from the start all the same.",
+    "MessagesTool.defer_loading": "Hide the tool until a tool_reference or tool_addition names it.",
     "eager_input_streaming": "Stream the input as it is written, even if it may not be JSON.",
     "MessagesToolChoice.type": "auto lets the model decide, any forces a call, tool forces a call "
     "of the named one, and none hides the tools.",

@@ -109,7 +109,9 @@ def test_text_comes_with_its_cached_tokens_its_count_and_the_account(api):
 def test_a_prompt_beyond_the_context_is_counted_and_refused_in_the_words_that_agents_know(api):
     long = [{"role": "user", "content": "a" * 5000}]
     assert api.anthropic.messages.count_tokens(model=MODEL, messages=long).input_tokens > 5000
-    with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: .*4096"):
+    with pytest.raises(
+        anthropic.BadRequestError, match=r"prompt is too long: 50\d\d tokens > 4095 max"
+    ):
         create(api, messages=long)
 
 
@@ -269,6 +271,21 @@ def test_a_coding_agents_next_turn_extends_its_last_prompt(api):
     first, answer = turn(1, history)
     second, _ = turn(2, [*history, answer, *HELLO, {"role": "system", "content": [text("8 left")]}])
     assert second.startswith(first) and "Be brief" in first and "billing" not in first
+
+
+def test_a_deferred_tool_is_shown_once_it_is_found_or_if_nothing_can_find_it(api):
+    def is_shown(*more, search=None):
+        search = search or {"name": "find", "input_schema": {"type": "object"}}
+        tools = [search, WEATHER | {"defer_loading": True}]
+        api.http.post(ROUTE, json=request(messages=[*HELLO, *more], tools=tools)).raise_for_status()
+        return "The weather" in api.backend.prompt
+
+    found = [{"type": "tool_reference", "tool_name": "weather"}]
+    added = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "weather"}}
+    assert not is_shown()
+    assert is_shown(user({"type": "tool_result", "tool_use_id": "a", "content": found}))
+    assert is_shown({"role": "system", "content": [added]})
+    assert is_shown(search={"type": "tool_search_tool_regex_20251119", "name": "find"})
 
 
 def test_what_only_anthropic_can_do_is_left_out_and_named(api):
