@@ -49,8 +49,9 @@ class Rewriter:
         copy = self._object(root, _inside(root, resolver))
         while self._undefined:  # A loop, since a chain of references can be of any length.
             name, target, resolver = self._undefined.popleft()
-            is_bool = isinstance(target, bool)
-            self.definitions[name] = target if is_bool else self._object(target, resolver)
+            if isinstance(target, dict):
+                target = False if allows_all(target.get("not")) else self._object(target, resolver)
+            self.definitions[name] = target
         if self.definitions:
             copy["$defs"] = self.definitions
         return copy
