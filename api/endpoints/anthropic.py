@@ -12,6 +12,7 @@ from api.endpoints.anthropic_blocks import Block, InputMessage, conversation, lo
 from api.endpoints.anthropic_events import MessagesPlan
 from api.grammars import NamedSchema, ResponseFormat, needs_tool_grammar, requested_grammar
 from api.preparer import Preparer, RequestContext
+from api.prompts.conversation import THINKING_SWITCHES
 from api.refusals import Ignore, Refused
 from api.requests.options import Options, Schema, StopString
 from api.tools.offer import Function, ToolOffer
@@ -96,9 +97,9 @@ def prepare(preparer: Preparer, request: MessagesRequest, context: RequestContex
         raise bad_request(message, "messages")
 
     thinking = request.thinking or ThinkingOptions("disabled")
-    variables = {"enable_thinking": thinking.type != "disabled"}
-    variables |= request.chat_template_kwargs or {}
-    if not variables["enable_thinking"]:  # A model that has no switch reasons all the same.
+    given = request.chat_template_kwargs or {}
+    thinks = thinking.type != "disabled" or any(map(given.get, THINKING_SWITCHES))
+    if not thinks:  # A model that has no switch reasons all the same.
         request.include_reasoning = False
     order = preparer.chat(
         request,
@@ -107,7 +108,7 @@ def prepare(preparer: Preparer, request: MessagesRequest, context: RequestContex
         param="messages",
         offer=offer,
         content=content,
-        variables=variables,
+        variables=dict.fromkeys(THINKING_SWITCHES, thinks) | given,
         effort=config.effort,
         effort_param="output_config.effort",
         # A job makes at least one token. Where none is wanted, the reply leaves it out.

@@ -23,7 +23,7 @@ from api.tools.offer import Function
 from protocol.errors import ApiError, bad_request, unsupported
 
 _RESERVED = ("messages", "tools", "add_generation_prompt")
-_SWITCHES = ("enable_thinking", "thinking")
+THINKING_SWITCHES = ("enable_thinking", "thinking")
 _BOUNDARIES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 
@@ -64,7 +64,7 @@ class Prompter:
         """Empty if the template has no such switch."""
         if effort is None or (effort == "none" and not self.thinks):
             return {}
-        switches = [name for name in _SWITCHES if name in self._template.variables]
+        switches = [name for name in THINKING_SWITCHES if name in self._template.variables]
         if not (switches or self.reads("reasoning_effort")):
             return {}
         return {"reasoning_effort": self._nearest(effort)} | dict.fromkeys(

@@ -38,6 +38,7 @@ def node(tmp_path_factory):
     folder = write_family(tmp_path_factory.mktemp("model"), "qwen3")
     template = (folder / "chat_template.jinja").read_text()
     template = template.replace("{{ m.content or '' }}", "{{ m.reasoning }}{{ m.content or '' }}")
+    template += "{% if thinking and mark %}!{% endif %}"  # DeepSeek's name for the switch
     files = load(folder, chat_template=template)
     with (
         scripted_api(files, on_node=True, api_key=KEY, max_body_size=2**20) as api,
@@ -176,6 +177,8 @@ def test_thinking_is_off_unless_it_is_asked_for(api, tmp_path):
     message = create(api, max_tokens=2000, thinking={"type": "enabled", "budget_tokens": 1024})
     assert "<think>" not in api.backend.prompt
     assert message.kvrelay["ignored"][0].startswith("thinking.budget_tokens: ")
+    create(api, thinking=THINKING, extra_body={"chat_template_kwargs": {"mark": True}})
+    assert api.backend.prompt.endswith("!")
     with scripted_api(load(write_family(tmp_path, "deepseek_r1"))) as always:
         always.backend.say("Hm</think>Yes")
         answer = always.http.post(ROUTE, json=request(thinking={"type": "disabled"})).json()
