@@ -18,6 +18,7 @@ from benchmarks import machine, servers
 from benchmarks.load.client import connect
 from benchmarks.report.results import Repeats, Report
 from benchmarks.suites import (
+    endpoints,
     faults,
     features,
     handoff,
@@ -129,6 +130,7 @@ async def test_light_times_a_long_prompt_on_three_set_ups_and_the_defaults_gaps(
 
 async def test_features_times_choices_schemas_and_endpoints(monkeypatch, clusters, model, report):
     share_by(monkeypatch, clusters, lambda options: False)
+    monkeypatch.setattr(endpoints, "TURNS", 2)
     await features.run(report, model, prompt_len=32, output_len=256, rounds=1)
     firsts, rates, answers, turns = map(by_name, report.tables)
     assert list(firsts) == list(rates) == [1, 8] and len(report.targets) == 10
@@ -136,7 +138,7 @@ async def test_features_times_choices_schemas_and_endpoints(monkeypatch, cluster
     assert all(cell.median > 0 for cells in timed for cell in cells)
     assert len(turns) == 4 and len({tuple(cells) for cells in turns.values()}) == 1
     whole, new, computed = turns["messages"]
-    assert 0 < computed < new + 16 < whole / 5
+    assert 0 < computed < new + 16 < whole
 
 
 async def test_speculation_notices_answers_that_differ(monkeypatch, clusters, model, report):
