@@ -20,6 +20,10 @@ from engine.sampling.drafts import Drafted, draw_drafts, draw_drafts_with_chance
 from engine.streams import take_rows, upload
 from kv_cache.shadows import ShadowLayout
 
+_NEXT_CHANCE = 0.7
+"""What a draft that is not made yet is taken to be worth. Once made, its own probability is a close
+estimate of its chance."""
+
 
 class Pass(NamedTuple):
     """One run of a drafter, with one draft's logits for each of `rows`, which index the plan's."""
@@ -141,7 +145,7 @@ class RankDrafter(ABC):
             drawn, likely = draw_drafts_with_chances(logits, each, depth)
             for at, chance in zip(draws, likely, strict=True):
                 chances[at] *= chance
-            hopeful = [chances[at] >= draw.least_chance for at, draw in draws.items()]
+            hopeful = [chances[at] * _NEXT_CHANCE >= draw.least_chance for at, draw in draws.items()]
             both = torch.tensor([drawn, hopeful], dtype=torch.int64)
         tokens, go_on = parallel.broadcast(both)
         return tokens, go_on.bool().tolist()
