@@ -75,7 +75,12 @@ class Engine:
             self.drafters = Methods(settings.speculative_config)
             most = settings.most_stream_tokens
             speculator = Speculator(
-                cache, lambda: step_timer.cost, most, layout.state_tokens, ranks.draft_share
+                cache,
+                lambda: step_timer.cost,
+                most,
+                layout.state_tokens,
+                ranks.draft_share,
+                stops_early=not sampler.on_device,
             )
         self.io = BlockIO(ranks, cache.pool, self._wake.set)
         self.open_sequence = cache.open
@@ -83,7 +88,7 @@ class Engine:
         draft_planner: DraftPlanner[LiveRequest] | None = None
         if shadow_layout:
             shadows, has_tiers = Shadows(shadow_layout, layout, cache), bool(settings.tier_names)
-            self.draft_loads = DraftLoads(shadows, self.io, self.spare_blocks, metrics, has_tiers)
+            self.draft_loads = DraftLoads(shadows, self.io, self._carriers, metrics, has_tiers)
             computed = metrics.draft_kv_tokens.labels("computed").inc
             draft_planner = DraftPlanner(
                 shadows, settings.most_stream_tokens, computed, self.draft_loads.store
@@ -197,6 +202,10 @@ class Engine:
         if count > (spare := max(0, self._scheduler.spare_blocks)):
             raise LoadFailure("full", f"a split prompt needs {count} spare blocks, not {spare}")
         return self.io.scratch(count)
+
+    def _carriers(self, most: int) -> AbstractContextManager[list[int]]:
+        """Bundles hold their blocks only for a moment, so they may have half of the spare ones."""
+        return self.io.scratch(max(0, min(most, -(-self._scheduler.spare_blocks // 2))))
 
     async def pack(self, parcels: list[Parcel]) -> None:
         blocks = [block for parcel in parcels for block in (parcel.ref.block, *parcel.contents)]

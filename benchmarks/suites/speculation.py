@@ -112,6 +112,8 @@ def _ours(
     most = max(case.streams for case in cases)
     options = {"prefill": 0, "max_model_len": longest, "max_num_seqs": max(64, most)}
     options["kv_cache_tokens"] = 2 * longest + most * (longest - LONGEST_PROMPT // 2)
+    if draft:  # Drafts take only the time that the target leaves, and a large model's step is long.
+        options["itl_target"] = 1000
     config = ["--speculative-config", json.dumps({"model": draft})] if draft else []
     return [
         ours(PLAIN, "", model, cores, *words, "--no-speculation", **options),

@@ -145,7 +145,9 @@ class RankDrafter(ABC):
             drawn, likely = draw_drafts_with_chances(logits, each, depth)
             for at, chance in zip(draws, likely, strict=True):
                 chances[at] *= chance
-            hopeful = [chances[at] * _NEXT_CHANCE >= draw.least_chance for at, draw in draws.items()]
+            hopeful = [
+                chances[at] * _NEXT_CHANCE >= draw.least_chance for at, draw in draws.items()
+            ]
             both = torch.tensor([drawn, hopeful], dtype=torch.int64)
         tokens, go_on = parallel.broadcast(both)
         return tokens, go_on.bool().tolist()

@@ -48,8 +48,12 @@ class Speculator:
         most_tokens: int,
         state_tokens: int = 0,
         draft_share: float = 0.0,
+        stops_early: bool = False,
     ) -> None:
-        """`draft_share` is a pass of the ranks' drafter, as a share of a step of the model."""
+        """`draft_share` is a pass of the ranks' drafter, as a share of a step of the model.
+
+        With `stops_early`, that drafter ends a row where its own confidence falls too low.
+        """
         self._pause = 0.0
         """For how long the ranks wait when a step is planned only after the last has ended."""
         self._cache = cache
@@ -57,6 +61,7 @@ class Speculator:
         self._most_tokens = most_tokens
         self._state_tokens = state_tokens
         self._draft_share = draft_share
+        self._stops_early = stops_early
         self._eager_steps = 0
 
     def note_pause(self, seconds: float) -> None:
@@ -152,6 +157,8 @@ class Speculator:
                 if draft.draw:
                     price = offer.prices[0] + offer.per_pass / len(rows)
                     draft.draw.least_chance = depths.rate * price
+                    if self._stops_early and len(rows) == 1:  # It may go on while it is sure.
+                        depth = max(depth, int(min(tokens, room.seconds() / (MARGIN * price))))
                 chosen.append(proposal._replace(draft=draft._replace(tokens=draft.tokens[:depth])))
         return chosen
 

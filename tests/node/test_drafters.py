@@ -12,7 +12,8 @@ from engine import draft_planner
 from engine.ranks import draft_setup
 from engine.speculation import speculator
 from node import startup
-from protocol.jobs import Speculation
+from protocol.jobs import Grammar, Speculation
+from protocol.wire import FromRanges, PromptRange
 from tests.support.answers import prompt_of
 from tests.support.checkpoints import tiny_model
 from tests.support.drafters import always_draft, twin, with_a_head_that_predicts
@@ -78,7 +79,10 @@ async def started(request, tmp_path_factory):
         models = [tiny_model(), twin(folder, kv_heads=4)]
         model, draft = models if request.param == "wider" else reversed(models)
         config = {"model": str(draft)}
-    drafting = {"speculative_config": config, "kv_cache_tokens": 4096}
+    drafting = {
+        "speculative_config": config | {"num_speculative_tokens": 3},
+        "kv_cache_tokens": 4096,
+    }
     disk = {"disk_cache": tmp_path_factory.mktemp("disk")}
     options = {
         "plain": {"speculation": False},
@@ -216,6 +220,61 @@ async def test_a_sender_gives_only_the_bundles_that_it_has(fleet, transfer):
     drafts, kv = await fleet.ask(fleet.d, source=source, salt=transfer)
     assert fleet.is_head or (fleet.are_right(drafts) and set(kv) == {"computed"})
     assert fleet.d.count("draft_load_failures", source="peer") == failures
+
+
+async def test_a_drafter_stops_where_it_is_unsure(monkeypatch):
+    """Both ranks must stop at the same draft. When cold, it is sure of nearly every one."""
+    choose = speculator.choose_depths
+
+    def at_even_odds(offers, *rest):
+        return choose(offers, *rest)._replace(rate=0.3 / (offers[0].prices[0] + offers[0].per_pass))
+
+    monkeypatch.setattr(speculator, "choose_depths", at_even_odds)
+    options = {"speculative_config": {"model": str(tiny_model())}, "tensor_parallel_size": 2}
+    async with local_node("node", lean=True, **options) as node:
+        accounts = [await node.ask(PROMPT, temperature=t, max_tokens=30) for t in (2.0, 0.05)]
+    unsure, sure = (account.speculation for account in accounts)
+    assert unsure == Speculation(14, 14) and sure.accepted == sure.drafted > 20
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("gemma3", {"kv_cache_dtype": "fp8", "kv_cache_tokens": 208}),
+        ("deepseek_v32", {"tensor_parallel_size": 2, "kv_cache_tokens": 352}),
+    ],
+)
+async def test_in_a_crowded_cache_under_every_kind_of_request(family, options):
+    """With windows, or with a head on ranks that are replicas. Not all requests fit at once."""
+    has_head = family == "deepseek_v32"
+    model = tiny_model(family, head=has_head)
+    options = options | {"model": model, "lean": True, "max_model_len": 96, "cpu_cache": "8MiB"}
+    options |= {"speculative_config": HEAD if has_head else {"model": str(model)}}
+    jobs = [
+        {"choices": 2},
+        {"prompt_logprobs": 0},
+        {"grammar": Grammar("regex", "[a-z ]{200}")},
+        {"output": [5, 6, 7], "repetition_penalty": 1.3},
+        {},
+        {},
+    ]
+    async with local_node("p", **options) as p, local_node("d", **options) as d:
+        split = FromRanges([PromptRange(p.source.id, p.source.url, 32)], "push")
+        sources = [p.source, None, replace(p.source, transfer="pull"), p.source, split, p.source]
+
+        def ask_all(node, salt, sources):
+            hows = [WARM | {"max_tokens": 24, "salt": salt} | job for job in jobs]
+            return [node.ask(prompt_of(60, i), sources[i], **how) for i, how in enumerate(hows)]
+
+        asked = ask_all(d, "drafted", sources)
+        accounts = [await each for each in asked]
+        p.core.engine.drafters = None
+        for each, plain in zip(asked, ask_all(p, "plain", [None] * len(jobs)), strict=True):
+            await plain
+            assert each.choices == plain.choices
+        assert sum(account.speculation.drafted for account in accounts) > 20
+        assert d.count("draft_kv_tokens", source="peer")
+        assert not d.count("draft_load_failures", source="peer")
 
 
 async def test_another_drafter_is_no_obstacle():

@@ -9,15 +9,14 @@ from engine.speculation.depth import Depths
 from engine.speculation.lookup import LookUp
 from tests.support.checkpoints import tiny_model
 
-DEPTH = 3
 _OUTPUTS = ("o_proj", "out_proj", "down_proj")
 
 
 def always_draft(monkeypatch):
-    """Every stream asks the ranks for DEPTH drafts, whatever this machine's speed makes of them."""
+    """Every stream asks the ranks for drafts, whatever this machine's speed makes of them."""
 
     def choose(offers, *_):
-        return Depths([min(DEPTH, len(offer.chances)) for offer in offers], rate=0.0)
+        return Depths([len(offer.chances) for offer in offers], rate=0.0)
 
     monkeypatch.setattr(speculator, "MARGIN", 1e-9)
     monkeypatch.setattr(speculator, "choose_depths", choose)
