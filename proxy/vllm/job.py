@@ -134,12 +134,11 @@ class VllmJob:
         event: Event | None = first
         while event and choice.index not in self._stopped:
             for delta in event.choices:
-                tokens = self._tokens(choice, delta)
+                ids = delta.new_ids(echoed=len(job.prompt) if event is first else 0)
+                tokens = self._tokens(choice, ids, delta)
                 known = replay[seen : seen + len(tokens)]
                 seen += len(tokens)
-                if delta.token_ids[: len(known)] != known or (
-                    delta.finish_reason and seen <= len(replay)
-                ):
+                if ids[: len(known)] != known or (delta.finish_reason and seen <= len(replay)):
                     raise ApiError(_DIVERGED)
                 if delta.finish_reason:
                     last = tokens[len(known) :]
@@ -159,14 +158,14 @@ class VllmJob:
     def _announce(self, first: Delta) -> None:
         job = self._job
         if (top := job.sampling.prompt_logprobs) is not None:
-            if first.logprobs is None:
-                raise self._decode.broken("it gave no logprobs")
+            if first.logprobs is None or len(first.logprobs.token_logprobs) < len(job.prompt):
+                raise self._decode.broken("it gave no logprobs for the prompt")
             self._served.prompt_logprobs = first.logprobs.each(top, slice(1, len(job.prompt)))
         self._begun.set()
         self._emit(Frame(served=[(job.id, self._served)]))
 
-    def _tokens(self, choice: Choice, delta: Delta) -> list[Token]:
-        tokens = [Token(choice.index, token) for token in delta.token_ids]
+    def _tokens(self, choice: Choice, ids: list[int], delta: Delta) -> list[Token]:
+        tokens = [Token(choice.index, token) for token in ids]
         if tokens and (top := self._job.sampling.logprobs) is not None:
             if delta.logprobs is None:
                 raise self._decode.broken("it gave no logprobs")

@@ -38,6 +38,7 @@ class WasReset(Struct):
 class Logprobs(Struct):
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None]
+    tokens: list[str] = []
 
     def each(self, top: int, part: slice) -> list[Logprob]:
         """vLLM lists the chosen token among the alternatives, however unlikely it was."""
@@ -45,15 +46,27 @@ class Logprobs(Struct):
         for value, others in zip(self.token_logprobs[part], self.top_logprobs[part], strict=True):
             if value is None or others is None:
                 raise ValueError("a token has no logprob")
-            pairs = [(int(name.removeprefix("token_id:")), v) for name, v in others.items()]
+            pairs = [(_id_of(name), v) for name, v in others.items()]
             found.append(Logprob(value, sorted(pairs, key=lambda p: (-p[1], p[0]))[:top]))
         return found
 
 
+def _id_of(name: str) -> int:
+    return int(name.removeprefix("token_id:"))
+
+
 class Delta(Struct):
-    token_ids: list[int]
+    token_ids: list[int] | None = None
     finish_reason: str | None = None
     logprobs: Logprobs | None = None
+
+    def new_ids(self, echoed: int) -> list[int]:
+        """With `echo`, only the logprobs name the tokens, after the `echoed` ones of the prompt."""
+        if self.token_ids is not None:
+            return self.token_ids
+        if self.logprobs is None:
+            raise ValueError("an event has no token_ids")
+        return list(map(_id_of, self.logprobs.tokens[echoed:]))
 
 
 class PromptDetails(Struct):
@@ -145,7 +158,7 @@ def decode_body(job: Job, choice: Choice, model: str, *, echo: bool) -> dict[str
         "structured_outputs": _structured(sampling.grammar) if sampling.grammar else None,
         "echo": echo,
         "logprobs": logprobs,
-        "return_token_ids": True,
+        "return_token_ids": not echo,  # With both, newer releases leave the prompt's logprobs out.
         "return_tokens_as_token_ids": True,
         "stream": True,
         "stream_options": {"include_usage": True},

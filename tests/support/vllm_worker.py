@@ -33,7 +33,11 @@ def logprobs(tokens, *, first_is_unknown):
     top = [{f"token_id:{t}": v, "token_id:1": -0.01} for t, v in zip(tokens, values, strict=True)]
     if first_is_unknown:
         values[0] = top[0] = None
-    return {"token_logprobs": values, "top_logprobs": top}
+    return {
+        "tokens": [f"token_id:{t}" for t in tokens],
+        "token_logprobs": values,
+        "top_logprobs": top,
+    }
 
 
 class MockVllm:
@@ -175,9 +179,12 @@ class MockVllm:
             if at + 2 >= len(tokens):
                 delta["finish_reason"] = "stop" if stop else "length"
             if "logprobs" in body:
-                echoed = body["prompt"] if body["echo"] and at == 0 else []
+                echoes = body["echo"] and not body["return_token_ids"]  # as in vLLM 0.36
+                echoed = body["prompt"] if echoes and at == 0 else []
                 scored = echoed + delta["token_ids"]
                 delta["logprobs"] = logprobs(scored, first_is_unknown=bool(echoed))
+            if not body["return_token_ids"]:
+                delta["token_ids"] = None
             await send({"choices": [delta]})
             await asyncio.sleep(0)
         await send({"choices": [], "usage": {"prompt_tokens_details": {"cached_tokens": 2}}})
