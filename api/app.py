@@ -86,7 +86,12 @@ def create_app(
     app = app_with_docs()
     names = settings.model_names
     preparing = PreparerSettings(
-        names, settings.tool_call_parser, on_node, foreign_engine, settings.reasoning_parser
+        names,
+        settings.tool_call_parser,
+        on_node,
+        foreign_engine,
+        settings.reasoning_parser,
+        settings.return_tokens_as_token_ids,
     )
     preparation = Preparation(preparing, files)
     app.state.sandbox = preparation.sandbox

@@ -76,6 +76,8 @@ class PreparerSettings:
     foreign_engine: bool = False
     """The back end (vLLM) does not limit a grammar's cost, so each grammar is tried here first."""
     reasoning_parser: str = "auto"
+    tokens_as_ids: bool = False
+    """The default of `return_tokens_as_token_ids`."""
 
     def model_name(self, asked: str | None) -> str:
         if asked and asked not in self.names:
@@ -91,6 +93,7 @@ class Preparer:
         self.model_name = settings.model_name
         self.files = files
         self.vocabulary = Vocabulary(files.tokenizer, files.vocab_size)
+        self.tokens_as_ids = settings.tokens_as_ids
         self._on_node = settings.on_node
         self._foreign_engine = settings.foreign_engine
         self._dialect = dialect = detect_dialect(
@@ -221,7 +224,7 @@ class Preparer:
         opens_text: bool = False,
         kept_start: int = 0,
     ) -> Order:
-        self.vocabulary.check(options.logit_bias or (), "logit_bias")
+        self.vocabulary.check(options.biases(), "logit_bias")
         self.vocabulary.check(options.stop_token_ids or (), "stop_token_ids")
         self.vocabulary.check(options.allowed_token_ids or (), "allowed_token_ids")
         self.vocabulary.check(options.logprob_token_ids or (), "logprob_token_ids")

@@ -49,6 +49,9 @@ class ServiceSettings(BaseSettings):
         description="How the model marks its reasoning, by vLLM's name for it, such as qwen3. "
         "auto reads it off the chat template.",
     )
+    return_tokens_as_token_ids: bool = Field(
+        False, description="Name tokens in logprobs as token_id:N, unless a request says otherwise."
+    )
     allowed_origins: str | None = Field(
         None, description="Origins that browsers may call from, comma-separated, or *."
     )

@@ -163,7 +163,7 @@ def prepare(preparer: Preparer, request: ChatRequest, context: RequestContext) -
         add_generation_prompt=not continues and request.add_generation_prompt is not False,
         continue_final_message=continues,
     )
-    plan = ChatPlan(order, model, ReplyOptions.of(request), bool(request.functions))
+    plan = ChatPlan(order, model, ReplyOptions.of(request, preparer), bool(request.functions))
     plan.custom_tools = [name for name, alias in toolbox.aliases.items() if alias.is_custom]
     if request.return_prompt_text:
         plan.prompt_text = preparer.vocabulary.decode(order.jobs[0].prompt)

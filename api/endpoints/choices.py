@@ -8,6 +8,7 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from api.http.failures import error_body
+from api.preparer import Preparer
 from api.replies.generation import Generation, Order, Usage
 from api.replies.logprobs import PromptLogprobs, label_by_id, prompt_logprobs
 from api.replies.output import Output
@@ -46,8 +47,11 @@ class ReplyOptions(Struct):
     stop_token_ids: list[int] | None
 
     @classmethod
-    def of(cls, request: Options) -> Self:
-        return msgspec.convert(request, cls, from_attributes=True)
+    def of(cls, request: Options, preparer: Preparer) -> Self:
+        options = msgspec.convert(request, cls, from_attributes=True)
+        if options.return_tokens_as_token_ids is None:
+            options.return_tokens_as_token_ids = preparer.tokens_as_ids
+        return options
 
 
 class ChoicesPlan(Struct):

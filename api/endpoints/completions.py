@@ -7,10 +7,11 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from api import limits
 from api.endpoints.choices import ChoicesPlan, ChoicesReply, ReplyOptions, StopReason
 from api.grammars import ResponseFormat, requested_grammar
+from api.model.vocabulary import Vocabulary
 from api.preparer import Preparer, RequestContext
 from api.refusals import Refused
 from api.replies.logprobs import PromptLogprobs, TextLogprobs
-from api.replies.output import Detokenizer, Output, TextRules
+from api.replies.output import Detokenizer, Output
 from api.requests.options import Alternatives, Options, ScoredIds
 from protocol.errors import bad_request, unsupported
 
@@ -79,12 +80,12 @@ def prepare(
         prompt_logprobs=max((count for count in scored if count is not None), default=None),
         grammar=requested_grammar(request, request.response_format, context.ignore),
     )
-    plan = CompletionPlan(order, model, ReplyOptions.of(request), request.max_tokens == 0)
+    plan = CompletionPlan(order, model, ReplyOptions.of(request, preparer), request.max_tokens == 0)
     if request.echo:
         for job, given in zip(order.jobs, prompts, strict=True):
             sent = given if isinstance(given, str) else None
             added = len(opening) if job.prompt[: len(opening)] == opening else 0
-            text, offsets = _spell_out(job.prompt[added:], sent, order.rules)
+            text, offsets = _spell_out(job.prompt[added:], sent, preparer.vocabulary)
             whole = sent is not None and not request.truncate_prompt_tokens
             plan.echoes.append((str(sent) if whole else text, offsets))
     _check_echoes(request, plan)
@@ -104,9 +105,10 @@ def _check_echoes(request: CompletionRequest, plan: CompletionPlan) -> None:
             raise bad_request(message, param)
 
 
-def _spell_out(prompt: list[int], sent: str | None, rules: TextRules) -> Echo:
-    vocabulary, hidden = rules.vocabulary, rules.hidden
-    if sent is not None:  # Show the special tokens that the client wrote, and hide added ones.
+def _spell_out(prompt: list[int], sent: str | None, vocabulary: Vocabulary) -> Echo:
+    """It shows the special tokens that the client sent, and hides added ones."""
+    hidden = frozenset[int]()
+    if sent is not None:
         used = vocabulary.special.intersection(prompt)
         hidden = frozenset(token for token in used if vocabulary.label(token) not in sent)
     detokenizer = Detokenizer(vocabulary, hidden, opens_text=True)

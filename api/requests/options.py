@@ -1,5 +1,6 @@
 """The request fields that the generating routes share, and how they become jobs."""
 
+import re
 import secrets
 from typing import Annotated, Any, Literal
 
@@ -20,7 +21,7 @@ StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_LENGTH)]
 BadWord = Annotated[str, Meta(min_length=1, max_length=limits.MAX_STOP_LENGTH)]
 TokenIds = Annotated[list[int], Meta(max_length=limits.MAX_TOKEN_LIST)]
 ScoredIds = Annotated[list[int], Meta(max_length=limits.MAX_SCORED_IDS)]
-Bias = dict[int, Annotated[float, Meta(ge=-100, le=100)]]
+Bias = dict[str, Annotated[float, Meta(ge=-100, le=100)]]
 Schema = dict[str, Any]
 
 
@@ -124,6 +125,13 @@ class Options(Struct, kw_only=True):
         if self.vllm_xargs:
             raise unsupported("vllm_xargs")
 
+    def biases(self) -> dict[int, float]:
+        given = self.logit_bias or {}
+        if wrong := [repr(key[:40]) for key in given if not re.fullmatch(r"-?[0-9]{1,20}", key)]:
+            message = f"The keys of logit_bias must be token ids, not {', '.join(wrong[:8])}."
+            raise bad_request(message, "logit_bias")
+        return {int(key): bias for key, bias in given.items()}
+
     def refuse_thinking_budget(self) -> None:
         """Call this if the answer may hold reasoning. Otherwise a budget has no effect."""
         if self.thinking_token_budget not in (None, -1):
@@ -200,7 +208,7 @@ def sampling_of(
         presence_penalty=options.presence_penalty or 0.0,
         frequency_penalty=options.frequency_penalty or 0.0,
         repetition_penalty=given("repetition_penalty"),
-        logit_bias=options.logit_bias or {},
+        logit_bias=options.biases(),
         allowed_token_ids=options.allowed_token_ids or [],
         bad_words=bad_words,
         stop_token_ids=list(dict.fromkeys([*(options.stop_token_ids or []), *ends])),

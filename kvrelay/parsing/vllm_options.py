@@ -220,7 +220,6 @@ _REFUSED = {
     "Send chat_template_kwargs or reasoning_effort with each request.": """reasoning-effort-map
         default-chat-template-kwargs reasoning-config anthropic-disabled-thinking-effort""",
     "Send the sampling fields with each request.": "override-generation-config masked-token-ids",
-    "Send return_tokens_as_token_ids with each request.": "return-tokens-as-token-ids",
     "Send stream_options with each request.": "enable-force-include-usage",
     "Mark the tools as strict in each request.": "tool-strict-level",
     "Use --chat-template.": "trust-request-chat-template",

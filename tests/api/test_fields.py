@@ -290,6 +290,14 @@ def test_logprobs_can_name_tokens_by_their_ids(api):
     assert list(choice.logprobs.top_logprobs[1]) == names and choice.text.endswith("Hello")
 
 
+def test_the_server_can_make_ids_the_default_names():
+    with scripted_api(return_tokens_as_token_ids=True) as api:
+        asked = {"prompt": [1], "echo": True, "logprobs": 0, "max_tokens": 0}
+        assert api.complete(**asked).choices[0].logprobs.tokens == ["token_id:1"]
+        [choice] = api.complete(**asked, extra_body={"return_tokens_as_token_ids": False}).choices
+        assert choice.logprobs.tokens == [choice.text] == ["<|im_start|>"]
+
+
 def test_a_whole_body_has_vllms_fields_even_when_they_are_null(api):
     [text], chat = api.complete().choices, api.chat()
     assert text.prompt_logprobs is text.prompt_token_ids is text.token_ids is None

@@ -48,7 +48,7 @@ def tool(**fields):
         (TEXT, {"suffix": "x"}, "suffix", "not supported"),
         (TEXT, {"best_of": 2}, "best_of", "not supported"),
         (TEXT, {"logit_bias": {"49152": 1}}, "logit_bias", "out of vocabulary"),
-        (TEXT, {"logit_bias": {"a": 1}}, "logit_bias", "int"),
+        (TEXT, {"logit_bias": {"a": 1}}, "logit_bias", "token ids, not 'a'"),
         (TEXT, {"stop_token_ids": [10**30]}, "stop_token_ids", "out of vocabulary"),
         (TEXT, {"stop": ["a"] * 65}, "stop", "64"),
         (TEXT, {"guided_regex": "("}, "guided_regex", "cannot be enforced"),
