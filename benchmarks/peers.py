@@ -1,5 +1,6 @@
 """Other servers to measure beside kvrelay, given by their program or their URL."""
 
+import json
 import os
 import shlex
 import subprocess
@@ -93,7 +94,7 @@ class Peers:
             name, named, url = given.partition("=")
             if not named:
                 raise BenchError("--peer takes NAME=URL.")
-            found.append(Contender(name, "", partial(_running, url)))
+            found.append(Contender(name, "", partial(_running, url, model)))
         return found
 
 
@@ -139,9 +140,12 @@ def split(args: str) -> list[str]:
 
 
 @asynccontextmanager
-async def _running(url: str) -> AsyncIterator[Client]:
+async def _running(url: str, model: str) -> AsyncIterator[Client]:
+    """A server that lists several models is asked for the benchmark's."""
     async with connect(url) as client:
         await client.find_model()
+        if len(json.loads(await client.get("/v1/models"))["data"]) > 1:
+            client.model = model
         yield client
 
 
