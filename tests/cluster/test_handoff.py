@@ -242,7 +242,7 @@ def test_clients_that_leave_while_queued_or_decoding_stop_the_work(fleet):
     fleet.relay.reset()
     wait_until(lambda: holds_nothing(fleet))
     assert made() == before
-    request = arguments(proxy, prompt_of(20), max_tokens=1000) | {"n": 8}
+    request = arguments(proxy, prompt_of(20), max_tokens=1000, sampling=SEEDED) | {"n": 8}
     with proxy.client.completions.create(**request, stream=True) as stream:
         next(stream)
     wait_until(lambda: holds_nothing(fleet))

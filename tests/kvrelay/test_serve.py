@@ -42,7 +42,9 @@ def all_end(processes):
 @pytest.fixture(scope="class")
 def cluster(tmp_path_factory):
     disk = tmp_path_factory.mktemp("kv")
-    with serve(tiny_model(), api_key="key-4711", disk_cache=disk, restart_timeout=3) as cluster:
+    # With drafts, a random model's greedy answer would end before a test could interrupt it.
+    options = {"disk_cache": disk, "restart_timeout": 3, "speculation": False}
+    with serve(tiny_model(), api_key="key-4711", **options) as cluster:
         cluster.disk = disk
         yield cluster
 
