@@ -105,15 +105,16 @@ class RunningJob(Owner):
         job, sampling, group = self.job, self.job.sampling, self.job.group or self.job.id
         sequence = self._engine.open_sequence(job.prompt + choice.output, job.cache_salt)
         state = self._engine.sampler.open(sampling, choice, job.prompt, group)
-        drafters = self._engine.drafters
+        drafting = None
+        if drafters := self._engine.drafters:
+            drafting = drafters.open(sequence, prompt, sampling, choice.index, state.forced)
         return LiveRequest(
             f"{job.id}/{choice.index}",
             sequence,
             group=group,
             scores_prompt=choice is job.choices[0] and sampling.prompt_logprobs is not None,
             ahead_until=0 if sampling.constrained else len(job.prompt) + sampling.max_tokens,
-            drafting=drafters
-            and drafters.open(sequence, prompt, sampling, choice.index, state.forced),
+            drafting=drafting,
             targets=job.targets,
             one_token=sampling.max_tokens - len(choice.output) == 1,
             arrived=timeline.arrived_at,

@@ -33,7 +33,7 @@ class Drafter(ABC):
 
     @abstractmethod
     def propose(self, tokens: list[int], most: int, least_chance: float) -> Draft | None:
-        """Up to `most` tokens to follow `tokens`, which only grow from call to call.
+        """From 1 to `most` tokens to follow `tokens`, which only grow from call to call.
 
         A token whose chance is below `least_chance` would not be used.
         """

@@ -58,10 +58,10 @@ class LookUp(Drafter):
         length = self._length
         if self._read < len(tokens) or length < self._shortest:
             return None
+        if self._acceptance(length).rate < least_chance:
+            return None
         lengths = range(length, length + min(most, self._most))
         chances = run_chances((self._acceptance(each).rate for each in lengths), least_chance)
-        if not chances:
-            return None
         period = tokens[self._source : self._source + len(chances)]
         # A match may run into its own continuation, where the text repeats itself.
         return Draft((period * len(chances))[: len(chances)], chances)

@@ -47,7 +47,8 @@ class Table:
         values = np.zeros(len(ends), np.uint32)
         positions = np.arange(ends.start, ends.stop, dtype=np.int32)
         for size in range(1, min(SIZES[-1], len(text)) + 1):
-            values, positions = (each[positions >= size] for each in (values, positions))
+            if size > ends.start:  # The first tokens of the text end no run of this size.
+                values, positions = values[1:], positions[1:]
             values = (values + text[positions - size - first]) * np.uint32(_FACTOR)
             if size in SIZES:
                 self._slots[values >> self._shift] = positions

@@ -1,6 +1,7 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from engine.plan import Row
 from engine.step_timer import StepTimer, first_guess
@@ -46,6 +47,19 @@ def test_a_change_of_speed_is_learned_in_a_few_steps_and_holds_for_other_steps(f
     for _ in range(5):
         timer.add(rows(*STREAMS), seconds_of(rows(*STREAMS), changed))
     assert abs(error(timer, rows((2000, 64)), changed)) < 0.15
+
+
+@pytest.mark.parametrize("drafts_read_kv", [False, True])
+def test_the_price_of_a_draft_is_learned_from_a_lone_stream(drafts_read_kv):
+    true = replace(TRUE, drafts_read_kv=drafts_read_kv)
+    timer, pick = StepTimer(replace(true, stream=true.stream / 3)), random.Random(0)
+    for _ in range(300):
+        drafts = pick.choice([0, 0, 2, 8])
+        row = Row([0] * (1 + drafts), 2000, [], 1 + drafts, drafts=drafts)
+        seconds = true.step + true.of_stream(2000) + drafts * true.of_draft(2000)
+        timer.add([row], seconds * pick.gauss(1, 0.02), {0: drafts})
+    assert timer.cost.of_draft(2000) == pytest.approx(true.of_draft(2000), rel=0.1)
+    assert timer.expected_seconds([row]) == pytest.approx(seconds, rel=0.05)
 
 
 def test_one_hiccup_changes_little():
