@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from itertools import combinations
 
 from engine.errors import StartupError
 from engine.models.tensors import Tensors
@@ -28,6 +29,7 @@ class AssumedTensors(Tensors):
 
     def __init__(self, names: list[str], format: Format | None) -> None:
         self._names = names
+        self._left_out = _LeftOut((*_RARELY_QUANTIZED, *(format.left_out() if format else ())))
         super().__init__([], format)
 
     def digest(self) -> str:
@@ -39,16 +41,33 @@ class AssumedTensors(Tensors):
     def _storage(self, format: Format, module: Module) -> Storage | None:
         if self._names:
             storage = super()._storage(format, module)
+        elif any(name in self._left_out for name in module.spellings()):
+            storage = None
         else:
-            storage = None if _is_left_out(format, module) else format.check(module)
+            storage = format.check(module)
         return storage._replace(group_index=None) if storage else None
 
 
-def _is_left_out(format: Format, module: Module) -> bool:
-    return any(
-        re.match(pattern[3:], name)
-        if pattern.startswith("re:")
-        else fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
-        for pattern in (*_RARELY_QUANTIZED, *format.left_out())
-        for name in module.spellings()
-    )
+class _LeftOut:
+    """The modules that config.json says are not quantized. It may name thousands, one by one."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._names: set[str] = set()
+        self._globs: list[str] = []
+        self._expressions: list[str] = []
+        for pattern in patterns:
+            if pattern.startswith("re:"):
+                self._expressions.append(pattern[3:])
+            elif set(pattern) & set("*?["):
+                self._globs.append(f"*.{pattern.strip('.')}.*")
+            else:
+                self._names.add(pattern.strip("."))
+
+    def __contains__(self, name: str) -> bool:
+        parts = name.split(".")
+        runs = (".".join(parts[a:b]) for a, b in combinations(range(len(parts) + 1), 2))
+        return (
+            not self._names.isdisjoint(runs)
+            or any(fnmatchcase(f".{name}.", glob) for glob in self._globs)
+            or any(re.match(expression, name) for expression in self._expressions)
+        )
