@@ -4,6 +4,8 @@ A template lets these models share all that we do for others: escaping, rearrang
 of a tool-call format. The tests hold each one to the tokens that mistral-common gives.
 """
 
+THINK = "[THINK]"
+
 _CONVERSATION = r"""
 {%- set system, turns = "", messages %}
 {%- if not system_turns %}
@@ -34,6 +36,7 @@ _CONVERSATION = r"""
         {{- "[INST]" + (system + "\n\n" if system and message is sameas users[-1] else "") }}
         {{- message.content + "[/INST]" }}
     {%- elif message.role == "assistant" %}
+        {{- thought(message) if thought is defined else "" }}
         {{- (message.content or "").rstrip(" ") }}
         {{- calls(message) if message.tool_calls else "" }}
         {{- eos_token }}
@@ -76,6 +79,10 @@ _RESULT_AS_TEXT = r"""
 {%- macro result(message) %}
     {{- (message.tool_call_id + "[TOOL_CONTENT]" if shows_ids else "") + message.content }}
 {%- endmacro %}"""
+_THOUGHT = r"""
+{%- macro thought(message) %}
+    {{- "[THINK]" + message.reasoning + "[/THINK]" if message.reasoning else "" }}
+{%- endmacro %}"""
 
 
 def _template(
@@ -101,3 +108,9 @@ TEMPLATES = {
     "v11": _template(_CALLS_BY_NAME, _RESULT_AS_TEXT),
     "v13": _template(_CALLS_BY_NAME, _RESULT_AS_TEXT, shows_ids=False, tools_at=0),
 }
+
+
+def chat_template(version: str, thinks: bool) -> str | None:
+    """`thinks` says whether the vocabulary has the tokens that go around reasoning."""
+    template = TEMPLATES.get(version)
+    return _THOUGHT + template if template and thinks else template

@@ -26,6 +26,7 @@ from api.model.vocabulary import Vocabulary
 from api.preparer import Preparer, PreparerSettings, RequestContext
 from tests.support.chat_families import load, write_family
 from tests.support.scripted_api import scripted_api
+from tests.support.scripted_chat import ScriptedChat
 
 ORDINARY, CONTROL = 3000, 40
 KIMI_TOKENS = ["[BOS]", "[EOS]", "<|im_end|>", "<|im_user|>", "[EOT]", "<think>"]
@@ -47,7 +48,7 @@ def write(folder, name, content):
     (folder / name).write_text(json.dumps(content))
 
 
-def write_tekken(folder, version="v13", **changes):
+def write_tekken(folder, version="v13", more_tokens=(), **changes):
     pattern, vocab = real_tekken()
     sizes = {"default_vocab_size": ORDINARY + CONTROL, "default_num_special_tokens": CONTROL}
     content = {
@@ -58,7 +59,7 @@ def write_tekken(folder, version="v13", **changes):
         names = [token["token_str"] for token in Tekkenizer.DEPRECATED_SPECIAL_TOKENS]
         content["special_tokens"] = [
             {"rank": id, "token_str": name, "is_control": True}
-            for id, name in enumerate([*names, "[ARGS]", "[CALL_ID]"])
+            for id, name in enumerate([*names, "[ARGS]", "[CALL_ID]", *more_tokens])
         ]
     write(folder, "tekken.json", content)
     text = {"vocab_size": ORDINARY + CONTROL, "max_position_embeddings": 4096}
@@ -195,6 +196,32 @@ def test_a_chat_without_a_template_has_the_tokens_of_mistral_common(tmp_path, ve
         assert ours(**request) == theirs(**request), request
     begun = ours(messages=CHAT[:2], continue_final_message=True)
     assert begun == theirs(messages=[CHAT[0], CHAT[1] | {"prefix": True}])
+
+
+def test_reasoning_and_late_results_have_the_tokens_of_mistral_common(tmp_path):
+    chat = ScriptedChat(load(write_tekken(tmp_path, more_tokens=["[THINK]", "[/THINK]"])))
+    chat.ask(CHAT[:1])
+    answer = chat.answer("[THINK]Hm[/THINK]So")
+    assert (answer["reasoning"], answer["content"]) == ("Hm", "So")
+
+    blocks = [{"type": "thinking", "thinking": "Hm"}, {"type": "text", "text": "So"}]
+    results = TOOL_USE[:0:-1]
+    ours = [CHAT[0], answer | {"tool_calls": CALLS}, *results]
+    theirs = [CHAT[0], said("assistant", blocks, tool_calls=CALLS), *results]
+    library = MistralTokenizer.from_file(tmp_path / "tekken.json", ValidationMode.test)
+    request = ChatCompletionRequest(messages=theirs, tools=TOOLS)
+    assert chat.ask(ours, tools=TOOLS) == library.encode_chat_completion(request).tokens
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("tekken.json", "utf-8-sig"), ("tekken.json", "utf-16"), ("tiktoken.model", "utf-8-sig")],
+)
+def test_a_file_that_was_saved_on_windows_gives_the_same_tokenizer(tmp_path, name, encoding):
+    file = (write_tekken if name == "tekken.json" else write_kimi)(tmp_path) / name
+    digest = load(tmp_path).digest
+    file.write_text(file.read_text() + "\n", encoding=encoding, newline="\r\n")
+    assert load(tmp_path).digest == digest
 
 
 def test_a_models_own_template_and_tokenizer_come_first(tmp_path):
