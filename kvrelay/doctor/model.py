@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from api.model.files import ModelFiles
+from api.prompts.dialect import detect_dialect
 from kv_cache.manager import blocks_to_serve
 from kvrelay.doctor.findings import Finding, size
 from kvrelay.launcher import Launch
@@ -34,8 +35,12 @@ def check(launch: Launch) -> Iterator[Finding]:
 def _served(settings: NodeSettings, checkpoint: "Checkpoint", files: ModelFiles) -> Finding:
     family, format = checkpoint.config.family, checkpoint.format or settings.quantization or "bf16"
     detail = f"{settings.model} is served: {family} in {format}, a context of {files.max_model_len}"
+    dialect = detect_dialect(files, settings.tool_call_parser, settings.reasoning_parser)
+    calls = dialect.name if files.tool_template and not dialect.is_unreadable else None
     if files.chat_template is None:
         detail += "; chats need --chat-template"
+    if calls:
+        detail += f"; tool calls as {calls}"
     if not checkpoint.downloaded:
         detail += "; its weights are not here, so they were not checked"
     data = {
@@ -43,6 +48,7 @@ def _served(settings: NodeSettings, checkpoint: "Checkpoint", files: ModelFiles)
         "format": format,
         "max_model_len": files.max_model_len,
         "chat_template": files.chat_template is not None,
+        "tool_calls": calls,
         "downloaded": checkpoint.downloaded,
     }
     return Finding("ok", "model", detail, data=data)

@@ -17,6 +17,7 @@ from kvrelay.settings import ClusterSettings, ProcessSettings
 from node.settings import NodeSettings
 from proxy.settings import ProxySettings
 from tests.support import chat_families
+from tests.support.call_families import CALL_FAMILIES
 from tests.support.checkpoints import tiny_model
 from tests.support.quantized import quantized_model
 from tests.support.runners import Bench
@@ -89,6 +90,28 @@ def test_a_drafter_is_sized_without_its_weights(tmp_path):
         assert found["token_bytes"] == ranks * alone["kv-cache"]["token_bytes"]
     found = figures(tiny_model("glm4_moe", head=True), speculative_config={"method": "mtp"})
     assert found["drafter"]["token_bytes"] == found["kv-cache"]["token_bytes"] // 2
+
+
+def test_a_module_is_left_unquantized_by_name_glob_or_expression(tmp_path):
+    source = quantized_model("fp8")
+    settings = json.loads((source / "config.json").read_text())["quantization_config"]
+
+    def size(i, names):
+        changed = settings | {"modules_to_not_convert": names}
+        folder = small_files(source, tmp_path / str(i), quantization_config=changed)
+        (folder / "model.safetensors.index.json").unlink(missing_ok=True)
+        return figures(folder)["weights"]["bytes"]
+
+    spellings = ["model.layers.1.mlp", "layers.1.mlp.", "*.1.m?p", r"re:.*\.1\.mlp", "ayers.1.mlp"]
+    *matching, partial = (size(i, [name]) for i, name in enumerate(spellings))
+    assert len(set(matching)) == 1 and matching[0] > partial == size("none", [])
+
+
+@pytest.mark.parametrize(("family", "format"), [("glm47", "glm47"), ("unknown", None)])
+def test_the_format_of_tool_calls_is_named_or_warned_of(caplog, family, format):
+    template, _, _ = CALL_FAMILIES[family]
+    assert figures(tiny_model(), chat_template=template)["model"]["tool_calls"] == format
+    assert ("unknown format of tool calls" in caplog.text) == (format is None)
 
 
 def test_memory_is_planned_without_the_weights(tmp_path, monkeypatch):
