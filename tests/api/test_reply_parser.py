@@ -112,7 +112,7 @@ def test_each_familys_calls_are_read(format, text):
         (formats.MISTRAL, "[TOOL_CALLS] is a marker"),
         (formats.QWEN_CODER, "<tool_call>\n<function=other>\n</function>\n</tool_call>"),
         (formats.GLM47, "<tool_call>f is how a call starts"),
-        (formats.PYTHONIC, "[1, 2] and [f(x) for x in y] and [f]"),
+        (formats.PYTHONIC, "[1, 2] and [f(x) for x in y] and [f]\n- [ ] f()"),
         (formats.HARMONY, "<|channel|>analysis to=python code<|message|>print(1)"),
         (formats.HARMONY, "No header at all"),
     ],

@@ -32,6 +32,8 @@ class _Pythonic(InlineFormat):
 
     def read_call(self, reply: ReplyParser) -> Scan[bool]:
         scanner = reply.scanner
+        if "".join(scanner.record or ()).rstrip().endswith("]"):  # A to-do list: [ ] f()
+            return False
         name = yield from read_name(scanner)
         if name not in reply.shape.tools or not (yield from scanner.accept(_OPEN)):
             return False
