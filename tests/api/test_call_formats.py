@@ -228,6 +228,16 @@ def test_an_enforced_string_is_written_as_the_model_would_write_it(chat_with, na
         assert not chat.allows(family.thought + write(format, ("f", arguments | wrong)))
 
 
+@each_keyed_family
+def test_a_custom_tools_grammar_holds_for_its_input(chat_with, name, family):
+    chat, format = chat_with(name), FORMATS[family.format]
+    grammar = {"syntax": "lark", "definition": 'start: "Patch\\n" line+\nline: "+" /.*/ "\\n"'}
+    custom = {"name": "patch", "format": {"type": "grammar", "grammar": grammar}}
+    chat.ask(HELLO, tools=[{"type": "custom", "custom": custom}], tool_choice="required")
+    for text, fits in (('Patch\n+a "b"\n+</c>\n', True), ("Patch\n-a\n", False)):
+        assert chat.allows(family.thought + write(format, ("patch", {"input": text}))) == fits
+
+
 def test_a_keyword_across_parameters_is_reported_or_refused(chat_with):
     chat, either = chat_with("glm47"), [{"required": ["days"]}, {"required": ["metric"]}]
     chat.ask(HELLO, tools=[tool("f", PLACE, anyOf=either)], tool_choice="required")

@@ -154,6 +154,8 @@ def test_a_call_in_the_reasoning_counts_only_if_the_model_stops_there():
     made = [("reasoning", "Hm <tool_call>? "), ("call", "f"), ("arguments", "{}")]
     draft = [("reasoning", text)]
     assert parse(formats.QWEN_CODER, text, "begun") == made
+    twice = text + write(formats.QWEN_CODER, ("f", {})).removeprefix("<tool_call>")
+    assert parse(formats.QWEN_CODER, twice.replace("\n</tool_call>", ""), "begun", False) == made
     assert parse(formats.QWEN_CODER, text, "begun", cut_off=True) == draft
     assert parse(formats.QWEN_CODER, f"{text}</think>No", "begun") == [*draft, ("content", "No")]
 

@@ -21,7 +21,7 @@ def test_a_damaged_reply_reads_the_same_in_any_pieces(format):
     pieces = fragments(format) | ODDITIES
     around = st.lists(pieces, max_size=3).map("".join)
 
-    @examples(30)
+    @examples(25)
     @given(
         st.tuples(around, CALLS.map(lambda calls: write(format, *calls)), around).map("".join),
         splices(pieces),

@@ -70,6 +70,8 @@ class InlineFormat(ReplyFormat):
             reply.reasoning(lead.lstrip("\n"))
             yield from self._read_reasoning(reply, triggers)
             reply.is_reasoning = False
+            if reply.is_complete:
+                return
             yield from scanner.spaces()
             lead = ""
 
