@@ -319,6 +319,9 @@ def test_gpt_oss_reasons_without_tools_and_stops_at_a_call(chat_with):
         guided_choice=[" is"],
     )
     assert chat.allows(" is") and chat.answer(" is")["content"] == " is"
+    begun = [*HELLO, {"role": "assistant", "content": "It"}]
+    chat.ask(begun, continue_final_message=True, tools=TOOLS, tool_choice="required")
+    assert chat.allows(f" is{THEN}{FAMILIES['gpt_oss'].calls}") and not chat.allows(" is")
 
 
 def test_results_without_ids_are_shown_in_the_order_of_their_calls(chat_with):

@@ -20,11 +20,9 @@ _TO, _AS_JSON = " to=functions.", f" {_CONSTRAIN}json{_MESSAGE}"
 _RECIPIENT = re.compile(rf"\bto=(?:functions\.)?({NAME_LETTER.pattern}+)")
 
 _FIRST_HEADERS = Markers([_START, _CHANNEL, "to="])
-_HEADERS, _BODY, _ENDS = (
-    Markers([_START, _CHANNEL]),
-    Markers([_MESSAGE]),
-    Markers([_END, _CALL, _RETURN]),
-)
+_HEADERS = Markers([_START, _CHANNEL])
+_BODY = Markers([_MESSAGE])
+_ENDS = Markers([_END, _CALL, _RETURN])
 
 
 class _Harmony(ReplyFormat):
@@ -43,9 +41,9 @@ class _Harmony(ReplyFormat):
         """The prompt ends at the start of a header, or in a message that is to be continued."""
         scanner = reply.scanner
         lead = yield from scanner.spaces()
-        opening = (
-            (yield from scanner.accept(_FIRST_HEADERS)) if reply.shape.thinking == "maybe" else ""
-        )
+        opening = ""
+        if reply.shape.thinking == "maybe":
+            opening = yield from scanner.accept(_FIRST_HEADERS)
         spoken: set[Emit] = set()
         if not opening:
             spoken.add(emit := reply.reasoning if reply.is_reasoning else reply.content)
@@ -61,8 +59,8 @@ class _Harmony(ReplyFormat):
 
     def rule(self, lark: Lark, constraint: Constraint) -> str:
         content = lark.embedded(constraint.content) if constraint.content else ANY_TEXT
-        if constraint.shape.thinking == "no":
-            return content
+        if constraint.shape.thinking == "no" and not constraint.required:
+            return content  # The prompt ends inside the final message.
         final = f"{lark.literal(_FINAL)} ({lark.literal(_MESSAGE)} | {lark.literal(_AS_JSON)})"
         answers = [] if constraint.required else [f"{final} {content}"]
         if constraint.schemas:
