@@ -1,365 +1,354 @@
-// Paged attention, one path for prefill and decode.
+// Paged attention, with the same arithmetic in prefill and in decode.
 //
-// A query walks its keys in tiles that start at multiples of TILE, with a running softmax. Keys
-// that it may not see get a weight of exactly zero, and slots that no query of the task may see
-// are replaced by zeros, never read. So its result depends on nothing but its own keys and values.
+// A query walks its keys in tiles that start at multiples of TILE, with a running softmax for each
+// SEGMENT of them. Keys that it may not see get a weight of exactly zero, and slots that no query
+// of the task may see are never read. So its result depends on nothing but its own keys and values.
 //
 // Keys are numbered by their positions. Past top_k, a token of sparse attention has a list of
 // keys of its own, which are numbered by their places in that list.
 #pragma once
 
-#include "key_tiles.h"
+#include "attention_tasks.h"
+#include "softmax.h"
 
 namespace kv {
 
-// Some queries of one sequence that share a KV head and a list of keys, numbered token by token.
-struct AttentionTask {
-  i64 row, head, first, count;
-};
-
-// Values in fp8, read from their rows in the cache.
-struct ValueCodes {
-  static constexpr int STEPS = 2, FETCHES = std::max(1, STEPS * LANES / 16);
+// A cursor over values where they lie in the cache, `offset` bytes from their keys.
+template <class Type>
+struct ValueRows {
+  static constexpr int STEPS = 1, FETCHES = 1;
   const char* const* rows;
-  i64 column;
-  INLINE Words at(int step, int v, i64 count = LANES) const {
-    return operand_of([&](int i) {
-      return load_codes(rows[step * OPERAND_VALUES + i] + column + v * LANES, count);
-    });
+  i64 offset;
+  INLINE Words at(int, int v, i64 count = 2 * LANES) const {
+    return Type::values(rows, offset + v / 2 * 2 * LANES * Type::BYTES, v % 2, count);
   }
-  INLINE void advance() { rows += STEPS * OPERAND_VALUES; }
+  INLINE void advance() { rows += OPERAND_VALUES; }
 };
 
 class Attention : public KeyTiles {
   // The softmax's reference point moves only when a score exceeds it by this power of two.
-  static constexpr float HEADROOM = 6, LOWEST = -1e30f;
-  // So few queries decode fp8 as they multiply, since storing its operands would take longer.
+  static constexpr float HEADROOM = 6;
+  // So few queries decode a tile as they multiply, since storing its operands would take longer.
   static constexpr int DIRECT_ROWS = std::min(ROWS, ACCUMULATORS / 3);
 
+  static constexpr i64 TRANSLATED_KEYS = 512;
+
+  using Scores = Floats[TILE_VECTORS];
+  using Weights = Word[TILE_WORDS];
+
   const AttentionOp& op;
-  const i64 group_size, value_vectors;
+  const i64 group_size, value_vectors, value_offset;
   const i64 split;  // in fp8, the words of a key from here on have a second scale
 
   // These arrays lie in the thread's scratch memory.
   Word* values;    // [value_vectors / 4][TILE_WORDS][SPAN]
-  Floats* sums;    // [count][value_vectors]
-  Floats* masses;  // [count], to be added across the lanes
-  float* peaks;    // [count]
+  Floats* room;    // [2][count] softmaxes: of the segments so far, and of this one
   i64* last_keys;  // [count]
 
-  const char *key_of[TILE], *value_of[TILE];
-  Floats key_scales[2][TILE_VECTORS], value_scales[TILE_VECTORS];
+  Softmax running{nullptr, 0};
+  Scores key_scales[2], value_scales;
 
  public:
   Attention(const AttentionOp& op, const Batch& batch, i64 count, char* scratch)
       : KeyTiles(batch, op.width, count, scratch), op(op), group_size(op.heads / batch.kv_heads),
-        value_vectors(ceil_div(op.value_width, LANES)),
+        value_vectors(vectors_of(op)), value_offset(Pages::value_offset(batch)),
         split(batch.fp8 && op.value_width < width ? op.value_width / OPERAND_VALUES : key_words) {
     carve(values, round_up(value_vectors, 4) * TILE_WORDS * LANES);
-    carve(sums, count * value_vectors);
-    carve(masses, count);
-    carve(peaks, count);
+    carve(room, 2 * count * Softmax::size(value_vectors));
     carve(last_keys, count);
   }
 
-  void run(const AttentionTask& task, const AttentionTask& following) {
-    begin(task);
-    const bool direct = batch.fp8 && task.count <= DIRECT_ROWS && op.value_width % LANES == 0;
-    i64 end = last_keys[task.count - 1] + 1;
-    for (i64 base = first_tile(task); base < end; base += TILE) {
-      if (base + TILE < end) look_ahead(task, base + TILE);
-      else look_ahead(following, first_tile(following));
-      i64 listed = list_rows(task, base);
-      if (batch.fp8 && (width | op.value_width) % SPAN) pack_fp8<false>(listed, direct);
-      else if (batch.fp8) pack_fp8<true>(listed, direct);
-      else if ((width | op.value_width) % (2 * LANES)) pack_bf16<false>(listed);
-      else pack_bf16<true>(listed);
-      if (direct)
-        with_constant<DIRECT_ROWS>(task.count, [&](auto rows) { attend<rows, true>(0, base); });
-      else
-        for (i64 first = 0; first < task.count; first += ROWS)
-          with_constant<ROWS>(task.count - first, [&](auto rows) { attend<rows>(first, base); });
-      finish_fetches();  // after a short tile
-    }
-    for (i64 query = 0; query < task.count; query++) {
-      float* y = op.y[token_of(task, query)] + head_of(task, query) * op.value_width;
-      float inverse = (batch.fp8 ? BOOST : 1) / total(masses[query]);
-      const Floats* sum = sums + query * value_vectors;
-      for (i64 at = 0; at < op.value_width; at += LANES)
-        store_some(y + at, *sum++ * inverse, op.value_width - at);
-    }
+  static i64 vectors_of(const AttentionOp& op) { return 2 * ceil_div(op.value_width, 2 * LANES); }
+
+  // `following` is the task that this thread will most likely run next.
+  void run(const AttentionTask& task, const AttentionTask& following, Softmax parts) {
+    look_ahead(task, task.first_tile(), following);
+    fetches.finish();
+    set_queries(task);
+    look_ahead(task, task.first_tile() + TILE, following);
+    if (task.part >= 0) return read_segment(task, task.from, following, parts[task.part]);
+    Softmax segment = Softmax(room, value_vectors)[task.count];
+    write_outputs(task, [&](i64 index) {
+      i64 from = std::max(task.from, (task.from / SEGMENT + index) * SEGMENT);
+      read_segment(task, from, following, segment);
+      return segment;
+    });
+  }
+
+  // Ends a task whose segments were tasks of their own.
+  void merge(const AttentionTask& task, Softmax parts) {
+    write_outputs(task, [&](i64 index) { return parts[task.part + index * task.count]; });
   }
 
  private:
-  i64 token_of(const AttentionTask& task, i64 query) const {
-    return batch.rows[task.row].first + (task.first + query) / group_size;
-  }
-
-  i64 head_of(const AttentionTask& task, i64 query) const {
-    return task.head * group_size + (task.first + query) % group_size;
-  }
-
-  i64 position_of(const AttentionTask& task, i64 query) const {
-    return batch.rows[task.row].start + (task.first + query) / group_size;
-  }
-
-  i64 last_key(i64 position) const {
-    return op.top_k ? std::min(position, op.top_k - 1) : position;
-  }
-
-  bool is_sparse(const AttentionTask& task) const {
-    return op.top_k && position_of(task, 0) >= op.top_k;
-  }
-
-  i64 first_tile(const AttentionTask& task) const {
-    return first_visible(op.window, position_of(task, 0)) / TILE * TILE;
-  }
-
-  void begin(const AttentionTask& task) {
-    std::fill_n(sums, task.count * value_vectors, Floats{});
+  // Calls visit(query, its token's place in the row, its head) for each query.
+  template <class Visit>
+  INLINE void for_queries(const AttentionTask& task, Visit visit) const {
+    i64 token = task.first / group_size, member = task.first % group_size;
     for (i64 query = 0; query < task.count; query++) {
-      i64 position = position_of(task, query), own = head_of(task, query);
-      last_keys[query] = last_key(position);
-      masses[query] = Floats{};
-      peaks[query] = LOWEST;
-      if (op.sinks) masses[query][0] = 1, peaks[query] = std::max(LOWEST, op.sinks[own] * LOG2_E);
-      const float* q = op.q[token_of(task, query)] + own * width;
+      visit(query, token, task.head * group_size + member);
+      if (++member == group_size) member = 0, token++;
+    }
+  }
+
+  void set_queries(const AttentionTask& task) {
+    const Row& row = batch.rows[task.row];
+    for_queries(task, [&](i64 query, i64 token, i64 own) {
+      const i64 position = row.start + token;
+      last_keys[query] = last_key(op, position);
+      const float* q = op.q[row.first + token] + own * width;
+      fetch_head(q + TOKENS_AHEAD * op.q.stride, width);
       prepare_head(head, q, width, op.q_norm, op.rope, position);
       if (op.query_gains) {
         float gain = op.query_gains[position / op.gain_span];
         for (i64 at = 0; at < width; at++) head[at] *= gain;
       }
       set_query(query);
+    });
+  }
+
+  // segment(i) gives the queries' softmaxes over the task's segment number i.
+  template <class Segment>
+  INLINE void write_outputs(const AttentionTask& task, Segment segment) {
+    const Softmax whole(room, value_vectors);
+    for_queries(task, [&](i64 query, i64, i64 own) {
+      whole[query].clear();
+      if (op.sinks) whole[query].add_sink(op.sinks[own] * LOG2_E);
+    });
+    for (i64 index = 0; index < task.segments(); index++) {
+      const Softmax part = segment(index);
+      for (i64 query = 0; query < task.count; query++) whole[query].merge(part[query]);
+    }
+    for_queries(task, [&, first = batch.rows[task.row].first](i64 query, i64 token, i64 own) {
+      float* y = op.y[first + token] + own * op.value_width;
+      fetch_head(y + TOKENS_AHEAD * op.y.stride, op.value_width);
+      whole[query].write(y, op.value_width, batch.fp8 ? BOOST : 1);
+    });
+  }
+
+  void read_segment(const AttentionTask& task, i64 from, const AttentionTask& following,
+                    Softmax into) {
+    running = into;
+    for (i64 query = 0; query < task.count; query++) running[query].clear();
+    const i64 end = std::min(task.to, (from / SEGMENT + 1) * SEGMENT);
+    for (i64 base = from / TILE * TILE; base < end; base += TILE) {
+      look_ahead(task, base + 2 * TILE, following);
+      const i64 listed = list_rows(task, base);
+      if (batch.fp8) read_tile<Fp8Row>(task.count, base, listed);
+      else read_tile<Bf16Row>(task.count, base, listed);
+      fetches.finish();  // after a short tile
     }
   }
 
-  // The keys of a tile that any query of the task sees.
-  std::pair<i64, i64> seen(const AttentionTask& task, i64 base) const {
-    return {std::max(base, first_visible(op.window, position_of(task, 0))),
-            std::min(base + TILE, last_key(position_of(task, task.count - 1)) + 1)};
+  template <class Type>
+  INLINE void read_tile(i64 count, i64 base, i64 listed) {
+    const bool whole = Type::BYTES * width % (4 * LANES) == 0 && op.value_width % (2 * LANES) == 0;
+    if (whole && count <= DIRECT_ROWS) {
+      pack<Type, true, true>(listed);
+      return with_constant<DIRECT_ROWS>(count, [&](auto few) { attend<few, Type>(0, base); });
+    }
+    whole ? pack<Type, false, true>(listed) : pack<Type, false, false>(listed);
+    for (i64 first = 0; first < count; first += ROWS)
+      with_constant<ROWS>(count - first, [&](auto some) { attend<some, Decoded>(first, base); });
+  }
+
+  bool is_sparse(const AttentionTask& task) const {
+    return op.top_k && batch.rows[task.row].start + task.first / group_size >= op.top_k;
   }
 
   // Calls visit(row) for these keys of a sparse task. A wrong list cannot leave the sequence.
   template <class Visit>
   void for_chosen(const AttentionTask& task, const Pages& pages, i64 from, i64 to, Visit visit) {
-    const float* chosen = op.chosen[token_of(task, 0)];
-    const float own = position_of(task, 0);
+    const i64 token = task.first / group_size;
+    const float* chosen = op.chosen[batch.rows[task.row].first + token];
+    const float own = batch.rows[task.row].start + token;
     for (i64 key = from; key < to; key++)
       visit(pages.key(std::max(0.0f, std::min(own, chosen[key]))));
   }
 
-  void look_ahead(const AttentionTask& task, i64 base) {
-    Pages pages(op.place, batch, task.row, task.head);
-    auto [from, to] = seen(task, base);
-    Fetch* end = fetches;
-    const i64 planes = batch.planes, row_bytes = batch.row_bytes;
-    if (is_sparse(task)) {
-      i64 bytes = batch.fp8 ? scales_offset(width) + 8 : 2 * width;
-      for_chosen(task, pages, from, to, [&](Fetch key) { end = list_fetches(end, key, bytes); });
-    } else if (PAGES_IN_TURN && to - from == TILE && TILE % batch.block_size == 0) {
-      // The tile is whole blocks, in each of which the planes follow one another.
-      i64 blocks = TILE / batch.block_size, bytes = planes * batch.block_size * row_bytes;
-      Fetch* first = fetches;
-      pages.for_runs(from, to, [&](Fetch key, i64) {
-        Fetch* entry = first++;
-        for (i64 at = 0; at < bytes; at += FETCH_BYTES, entry += blocks) *entry = key + at;
-      });
-      end += blocks * ceil_div(bytes, FETCH_BYTES);
-    } else {
-      pages.for_runs(from, to, [&](Fetch key, i64 count) {
-        for (i64 plane = 0; plane < planes; plane++, key += pages.value_offset)
-          for (i64 at = 0; at < count * row_bytes; at += FETCH_BYTES) *end++ = key + at;
-      });
-    }
-    start_fetches(end);
+  // Lists the tile at `base` for prefetching. Past the task's end, it goes on in the following one.
+  void look_ahead(const AttentionTask& task, i64 base, const AttentionTask& following) {
+    const i64 past = base - round_up(task.to, TILE);
+    fetches.advance([&] {
+      if (past < 0) list_fetches(task, base);
+      else list_fetches(following, following.first_tile() + past);
+    });
   }
 
-  // Fills `key_of` and `value_of`, and returns where the rows that are seen end.
+  void list_fetches(const AttentionTask& task, i64 base) {
+    Pages pages(op.place, batch, task.row, task.head);
+    const i64 from = std::max(base, task.from), to = std::min(base + TILE, task.to);
+    if (is_sparse(task)) {
+      const i64 bytes = batch.fp8 ? scales_offset(width) + 8 : 2 * width;
+      return for_chosen(task, pages, from, to, [&](const char* key) { fetches.add(key, bytes); });
+    }
+    // Each block lies in pages of its own. Their addresses are translated side by side if they are
+    // asked for together.
+    if (from == task.from || base % TRANSLATED_KEYS == 0)
+      pages.for_runs(from, std::min(task.to, round_up(base + 1, TRANSLATED_KEYS)),
+                     [](const char* key, i64) { prefetch_to_l2(key); });
+    pages.for_runs(from, to, [&](const char* key, i64 count) {
+      const i64 bytes = count * batch.row_bytes;
+      const bool adjoin = bytes == value_offset;
+      fetches.add(key, adjoin ? 2 * bytes : bytes);
+      if (value_offset && !adjoin) fetches.add(key + value_offset, bytes);
+    });
+  }
+
+  // Fills `rows`, and returns where those that are seen end.
   i64 list_rows(const AttentionTask& task, i64 base) {
     Pages pages(op.place, batch, task.row, task.head);
-    auto [from, to] = seen(task, base);
-    if (to - from < TILE)
-      for (int i = 0; i < TILE; i++) key_of[i] = value_of[i] = zeros;
-    i64 listed = from - base;
+    const i64 from = std::max(base, task.from), to = std::min(base + TILE, task.to);
+    const char** next = rows + (from - base);
     auto list = [&, row_bytes = batch.row_bytes](const char* key, i64 count = 1) {
-      for (; count--; listed++, key += row_bytes)
-        key_of[listed] = key, value_of[listed] = key + pages.value_offset;
+      next = list_addresses(next, key, row_bytes, count);
     };
     if (is_sparse(task)) for_chosen(task, pages, from, to, list);
     else pages.for_runs(from, to, list);
-    return listed;
+    if (to - from < TILE) {
+      std::fill(rows, rows + (from - base), next[-1]);
+      std::fill(next, rows + TILE, next[-1]);
+    }
+    return to - base;
   }
 
   Word* value_at(i64 key, i64 column) const {
     return values + (column / SPAN * TILE_WORDS + key / OPERAND_VALUES) * SPAN + column % SPAN;
   }
 
+  template <class Type>
+  ValueRows<Type> value_rows(i64 key, i64 column) const {
+    return {rows + key, value_offset + column * Type::BYTES};
+  }
+
   // Makes operands with a key in each lane of `keys`, and a dimension in each lane of `values`.
-  // WHOLE says that no row ends inside a vector.
-  template <bool WHOLE>
-  __attribute__((noinline)) void pack_bf16(i64 listed) {
+  // RAW leaves the values in the cache. Scales are applied to scores and weights, so the operands
+  // of fp8 are the codes' exact values.
+  template <class Type, bool RAW, bool WHOLE>
+  __attribute__((noinline)) void pack(i64 listed) {
     const i64 value_width = op.value_width;
-    auto rows = reinterpret_cast<const bf16* const*>(value_of);
     for (i64 first = 0; first < listed; first += LANES) {
-      pack_keys<WHOLE>(key_of, first);
-      for (i64 at = 0; at < value_width; at += 2 * LANES) {
-        const Fetch* ahead = take_fetches(PACK_FETCHES);
-        i64 left = WHOLE ? 2 * LANES : value_width - at;
+      pack_keys<Type, RAW, WHOLE>(first);
+      for (i64 at = 0; !RAW && at < value_width; at += 2 * LANES) {
+        FetchList::Share ahead = fetches.take(PACK_FETCHES);
+        const i64 left = WHOLE ? 2 * LANES : value_width - at;
+        ValueRows<Type> from = value_rows<Type>(first, at);
         Word* out = value_at(first, at);
-        UNROLL for (int i = 0; i < LANES; i += OPERAND_VALUES, out += SPAN) {
-          Words operands[2];
-          rows_to_operands(operands, rows + first + i, at, left);
-          store(out, operands[0]);
-          store(out + LANES, operands[1]);
-          if (i % PACK_FETCH_EVERY == 0) fetch(*ahead++);
+        UNROLL for (int i = 0; i < LANES; i += OPERAND_VALUES, out += SPAN, from.advance()) {
+          Words even = from.at(0, 0, left), odd = from.at(0, 1, left);
+          store(out, even);
+          store(out + LANES, odd);
+          if (i % (LANES / PACK_FETCHES) == 0) ahead.fetch();
         }
       }
     }
-  }
-
-  // The scales are applied to scores and weights, so the operands are the codes' exact values.
-  template <bool WHOLE>
-  __attribute__((noinline)) void pack_fp8(i64 listed, bool direct) {
-    const i64 value_width = op.value_width, scales = scales_offset(width);
-    for (i64 first = 0; first < listed; first += LANES) {
-      pack_codes<WHOLE>(key_of, first);
-      if (direct) continue;
-      decode_keys(first);
-      for (i64 at = 0; at < value_width; at += LANES) {
-        Word* out = value_at(first, at);
-        ValueCodes from{value_of + first, at};
-        UNROLL for (int step = 0; step < LANES / OPERAND_VALUES; step++, out += SPAN)
-          store(out, from.at(step, 0, WHOLE ? LANES : value_width - at));
-      }
+    if constexpr (std::is_same_v<Type, Fp8Row>) {
+      const i64 scales = scales_offset(width);
+      gather_scales(key_scales[0], scales);
+      if (split < key_words) gather_scales(key_scales[1], scales + 4);
+      gather_scales(value_scales, value_offset + scales);
     }
-    gather_scales(key_scales[0], key_of, scales);
-    if (split < key_words) gather_scales(key_scales[1], key_of, scales + 4);
-    gather_scales(value_scales, value_of, scales);
   }
 
-  template <int R, bool DIRECT = false>
+  // Takes R queries through a tile that was packed as Type.
+  template <int R, class Type>
   __attribute__((noinline)) void attend(i64 first, i64 base) {
-    constexpr int V = 4 * R <= ACCUMULATORS ? 4 : 2;
+    constexpr bool DECODED = std::is_same_v<Type, Decoded>;
+    constexpr int V = 4 * R <= ACCUMULATORS - (DECODED ? 0 : 4) ? 4 : 2;  // decoding needs some
     i64 visible = std::min<i64>(TILE, last_keys[first + R - 1] + 1 - base);
     if (visible <= 0 || first_visible(op.window, last_keys[first]) >= base + TILE) return;
 
-    Floats scores[2][R][TILE_VECTORS];  // of the words before `split`, and of the rest
-    alignas(CACHE_LINE) Word weights[R][TILE_WORDS];
-    for (i64 part = 0, from = 0, to = split; from < to; part++, from = to, to = key_words) {
-      for (i64 key = 0; key < visible; key += V * LANES) {
-        auto score = [&](auto cursor) __attribute__((always_inline)) {
-          multiply<R, V, false>(&scores[part][0][key / LANES], TILE_VECTORS,
-                                queries + first * key_rows + from, key_rows, cursor, to - from);
-        };
-        if constexpr (DIRECT) score(coded_keys(key, from));
-        else score(packed_keys(key, from));
-      }
-    }
-    for (int r = 0; r < R; r++) {
-      if (DIRECT || batch.fp8)
-        soften<true>(weights[r], scores[0][r], scores[1][r], first + r, base);
-      else
-        soften<false>(weights[r], scores[0][r], nullptr, first + r, base);
-    }
+    Scores scores[2][R];  // of the words before `split`, and of the rest
+    alignas(CACHE_LINE) Weights weights[R];
+    for (i64 part = 0, from = 0, to = split; from < to; part++, from = to, to = key_words)
+      for (i64 key = 0; key < visible; key += V * LANES)
+        multiply<R, V, false>(&scores[part][0][key / LANES], TILE_VECTORS,
+                              queries + first * key_rows + from, key_rows,
+                              packed_keys<Type>(key, from), to - from);
+    if (batch.fp8) soften<true>(weights, scores[0], scores[1], first, R, base);
+    else soften<false>(weights, scores[0], nullptr, first, R, base);
 
-    i64 words = ceil_div(visible, OPERAND_VALUES), v = 0;
-    auto add = [&](auto width) __attribute__((always_inline)) {
+    const i64 words = ceil_div(visible, OPERAND_VALUES), stride = Softmax::size(value_vectors);
+    i64 v = 0;
+    auto add = [&](auto width) INLINE_LAMBDA {
       for (; v + width <= value_vectors; v += width) {
-        Floats* sum = sums + first * value_vectors + v;
-        if constexpr (DIRECT)
-          multiply<R, width, true>(sum, value_vectors, weights[0], TILE_WORDS,
-              ValueCodes{value_of, v * LANES}, round_up(words, ValueCodes::STEPS));
+        Floats* sums = running[first].sums() + v;
+        if constexpr (DECODED)
+          multiply<R, width, true>(sums, stride, weights[0], TILE_WORDS,
+                                   Packed<Decoded>{value_at(0, v * LANES)}, words);
         else
-          multiply<R, width, true>(sum, value_vectors, weights[0], TILE_WORDS,
-              Packed{value_at(0, v * LANES)}, words);
+          multiply<R, width, true>(sums, stride, weights[0], TILE_WORDS,
+                                   value_rows<Type>(0, v * LANES), words);
       }
     };
     add(std::integral_constant<int, V>());
     if constexpr (V > 2) add(std::integral_constant<int, 2>());
-    add(std::integral_constant<int, 1>());
   }
 
-  // Turns one query's scores into weights, and brings its running softmax up to date.
+  // Turns some queries' scores into weights, and brings their running softmaxes up to date.
   template <bool FP8>
-  INLINE void soften(Word* weights, Floats* scores, const Floats* rest, i64 query, i64 base) {
+  __attribute__((noinline)) void soften(Weights* weights, Scores* scores, const Scores* rest,
+                                        i64 first, i64 count, i64 base) {
     if constexpr (FP8) {
-      UNROLL for (int v = 0; v < TILE_VECTORS; v++) scores[v] *= key_scales[0][v] * BOOST;
-      if (split < key_words)
+      for (i64 r = 0; r < count; r++)
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) scores[r][v] *= key_scales[0][v];
+      for (i64 r = 0; split < key_words && r < count; r++)
         for (int v = 0; v < TILE_VECTORS; v++)
-          scores[v] = fma(rest[v], key_scales[1][v] * BOOST, scores[v]);
+          scores[r][v] = fma(rest[r][v], key_scales[1][v], scores[r][v]);
     }
-    const float scale = op.scale * LOG2_E;
-    i64 from = first_visible(op.window, last_keys[query]) - base, to = last_keys[query] + 1 - base;
-    if (from > 0 || to < TILE) {
-      for (int v = 0; v < TILE_VECTORS; v++) {
-        Ints key = lane_numbers() + v * LANES;
-        scores[v] = (key >= int32_t(from)) & (key < int32_t(to)) ? scores[v] : splat(-INFINITY);
+    const i64* last = last_keys + first;
+    if (last[0] + 1 < base + TILE || first_visible(op.window, last[count - 1]) > base)
+      for (i64 r = 0; r < count; r++)
+        mask(scores[r], first_visible(op.window, last[r]) - base, last[r] + 1 - base);
+
+    const Floats scale = splat(op.scale * LOG2_E);
+    const Softmax softmaxes = running[first];
+    for (i64 r = 0; r < count; r++) {
+      const Softmax softmax = softmaxes[r];
+      Floats top = scores[r][0];
+      UNROLL for (int v = 1; v < TILE_VECTORS; v++) top = max(top, scores[r][v]);
+      if (__builtin_expect(any_above(fma(top, scale, splat(-HEADROOM)), softmax.peak()), 0))
+        softmax.raise_peak(largest(top * scale));
+      Floats mass = softmax.mass(), shift = -softmax.peak();
+      UNROLL for (int v = 0; v < TILE_VECTORS; v += OPERAND_VALUES) {
+        Floats powers[OPERAND_VALUES];
+        UNROLL for (int i = 0; i < OPERAND_VALUES; i++) {
+          powers[i] = exp2<OPERAND_VALUES == 2>(fma(scores[r][v + i], scale, shift));
+          mass += powers[i];
+          if constexpr (FP8) powers[i] *= value_scales[v + i];
+        }
+        store(weights[r] + v / OPERAND_VALUES * LANES, to_operands(powers));
       }
+      softmax.mass() = mass;
     }
-    Floats top = scores[0];
-    UNROLL for (int v = 1; v < TILE_VECTORS; v++) top = max(top, scores[v]);
-    top *= scale;
-    if (any_above(top, splat(peaks[query] + HEADROOM))) {
-      float peak = largest(top);
-      Floats shrink = exp2(splat(peaks[query] - peak));
-      peaks[query] = peak;
-      masses[query] *= shrink;
-      for (i64 v = 0; v < value_vectors; v++) sums[query * value_vectors + v] *= shrink;
+  }
+
+  static INLINE void mask(Scores& scores, int32_t from, int32_t to) {
+    for (int v = 0; v < TILE_VECTORS; v++) {
+      Ints key = lane_numbers() + v * LANES;
+      scores[v] = (key >= from) & (key < to) ? scores[v] : splat(-INFINITY);
     }
-    Floats mass = masses[query], shift = splat(-peaks[query]);
-    UNROLL for (int v = 0; v < TILE_VECTORS; v += OPERAND_VALUES) {
-      Floats powers[OPERAND_VALUES];
-      UNROLL for (int i = 0; i < OPERAND_VALUES; i++) {
-        powers[i] = exp2<OPERAND_VALUES == 2>(fma(scores[v + i], splat(scale), shift));
-        mass += powers[i];
-        if constexpr (FP8) powers[i] *= value_scales[v + i] * BOOST;
-      }
-      store(weights + v / OPERAND_VALUES * LANES, to_operands(powers));
-    }
-    masses[query] = mass;
   }
 };
-
-// A task packs each tile once for all its queries, so large tasks are cheaper. Their size is
-// limited so that every thread gets one, and so that a task's sums fit in the L2 cache.
-inline i64 task_size(const AttentionOp& op, i64 tokens, i64 group_size, i64 threads) {
-  i64 most = std::clamp<i64>(49152 / op.width, 48, 384);
-  if (threads > 1) most = std::min(most, std::max(ceil_div(tokens * op.heads, 4 * threads),
-                                                  std::min<i64>(group_size, ROWS)));
-  return round_up(most, ROWS);
-}
-
-inline std::vector<AttentionTask> list_tasks(const AttentionOp& op, const Batch& batch, i64 most) {
-  std::vector<AttentionTask> tasks;
-  i64 group_size = op.heads / batch.kv_heads;
-  for (i64 row = 0; row < batch.row_count; row++) {
-    auto [_, start, count] = batch.rows[row];
-    i64 dense = op.top_k ? std::clamp<i64>(op.top_k - start, 0, count) : count;
-    for (i64 head = 0; head < batch.kv_heads; head++) {
-      auto add = [&](i64 from, i64 to) {  // the longest tasks first
-        for (i64 first; to > from; to = first) {
-          first = from + (to - from - 1) / most * most;
-          tasks.push_back({row, head, first, to - first});
-        }
-      };
-      for (i64 token = dense; token < count; token++)
-        add(token * group_size, (token + 1) * group_size);
-      add(0, dense * group_size);
-    }
-  }
-  return tasks;
-}
 
 }  // namespace kv
 
 inline void run(Context& context, const AttentionOp& op, i64 tokens, const Batch* batch) {
-  kv::check_rows(op.place, op.rope, op.window, *batch);
-  kv::write_kv(context, op, tokens, *batch);
-  i64 most = kv::task_size(op, tokens, op.heads / batch->kv_heads, context.pool.size());
-  auto tasks = kv::list_tasks(op, *batch, most);
-  i64 count = tasks.size(), bytes = kv::Attention(op, *batch, most, nullptr).scratch_bytes;
+  using namespace kv;
+  check_rows(op.place, op.rope, op.window, *batch);
+  write_kv(context, op, tokens, *batch);
+  const AttentionTasks plan(op, *batch, tokens, context.pool.size());
+  const i64 vectors = Attention::vectors_of(op), count = plan.tasks.size();
+  const i64 bytes = Attention(op, *batch, plan.most_queries, nullptr).scratch_bytes;
+  context.shared.reserve(plan.parts * Softmax::size(vectors) * sizeof(Floats));
+  const Softmax parts(context.shared.as<Floats>(), vectors);
   context.pool.run(count, bytes, [&](i64 index, Worker& worker) {
-    kv::Attention attention(op, *batch, tasks[index].count, worker.scratch.as<char>());
-    attention.run(tasks[index], tasks[std::min(index + 1, count - 1)]);
+    const AttentionTask& task = plan.tasks[index];
+    Attention(op, *batch, task.count, worker.scratch.as<char>())
+        .run(task, plan.tasks[std::min(index + 1, count - 1)], parts);
+  });
+  context.pool.run(plan.merges.size(), bytes, [&](i64 index, Worker& worker) {
+    const AttentionTask& task = plan.merges[index];
+    Attention(op, *batch, task.count, worker.scratch.as<char>()).merge(task, parts);
   });
 }

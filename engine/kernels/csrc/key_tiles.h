@@ -1,8 +1,7 @@
 // What attention and its indexer share: products of queries with a tile of cached keys.
 #pragma once
 
-#include <utility>
-
+#include "fetch_list.h"
 #include "paging.h"
 
 namespace kv {
@@ -11,32 +10,21 @@ constexpr int TILE = 64, TILE_WORDS = TILE / OPERAND_VALUES, TILE_VECTORS = TILE
 constexpr int ROWS = 6;          // queries in registers at once
 constexpr int SPAN = 4 * LANES;  // keys or dimensions in registers at once
 
-// One operand from value(0) and, where it holds two values, value(1). Both must be exact in bf16.
-template <class Value>
-INLINE Words operand_of(Value value) {
-  if constexpr (OPERAND_VALUES == 2) return Words(value(0)) >> 16 | Words(value(1));
-  else return Words(value(0));
-}
+// In place of a row's type: words that have been decoded already.
+struct Decoded {
+  static constexpr int STEPS = 1;
+  static INLINE Words key(Words operands, int) { return operands; }
+};
 
 // The right side of a product is read through a cursor. In each turn it gives STEPS lines of up to
 // four vectors of operands, and FETCHES pieces of the next tile are prefetched.
 
-// Operands that are ready, as [words][SPAN].
+// A cursor over words that were packed as [words][SPAN].
+template <class Type>
 struct Packed {
-  static constexpr int STEPS = 1, FETCHES = 1;
+  static constexpr int STEPS = Type::STEPS, FETCHES = std::min(STEPS, 2 / OPERAND_VALUES);
   const Word* line;
-  INLINE Words at(int, int v) const { return load<Words>(line + v * LANES); }
-  INLINE void advance() { line += SPAN; }
-};
-
-// Keys in fp8, with four codes of a key in each lane, as [width / 4][SPAN].
-struct KeyCodes {
-  static constexpr int STEPS = 4 / OPERAND_VALUES, FETCHES = std::max(1, STEPS * LANES / 16);
-  const Word* line;
-  INLINE Words at(int step, int v) const {
-    Words codes = load<Words>(line + v * LANES);
-    return operand_of([&](int i) { return decode(codes, step * OPERAND_VALUES + i); });
-  }
+  INLINE Words at(int step, int v) const { return Type::key(load<Words>(line + v * LANES), step); }
   INLINE void advance() { line += SPAN; }
 };
 
@@ -51,30 +39,27 @@ class KeyTiles {
   // These arrays lie in the thread's scratch memory.
   Word* queries;  // [count][key_rows]
   Word* keys;     // [TILE / SPAN][key_rows][SPAN]
-  Word* codes;    // [TILE / SPAN][code_rows][SPAN], for fp8
   float* head;    // [width]
-  char* zeros;    // [row_bytes], which stand in for the rows that must not be read
 
-  // The next tile is prefetched bit by bit while this one is computed, so memory and arithmetic
-  // overlap. The list is padded, so that the inner loops need no branch.
-  static constexpr int FETCH_BYTES = CACHE_LINE * OPERAND_VALUES;
-  using Fetch = const char*;
-  Fetch *fetches, *next_fetch, *fetches_end;
+  // The tile's keys in the cache. One that may be read stands in for each that may not.
+  const char* rows[TILE + ADDRESSES];
+
+  FetchList fetches;
 
   // Without `scratch`, it only counts `scratch_bytes`.
   KeyTiles(const Batch& batch, i64 width, i64 count, char* scratch)
       : batch(batch), width(width),
-        key_words(ceil_div(batch.fp8 ? round_up(width, 4) : width, OPERAND_VALUES)),
-        key_rows(round_up(width, 2 * LANES) / OPERAND_VALUES), scratch(scratch),
-        code_rows(round_up(width, SPAN) / 4) {
+        key_words(round_up(width, batch.fp8 ? 4 : 2) / OPERAND_VALUES),
+        key_rows(round_up(width, (batch.fp8 ? 4 : 2) * LANES) / OPERAND_VALUES), scratch(scratch) {
     carve(queries, count * key_rows);
     carve(keys, TILE * key_rows);
-    carve(codes, batch.fp8 ? TILE * code_rows : 0);
     carve(head, width);
-    carve(zeros, batch.row_bytes);
-    i64 most_fetches = TILE * batch.planes * (ceil_div(batch.row_bytes, FETCH_BYTES) + 1);
-    carve(fetches, most_fetches + key_words + TILE_WORDS);
-    if (scratch) std::fill_n(zeros, batch.row_bytes, 0);
+    const i64 row_entries = ceil_div(batch.row_bytes, FetchList::ENTRY_BYTES) + 1;
+    const i64 entries = TILE * batch.planes * row_entries;
+    const i64 padding = std::max<i64>(key_words, TILE_WORDS);
+    const char** lists = nullptr;
+    carve(lists, FetchList::room_for(entries, padding));
+    if (scratch) fetches = FetchList(lists, entries, padding);
   }
 
   template <class T>
@@ -83,100 +68,61 @@ class KeyTiles {
     scratch_bytes += round_up(length * sizeof(T), CACHE_LINE);
   }
 
-  static INLINE void fetch(Fetch address) {
-    UNROLL for (int at = 0; at < FETCH_BYTES; at += CACHE_LINE) prefetch(address + at);
-  }
-
-  // Claims at most max(key_words, TILE_WORDS) entries.
-  INLINE const Fetch* take_fetches(i64 count) {
-    return std::exchange(next_fetch, std::min(next_fetch + count, fetches_end));
-  }
-
-  // Lists the lines of one row, and returns the list's new end.
-  static Fetch* list_fetches(Fetch* end, const char* row, i64 bytes) {
-    for (Fetch at = row - uintptr_t(row) % CACHE_LINE; at < row + bytes; at += FETCH_BYTES)
-      *end++ = at;
-    return end;
-  }
-
-  void start_fetches(Fetch* end) {
-    std::fill_n(end, std::max<i64>(key_words, TILE_WORDS), zeros);
-    next_fetch = fetches, fetches_end = end;
-  }
-
-  void finish_fetches() {
-    while (next_fetch < fetches_end) fetch(*next_fetch++);
-  }
-
   // Makes `head` a query.
   void set_query(i64 query) {
-    const float boost = batch.fp8 ? BOOST : 1;
     for (i64 word = 0; word < key_words; word += LANES) {
       Floats x[OPERAND_VALUES];
-      for (i64 i = 0, at = word * OPERAND_VALUES; i < OPERAND_VALUES; i++, at += LANES)
-        x[i] = load_some(head + at, width - at) * boost;
+      for (i64 i = 0, at = word * OPERAND_VALUES; i < OPERAND_VALUES; i++, at += LANES) {
+        x[i] = load_some(head + at, width - at);
+        if (batch.fp8) x[i] = Fp8Row::in_key_order(x[i]) * BOOST;
+      }
       store(queries + query * key_rows + word, to_operands(x));
     }
   }
 
-  // The tile's keys from `key` on, and their dimensions from `word` on.
-  Packed packed_keys(i64 key, i64 word) const { return {key_at(key) + word * SPAN}; }
-  KeyCodes coded_keys(i64 key, i64 word) const {
-    return {codes_at(key) + word / KeyCodes::STEPS * SPAN};
+  // The tile's keys from `key` on, and their operands from `word` on.
+  template <class Type>
+  Packed<Type> packed_keys(i64 key, i64 word) const {
+    return {key_at(key) + word / Type::STEPS * SPAN};
   }
 
-  // Packing fetches half as much as it reads, and the multiplies the other half.
-  static constexpr int PACK_FETCHES = std::max(1, 2 * LANES * LANES / FETCH_BYTES);
-  static constexpr int PACK_FETCH_EVERY = LANES / PACK_FETCHES;
+  // For each vector's worth of rows that it reads, packing makes this many fetches.
+  static constexpr int PACK_FETCHES = std::max(1, 2 * LANES * LANES / FetchList::ENTRY_BYTES);
 
-  // Puts the bf16 rows from `first` on into `keys`, one in each lane. WHOLE says that no row ends
-  // inside a vector.
-  template <bool WHOLE>
-  INLINE void pack_keys(const char* const* rows, i64 first) {
+  // Puts the rows from `first` on into `keys`, one in each lane: as they are stored if RAW, or else
+  // decoded. WHOLE says that no row ends inside a vector.
+  template <class Type, bool RAW, bool WHOLE>
+  INLINE void pack_keys(i64 first) {
+    // Raw keys are all that is packed, so they make the values' fetches too.
+    constexpr int FETCHES = RAW && LANES == 16 ? Type::BYTES * PACK_FETCHES : PACK_FETCHES;
     Word* out = key_at(first);
-    for (i64 at = 0, bytes = 2 * width; at < bytes; at += 4 * LANES) {
-      Words pairs[LANES];
-      load_transposed(pairs, rows + first, at, WHOLE ? 4 * LANES : bytes - at);
-      UNROLL for (int i = 0; i < LANES; i++, out += 2 / OPERAND_VALUES * SPAN) {
-        if constexpr (OPERAND_VALUES == 2) {
-          store(out, pairs[i]);
-        } else {
-          store(out, widen_even(pairs[i]));
-          store(out + SPAN, widen_odd(pairs[i]));
-        }
+    for (i64 at = 0, bytes = Type::BYTES * width; at < bytes; at += 4 * LANES) {
+      FetchList::Share ahead = fetches.take(FETCHES);
+      Words words[LANES];
+      UNROLL for (int i = 0; i < LANES; i++)
+        words[i] = load_some<Words>(rows[first + i] + at, WHOLE ? 4 * LANES : bytes - at);
+      transpose(words);
+      UNROLL for (int i = 0; i < LANES; i++) {
+        UNROLL for (int step = 0; step < (RAW ? 1 : Type::STEPS); step++, out += SPAN)
+          store(out, RAW ? words[i] : Type::key(words[i], step));
+        if (i % (LANES / FETCHES) == 0) ahead.fetch();
       }
     }
   }
 
-  // The same for fp8 rows, into `codes`.
-  template <bool WHOLE>
-  INLINE void pack_codes(const char* const* rows, i64 first) {
-    Word* out = codes_at(first);
-    for (i64 at = 0, bytes = width; at < bytes; at += 4 * LANES) {
-      Words fours[LANES];
-      load_transposed(fours, rows + first, at, WHOLE ? 4 * LANES : bytes - at);
-      UNROLL for (int i = 0; i < LANES; i++, out += SPAN) store(out, fours[i]);
+  // The scales that lie at `offset` from a tile's rows, times BOOST.
+  INLINE void gather_scales(Floats* scales, i64 offset) const {
+    for (int v = 0; v < TILE_VECTORS; v++) {
+      Floats some;
+      UNROLL for (int i = 0; i < LANES; i++) some[i] = load<float>(rows[v * LANES + i] + offset);
+      scales[v] = some * BOOST;
     }
-  }
-
-  // Decodes into `keys` what pack_codes has made.
-  INLINE void decode_keys(i64 first) {
-    KeyCodes from = coded_keys(first, 0);
-    for (Word *out = key_at(first), *end = out + key_words * SPAN; out < end; from.advance())
-      UNROLL for (int step = 0; step < KeyCodes::STEPS; step++, out += SPAN)
-        store(out, from.at(step, 0));
-  }
-
-  // The scales that lie at `offset` in a tile's rows.
-  static INLINE void gather_scales(Floats* scales, const char* const* rows, i64 offset) {
-    for (int i = 0; i < TILE; i++)
-      store(reinterpret_cast<Word*>(scales) + i, load<Word>(rows[i] + offset));
   }
 
   // c [R][V] (+)= a [R][words] times `words` lines of b, of which V vectors are used.
   template <int R, int V, bool ADD, class Cursor>
   INLINE void multiply(Floats* c, i64 c_row, const Word* a, i64 a_row, Cursor b, i64 words) {
-    const Fetch* ahead = take_fetches(words / Cursor::STEPS * Cursor::FETCHES);
+    FetchList::Share ahead = fetches.take(words / Cursor::STEPS * Cursor::FETCHES);
     Floats sums[R][V];
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++)
       sums[r][v] = ADD ? c[r * c_row + v] : Floats{};
@@ -187,7 +133,7 @@ class KeyTiles {
           int r = R < V ? i % R : i / V, v = R < V ? i / R : i % V;
           sums[r][v] = dot(sums[r][v], b.at(step, v), splat_word(a[r * a_row]));
         }
-        if (step < Cursor::FETCHES) fetch(*ahead++);
+        if (step < Cursor::FETCHES) ahead.fetch();
       }
       b.advance();
     } while (a < end);
@@ -197,19 +143,8 @@ class KeyTiles {
 
  private:
   char* const scratch;
-  const i64 code_rows;
 
   Word* key_at(i64 key) const { return keys + key / SPAN * key_rows * SPAN + key % SPAN; }
-  Word* codes_at(i64 key) const { return codes + key / SPAN * code_rows * SPAN + key % SPAN; }
-
-  INLINE void load_transposed(Words (&words)[LANES], const char* const* rows, i64 at, i64 bytes) {
-    const Fetch* ahead = take_fetches(PACK_FETCHES);
-    UNROLL for (int i = 0; i < LANES; i++) {
-      words[i] = load_some<Words>(rows[i] + at, bytes);
-      if (i % PACK_FETCH_EVERY == 0) fetch(*ahead++);
-    }
-    transpose(words);
-  }
 };
 
 }  // namespace kv

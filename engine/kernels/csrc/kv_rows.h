@@ -10,20 +10,38 @@ typedef int8_t Codes __attribute__((vector_size(LANES)));
 // A code's bits, moved to a float's lowest exponent bits, give its value times 2^-120. Rather than
 // undo that for every code, attention multiplies a query or a weight by BOOST, and the result too.
 constexpr float BOOST = 0x1p60f;
-constexpr Word CODE_BITS = 0x87f00000;
 
-// Byte `index` of each word.
-INLINE Floats decode(Words codes, int index) {
-  return Floats(Words(Ints(codes << (24 - 8 * index)) >> 4) & CODE_BITS);
-}
+// A row's type turns its stored bytes into operands. A word of a key gives STEPS of them. Two
+// vectors' worth of a value's columns give two vectors of them: the even columns, and the odd.
+// `values` reads no more than `count` columns, from as many rows as an operand holds.
 
-// The first `count` codes, one in each lane. The rest is zero, and is not read.
-INLINE Floats load_codes(const char* from, i64 count) {
-  if (count >= LANES) return decode(load_lane_bytes(from), 0);
-  char some[LANES];
-  store(some, load_some<Codes>(from, count));
-  return decode(load_lane_bytes(some), 0);
-}
+struct Bf16Row {
+  static constexpr int BYTES = 2, STEPS = 2 / OPERAND_VALUES;
+  static INLINE Words key(Words pairs, int step) {
+    return STEPS == 1 ? pairs : Words(step ? widen_odd(pairs) : widen_even(pairs));
+  }
+  static INLINE Words values(const char* const* rows, i64 at, int odd, i64 count) {
+    return across_rows<2>([&](int i) { return load_some<Words>(rows[i] + at, 2 * count); }, odd);
+  }
+};
+
+// A key's four codes are multiplied in the order 0, 2, 1, 3.
+struct Fp8Row {
+  static constexpr int BYTES = 1, STEPS = 4 / OPERAND_VALUES;
+  static INLINE Words decode(Words codes, int odd) { return shift_bytes(codes, odd) & 0x87f087f0; }
+  static INLINE Floats in_key_order(Floats query) {
+    Floats ordered;
+    UNROLL for (int i = 0; i < LANES; i++) ordered[i] = query[i / 4 * 4 + i % 2 * 2 + i % 4 / 2];
+    return ordered;
+  }
+  static INLINE Words key(Words codes, int step) {
+    return Bf16Row::key(decode(codes, step / Bf16Row::STEPS), step % Bf16Row::STEPS);
+  }
+  static INLINE Words values(const char* const* rows, i64 at, int odd, i64 count) {
+    auto row = [&](int i) { return load_some<Halves>(rows[i] + at, count); };
+    return decode(across_rows<1>(row, 0), odd);
+  }
+};
 
 // Rounds to nearest, ties to even. What would be subnormal becomes zero.
 INLINE Codes encode(Floats x) {

@@ -16,14 +16,16 @@ class Pages {
   i64 block_size, row_bytes, block_bytes;
 
  public:
-  i64 value_offset;  // from a key to its value
+  // From a key to its value.
+  static i64 value_offset(const Batch& batch) {
+    return (batch.planes - 1) * batch.block_size * batch.row_bytes;
+  }
 
   Pages(Place place, const Batch& batch, i64 row, i64 head)
       : table(batch.tables + batch.table_starts[row * batch.groups + place.group]),
         block_size(batch.block_size), row_bytes(batch.row_bytes) {
     base = batch.unit(0, head) + place.slot * batch.planes * block_size * row_bytes;
     block_bytes = batch.kv_heads * batch.unit_bytes();
-    value_offset = (batch.planes - 1) * block_size * row_bytes;
   }
 
   char* key(uint32_t position) const {
@@ -81,6 +83,12 @@ inline void rotate(float* head, i64 width, const Rope& rope, i64 position) {
     for (i64 i = 0; i < pairs; i++) turn(part[i], part[pairs + i], i);
 }
 
+// One token's activations lie too far from the next's for the hardware to prefetch them.
+constexpr i64 TOKENS_AHEAD = 4;
+INLINE void fetch_head(const float* x, i64 width) {
+  for (i64 at = 0; at < width; at += CACHE_LINE / sizeof(float)) prefetch(x + at);
+}
+
 // Copies one head of q or k, normalized and rotated.
 inline void prepare_head(float* y, const float* x, i64 width, const Norm& norm, const Rope& rope,
                          i64 position) {
@@ -106,13 +114,14 @@ inline void write_kv(Context& context, const AttentionOp& op, i64 tokens, const 
   i64 width = op.width;
   for_positions(context, tokens, batch, width, [&](i64 token, i64 row, i64 position, float* key) {
     for (i64 head = 0; head < batch.kv_heads; head++) {
-      Pages pages(op.place, batch, row, head);
-      char* slot = pages.key(position);
+      char* slot = Pages(op.place, batch, row, head).key(position);
+      fetch_head(op.k[token + TOKENS_AHEAD] + head * width, width);
       prepare_head(key, op.k[token] + head * width, width, op.k_norm, op.rope, position);
       write_vector(slot, key, width, op.value_width, batch.fp8);
       if (op.v.data) {
         const float* value = op.v[token] + head * width;
-        write_vector(slot + pages.value_offset, value, width, width, batch.fp8);
+        fetch_head(value + TOKENS_AHEAD * op.v.stride, width);
+        write_vector(slot + Pages::value_offset(batch), value, width, width, batch.fp8);
       }
       std::fill_n(slot + batch.row_bytes - op.blank_bytes, op.blank_bytes, 0);
     }

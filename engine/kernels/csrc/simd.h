@@ -211,6 +211,13 @@ INLINE Floats widen_odd(Words pairs) {
 #endif
 }
 
+// The first (half 0) or the last half of a[0], b[0], a[1], b[1]...
+INLINE Floats interleave(Floats a, Floats b, int half) {
+  Floats mixed;
+  UNROLL for (int i = 0; i < LANES; i++) mixed[i] = (i % 2 ? b : a)[half * LANES / 2 + i / 2];
+  return mixed;
+}
+
 // Rounds to the nearest bf16, ties to even.
 INLINE Halves narrow(Floats v) {
   Words bits = Words(v);
@@ -221,12 +228,15 @@ INLINE Halves narrow(Floats v) {
 #if defined(__AVX512BF16__)
 constexpr int OPERAND_VALUES = 2;
 INLINE Words to_operands(const Floats* v) { return Words(_mm512_cvtne2ps_pbh(v[1], v[0])); }
-// Two vectors' worth of columns, from `at` on, of as many rows as an operand holds.
-INLINE void rows_to_operands(Words (&out)[2], const bf16* const* rows, i64 at, i64 count) {
-  Words low = load_some<Words>(rows[0] + at, count), high = load_some<Words>(rows[1] + at, count);
-  Words index = Words(lane_numbers()) * 0x10001 + (32 << 16);
-  UNROLL for (int i = 0; i < 2; i++, index += 16 * 0x10001)
-    out[i] = Words(_mm512_permutex2var_epi16(__m512i(low), __m512i(index), __m512i(high)));
+// Operands of the 16-bit values `first`, `first + STEP`... of as many rows as an operand holds.
+template <int STEP, class Row>
+INLINE Words across_rows(Row row, int first) {
+  Words index = (Words(lane_numbers()) * STEP + first) * 0x10001 + (32 << 16);
+  auto whole = [&](int i) {
+    if constexpr (STEP == 2) return __m512i(row(i));
+    else return _mm512_castsi256_si512(__m256i(row(i)));
+  };
+  return Words(_mm512_permutex2var_epi16(whole(0), __m512i(index), whole(1)));
 }
 INLINE Floats dot(Floats sum, Words a, Words b) {
   return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
@@ -234,9 +244,10 @@ INLINE Floats dot(Floats sum, Words a, Words b) {
 #else
 constexpr int OPERAND_VALUES = 1;
 INLINE Words to_operands(const Floats* v) { return Words(v[0]); }
-INLINE void rows_to_operands(Words (&out)[2], const bf16* const* rows, i64 at, i64 count) {
-  UNROLL for (int i = 0; i < 2; i++)
-    out[i] = Words(widen(load_some<Halves>(rows[0] + at + i * LANES, count - i * LANES)));
+template <int STEP, class Row>
+INLINE Words across_rows(Row row, int first) {
+  if constexpr (STEP == 2) return Words(first ? widen_odd(row(0)) : widen_even(row(0)));
+  else return Words(widen(row(0)));
 }
 INLINE Floats dot(Floats sum, Words a, Words b) {
 #if defined(__AVX2__)

@@ -65,6 +65,18 @@ INLINE Ints dot_bytes(Ints sum, Words unsigned_bytes, Words signed_bytes) {
 #endif
 }
 
+// Sixteen times the low (half 0) or the high signed byte of each 16 bits. The high byte's result
+// has stray bits in its lowest four.
+INLINE Words shift_bytes(Words bytes, int half) {
+  typedef int16_t Signed __attribute__((vector_size(4 * LANES)));
+  if (half) return Words(Signed(bytes) >> 4);
+#if defined(__AVX512F__)
+  return Words(_mm512_maddubs_epi16(_mm512_set1_epi16(16), __m512i(bytes)));
+#else
+  return Words(Signed(ShortVector(bytes) << 8) >> 4);
+#endif
+}
+
 // One byte for each lane.
 INLINE Words load_lane_bytes(const char* from) {
 #if defined(__AVX512F__)

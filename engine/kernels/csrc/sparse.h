@@ -92,11 +92,10 @@ class Indexer : public KeyTiles {
     }
     Pages pages(op.place, batch, task.row, 0);
     for (i64 base = 0; base < end; base += TILE) {
-      Fetch* ahead = fetches;
-      for_keys(pages, base + TILE, end, [&](Fetch key) {
-        ahead = list_fetches(ahead, key, batch.row_bytes - op.offset);
+      fetches.advance([&] {
+        for_keys(pages, base + 2 * TILE, end,
+                 [&](const char* key) { fetches.add(key, batch.row_bytes - op.offset); });
       });
-      start_fetches(ahead);
       pack(pages, base, end);
       for (i64 i = std::max<i64>(0, base - start); i < task.count; i++) {
         Floats scores[TILE_VECTORS] = {};
@@ -105,10 +104,10 @@ class Indexer : public KeyTiles {
             add_heads<rows>(scores, i * heads + own, op.weights[first + i] + own);
           });
         if (batch.fp8)
-          for (int v = 0; v < TILE_VECTORS; v++) scores[v] *= key_scales[v] * BOOST;
+          for (int v = 0; v < TILE_VECTORS; v++) scores[v] *= key_scales[v];
         best[i].add(scores, base, std::min<i64>(TILE, start + i + 1 - base));
       }
-      finish_fetches();
+      fetches.finish();
     }
     for (i64 i = 0; i < task.count; i++) best[i].write(op.y[first + i]);
   }
@@ -123,14 +122,12 @@ class Indexer : public KeyTiles {
   }
 
   __attribute__((noinline)) void pack(const Pages& pages, i64 base, i64 end) {
-    const char *rows[TILE], **next = rows;
+    const char** next = rows;
     for_keys(pages, base, end, [&](const char* key) { *next++ = key; });
-    std::fill(next, rows + TILE, zeros);
-    for (i64 first = 0; first < TILE; first += LANES) {
-      if (batch.fp8) pack_codes<false>(rows, first), decode_keys(first);
-      else pack_keys<false>(rows, first);
-    }
-    if (batch.fp8) gather_scales(key_scales, rows, scales_offset(width));
+    std::fill(next, rows + TILE, rows[0]);
+    for (i64 first = 0; first < TILE; first += LANES)
+      batch.fp8 ? pack_keys<Fp8Row, false, false>(first) : pack_keys<Bf16Row, false, false>(first);
+    if (batch.fp8) gather_scales(key_scales, scales_offset(width));
   }
 
   template <int R>
@@ -139,7 +136,7 @@ class Indexer : public KeyTiles {
     for (int first = 0; first < TILE_VECTORS; first += V) {
       Floats products[R][V];
       multiply<R, V, false>(products[0], V, queries + query * key_rows, key_rows,
-                            packed_keys(first * LANES, 0), key_words);
+                            packed_keys<Decoded>(first * LANES, 0), key_words);
       UNROLL for (int v = 0; v < V; v++) {
         Floats score = scores[first + v];
         UNROLL for (int r = 0; r < R; r++)

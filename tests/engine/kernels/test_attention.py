@@ -26,6 +26,7 @@ class Case:
     sinks: bool = False
     gain_span: int | None = None
     kv_dtype: str = "bfloat16"
+    length: int = LENGTH
 
 
 CASES = {
@@ -43,6 +44,7 @@ CASES = {
     "fp8_odd": Case(1, 1, 23, normed=True, kv_dtype="fp8"),
     "fp8_window": Case(2, 2, 48, window=37, sinks=True, kv_dtype="fp8"),
     "fp8_mla": Case(4, 1, 56, latent=48, kv_dtype="fp8"),
+    "fp8_whole_mla": Case(2, 1, 128, latent=96, kv_dtype="fp8"),
 }
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
@@ -51,8 +53,8 @@ class Sequences:
     """Two sequences' q, k and v, to be run through a cache in any order of pieces."""
 
     def __init__(self, case):
-        self.case = case
-        angles = torch.randn(LENGTH, (case.rotary or case.width - (case.latent or 0)) // 2)
+        self.case, length = case, case.length
+        angles = torch.randn(length, (case.rotary or case.width - (case.latent or 0)) // 2)
         norm = Norm(torch.rand(case.latent or case.width) + 0.5, 1e-3)
         self.layer = Attention(
             group=1,
@@ -64,15 +66,15 @@ class Sequences:
             k_norm=norm if case.normed or case.latent else None,
             latent=case.latent,
             sinks=2 * torch.randn(case.heads) + 2 if case.sinks else None,
-            query_gains=torch.rand(LENGTH // case.gain_span + 1) + 0.5 if case.gain_span else None,
+            query_gains=torch.rand(length // case.gain_span + 1) + 0.5 if case.gain_span else None,
             gain_span=case.gain_span or 1,
         )
         self.widths = [n * case.width for n in (case.heads, case.kv_heads, case.kv_heads)]
-        self.qkv = torch.randn(2, LENGTH, sum(self.widths))
+        self.qkv = torch.randn(2, length, sum(self.widths))
 
     def run(self, kernels, sizes, block_size=16):
         """Each step takes the next `sizes[i]` tokens of sequence i. Unwritten slots hold NaN."""
-        case, per_sequence = self.case, -(-LENGTH // block_size)
+        case, per_sequence = self.case, -(-self.case.length // block_size)
         layout = KVLayout(
             block_size=block_size,
             kv_heads=case.kv_heads,
@@ -88,12 +90,12 @@ class Sequences:
         self.tables = torch.randperm(2 * per_sequence).int().view(2, -1).numpy()
         cache = paged_cache(self.memory.layout, torch.from_numpy(self.memory.data))
         done, results = [0, 0], [[], []]
-        while live := [i for i in range(2) if done[i] < LENGTH]:
+        while live := [i for i in range(2) if done[i] < case.length]:
             pieces = [self.qkv[i, done[i] : done[i] + sizes[i]] for i in live]
             rows = []
             for i, piece in zip(live, pieces, strict=True):
                 table = self.tables[i].copy()
-                table[: max(0, done[i] + 1 - (case.window or LENGTH)) // block_size] = NO_BLOCK
+                table[: max(0, done[i] + 1 - (case.window or case.length)) // block_size] = NO_BLOCK
                 other = np.full_like(table, NO_BLOCK)
                 rows.append(Row([0] * len(piece), done[i], [other.tobytes(), table.tobytes()], 0))
             q, k, v = torch.cat(pieces).split(self.widths, 1)
@@ -122,6 +124,22 @@ def test_a_token_ignores_chunking_company_block_size_and_threads(kernels, thread
     assert torch.equal(sequences.run(threaded, (64, 127), block_size=1), whole)
     assert torch.equal(sequences.run(threaded, (LENGTH, 13), block_size=7), whole)
     assert torch.equal(sequences.run(kernels, (129, 33), block_size=1024), whole)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [Case(2, 1, 32, sinks=True), Case(1, 1, 8, window=1030, kv_dtype="fp8")],
+    ids=["sinks", "window"],
+)
+def test_keys_that_threads_share_in_segments_give_the_bits_of_a_prefill(kernels, threaded, case):
+    sequences = Sequences(replace(case, length=2100))  # three segments
+    sequences.qkv[0] *= torch.linspace(0.5, 1.5, 2100)[:, None]  # later segments weigh more
+    sequences.qkv[1] *= torch.linspace(1.5, 0.5, 2100)[:, None]  # earlier ones do
+    whole = sequences.run(kernels, (2100, 700))
+    assert torch.equal(sequences.run(threaded, (15, 13)), whole)
+    expected = sequences.run(TorchKernels(), (2100, 2100))
+    atol = 4e-2 if kernels.name == "avx512_bf16" else 8e-3
+    torch.testing.assert_close(whole, expected, rtol=0, atol=atol)
 
 
 def test_scores_far_apart_neither_overflow_nor_vanish(kernels):
