@@ -1,6 +1,6 @@
 """POST /v1/responses: the request's tools, and its choice among them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct, field
@@ -48,7 +48,7 @@ class FlatToolChoice(Struct, omit_defaults=True):
 
 
 def add_tools(
-    toolbox: Toolbox, tools: list[FlatTool], param: str, namespace: FlatTool | None = None
+    toolbox: Toolbox, tools: list[FlatTool], param: str, namespace: str | None = None
 ) -> None:
     for i, tool in enumerate(tools):
         at = f"{param}[{i}]"
@@ -60,11 +60,11 @@ def add_tools(
             if namespace:
                 raise bad_request(f"{at} is a namespace inside a namespace.", f"{at}.type")
             toolbox.describe_namespace(tool.name, tool.description)
-            add_tools(toolbox, tool.tools or [], f"{at}.tools", tool)
+            add_tools(toolbox, tool.tools or [], f"{at}.tools", tool.name)
         elif tool.allowed_callers is not None and "direct" not in tool.allowed_callers:
             toolbox.ignore(at, "only a hosted program may call it, and this server runs none")
         else:
-            _add(toolbox, tool, at, namespace and namespace.name)
+            _add(toolbox, tool, at, namespace)
 
 
 def _add(toolbox: Toolbox, tool: FlatTool, param: str, namespace: str | None) -> None:
@@ -113,6 +113,6 @@ def offer_of(toolbox: Toolbox, choice: str | FlatToolChoice, parallel: bool) -> 
     return toolbox.offer(mode, names, parallel)
 
 
-def shown_again(tools: list[FlatTool]) -> list[Any]:
+def shown_again(tools: list[FlatTool]) -> list[FlatTool]:
     """The response's `tools`: those that were not left out."""
     return [tool for tool in tools if tool.type in _OFFERED]

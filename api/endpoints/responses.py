@@ -114,7 +114,7 @@ def prepare(
     if not messages:
         raise bad_request("The input has no message for the model.", "input")
     parallel = request.parallel_tool_calls is not False
-    verbosity = request.text and request.text.verbosity
+    verbosity = request.text.verbosity if request.text else None
     format = (request.text and request.text.format) or TextFormat("text")
     wanted = ResponseFormat(format.type, NamedSchema(format.schema, format.strict))
     with_logprobs = request.top_logprobs or "message.output_text.logprobs" in (

@@ -45,7 +45,7 @@ class MemoryStore:
 
     async def read(self, keys: Sequence[Key], *names: str) -> list[Fields | None]:
         return [
-            record and {name: record.fields.get(name, b"") for name in names}
+            {name: record.fields.get(name, b"") for name in names} if record else None
             for record in map(self._use, keys)
         ]
 

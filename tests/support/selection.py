@@ -17,6 +17,7 @@ SLOW = (
     "tests/proxy/dashboard/test_page.py",
     "tests/proxy/dashboard/test_page_in_use.py",
     "tests/transfer",
+    "tests/agents",
     "tests/doctor",
     "tests/soak",
     "tests/fuzz",
