@@ -36,17 +36,23 @@ _PROBE_SECONDS = 0.2
 _PRELUDE = """
 local key, time = KEYS[1], redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
-for _, each in ipairs(KEYS) do redis.call('PEXPIRE', each, ARGV[1]) end
 local function get(name) return redis.call('HGET', key, name) end
 local function hold(runner, lease)
   redis.call('HSET', key, 'runner', runner, 'lease', string.format('%.0f', now + lease))
 end
 local function orphaned() return get('lease') and tonumber(get('lease')) <= now end
+local function script()
+"""
+# Lifetimes are renewed last, since a full server refuses only a script's first write.
+_ENDING = """
+end
+local result = script()
+for _, each in ipairs(KEYS) do redis.call('PEXPIRE', each, ARGV[1]) end
+return result
 """
 _ADD = """
 redis.call('HSET', key, unpack(ARGV, 4))
 if ARGV[2] ~= '' then hold(ARGV[2], ARGV[3]) end
-redis.call('PEXPIRE', key, ARGV[1])
 """
 _READ = """
 local records = {}
@@ -60,10 +66,7 @@ _DELETE = """
 if not get('version') then return 0 end
 local running = get('runner')
 redis.call('UNLINK', key)
-if running then
-  redis.call('HSET', key, 'deleted', 1)
-  redis.call('PEXPIRE', key, ARGV[1])
-end
+if running then redis.call('HSET', key, 'deleted', 1) end
 return 1
 """
 _LOG = """
@@ -161,7 +164,7 @@ class ValkeyStore:
         if self._silent.is_set():
             raise self._failure("does not answer")
         names = [f"kvrelay:response:{key.caller}:{key.id}" for key in keys]
-        source = _PRELUDE + script
+        source = _PRELUDE + script + _ENDING
         return await self._ask("EVAL", source, len(names), *names, self._lifetime, *arguments)
 
     async def _ask(self, *command: object) -> Any:

@@ -9,6 +9,7 @@ from itertools import islice
 import pytest
 
 from protocol.errors import ApiError, Failure
+from proxy.backend import SHUTTING_DOWN
 from tests.support.response_streams import ROUTE, begin, comparable, resume
 from tests.support.scripted_api import wait_until
 
@@ -137,6 +138,17 @@ def test_a_proxy_that_stops_leaves_it_to_one_that_is_polled_and_has_room(fleet):
     assert b.backend.job.choices[0].output == b.backend.encode("Hel")
     [message] = b.http.get(f"{ROUTE}/{id}").json()["output"]
     assert message["content"][0]["text"] == "Hello there, world!"
+
+
+def test_one_that_outlasts_a_drain_is_left_to_another_proxy_and_not_failed(fleet):
+    fleet.a.backend.say("Hel", then=ApiError(SHUTTING_DOWN))
+    stream, seen, id = paused(fleet.a, tokens=2)
+    fleet.a.backend.refusal = ApiError(SHUTTING_DOWN)
+    go_on(fleet.a)
+    *rest, error = stream
+    assert error["code"] == "shutting_down"
+    seen += [*rest, *resume(fleet.b.http, id, error["sequence_number"])]
+    assert "".join(event.get("delta", "") for event in seen) == "Hello there, world!"
 
 
 def test_streams_run_on_while_the_store_is_frozen_and_say_that_they_are_not_stored(fleet, caplog):

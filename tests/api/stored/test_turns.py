@@ -143,6 +143,17 @@ def test_valkey_has_a_version_and_a_lifetime_that_later_turns_renew(fleet):
         fleet.a.client.responses.retrieve(first.id)
 
 
+def test_a_full_valkey_takes_no_more_and_still_gives_what_it_has(fleet, caplog):
+    first = create(fleet.a)
+    fleet.valkey.client.config_set("maxmemory", 1)
+    try:
+        second = create(fleet.b, previous_response_id=first.id)
+    finally:
+        fleet.valkey.client.config_set("maxmemory", 0)
+    assert not second.store and second.kvrelay["ignored"][0].startswith("store: ")
+    assert "maxmemory" in caplog.text
+
+
 def test_a_node_says_that_it_stores_nothing(files):
     with scripted_api(files, on_node=True) as node:
         made = create(node, store=True)
