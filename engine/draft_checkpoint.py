@@ -57,16 +57,6 @@ class DraftModelCheckpoint(DraftCheckpoint):
         self.folders = str(own.folder), str(own.base_folder)
         self._kv_heads = served.config.kv_heads
         self._quantization = config.quantization
-        if own.config.delta:
-            raise StartupError(
-                f"{_OPTION}: {self.name} has recurrent layers, which a draft model may not have. "
-                'If the served model has a multi-token head, use {"method": "mtp"}'
-            )
-        if served.shape(1).groups[0].window:
-            raise StartupError(
-                f"{_OPTION}: a draft model needs a served model with a layer of full attention, "
-                "and all of this one's layers have a sliding window"
-            )
 
     def shape(self, model: KVLayout) -> ShadowLayout:
         kv = self.checkpoint.shape(model.block_size, self._quantization, model.kv_dtype)
@@ -141,7 +131,7 @@ class HeadCheckpoint(DraftCheckpoint):
 def open_drafter(
     config: SpeculativeConfig, served: Checkpoint, preview: bool = False
 ) -> DraftCheckpoint:
-    """A draft model's weights are downloaded only once its vocabulary passes, or never."""
+    """A draft model's weights are downloaded only once it has passed, and never for a `preview`."""
     if config.method == "mtp":
         if config.model and _folder_of(config) != served.folder:
             raise StartupError(
@@ -152,7 +142,10 @@ def open_drafter(
     assert config.model is not None
     try:
         _check_vocabulary(config, served)
-        own = (Checkpoint.preview if preview else Checkpoint.open)(config.model, config.revision)
+        own = Checkpoint.preview(config.model, config.revision)
+        _check_layers(config.model, own, served)
+        if not (preview or own.downloaded):
+            own = Checkpoint.open(config.model, config.revision)
     except StartupError as error:
         raise StartupError(f"{_OPTION}: {error}") from error
     return DraftModelCheckpoint(served, own, config)
@@ -184,4 +177,17 @@ def _check_vocabulary(config: SpeculativeConfig, served: Checkpoint) -> None:
         raise StartupError(
             f"{config.model} has another vocabulary than the served model, so it cannot draft for "
             f"it: token {token} is {other!r} in it, but {own!r} in the served model"
+        )
+
+
+def _check_layers(name: str, own: Checkpoint, served: Checkpoint) -> None:
+    if own.config.delta:
+        raise StartupError(
+            f"{name} has recurrent layers, which a draft model may not have. "
+            'If the served model has a multi-token head, use {"method": "mtp"}'
+        )
+    if served.shape(1).groups[0].window:
+        raise StartupError(
+            "a draft model needs a served model with a layer of full attention, "
+            "and all of this one's layers have a sliding window"
         )
