@@ -8,7 +8,8 @@ import msgspec
 from msgspec import Struct
 
 from api.endpoints.response_ids import item_id
-from api.endpoints.response_tools import FlatTools
+from api.endpoints.response_tools import FlatTool, FlatTools
+from api.refusals import Ignore
 from api.requests.messages import FunctionCall, Message, Part, ToolCall, text_of
 from api.tools.custom import arguments_of
 from api.tools.toolbox import Toolbox
@@ -32,10 +33,10 @@ class InputItem(Struct, omit_defaults=True):
     namespace: str | None = None
     arguments: str | dict[str, Any] | None = None
     input: str | None = None
-    output: str | list[Part] | dict[str, Any] | None = None
+    output: Any = None
     summary: list[Part] | None = None
     encrypted_content: str | None = None
-    tools: FlatTools | None = None
+    tools: Any = None
 
     @property
     def kind(self) -> str:
@@ -57,15 +58,18 @@ def messages_of(items: Iterable[tuple[str, InputItem]], toolbox: Toolbox) -> lis
     for param, item in items:
         kind = item.kind
         if kind == "reasoning":
-            assistant(False).reasoning = _reasoning_text(item, param)
+            text = text_of(item.content or item.summary, param)
+            if item.encrypted_content and not text:
+                toolbox.ignore(f"{param}.encrypted_content", "this server cannot read it")
+            else:
+                assistant(False).reasoning = text
         elif kind in _CALLS:
             turn = assistant(True)
             turn.tool_calls = turn.tool_calls or []
             turn.tool_calls.append(_call(item, param, toolbox))
         elif kind in _RESULTS:
-            if isinstance(item.output, dict):
-                raise bad_request(f"{param}.output must be a text or a list.", f"{param}.output")
-            result = text_of(item.output, f"{param}.output")
+            output = _field(item, "output", str | list[Part] | None, param)
+            result = text_of(output, f"{param}.output")
             name = item.name and toolbox.name_of(item.name, item.namespace)
             messages.append(Message("tool", result, name, tool_call_id=item.call_id))
         elif kind == "message":
@@ -92,19 +96,24 @@ def _call(item: InputItem, param: str, toolbox: Toolbox) -> ToolCall:
     return ToolCall(FunctionCall(name, arguments), item.call_id or "")
 
 
-def _reasoning_text(item: InputItem, param: str) -> str:
-    text = text_of(item.content, f"{param}.content") or text_of(item.summary, f"{param}.summary")
-    if item.encrypted_content and not text:
-        raise unsupported(f"{param}.encrypted_content", "Reasoning that is only encrypted")
-    return text
+def _field(item: InputItem, name: str, type: Any, param: str) -> Any:
+    """Built-in tools' items have other things under these names, so they are checked late."""
+    try:
+        return msgspec.convert(getattr(item, name), type)
+    except msgspec.ValidationError as error:
+        raise bad_request(f"Invalid {param}.{name}: {error}.", f"{param}.{name}") from None
 
 
-def in_context(messages: list[Message], context: str | None) -> list[Message]:
+def tools_in(item: InputItem, param: str) -> list[FlatTool]:
+    return _field(item, "tools", FlatTools | None, param) or []
+
+
+def in_context(messages: list[Message], context: str | None, ignore: Ignore) -> list[Message]:
     """Apply `reasoning.context` to the reasoning that came before the last user message."""
     last = max((i for i, message in enumerate(messages) if message.role == "user"), default=0)
     earlier = [message for message in messages[:last] if message.reasoning]
     if context == "all_turns" and earlier:  # Most templates drop it, and cannot be told not to.
-        raise unsupported("reasoning.context", "A reasoning.context of 'all_turns'")
+        ignore("reasoning.context", "the chat template decides whether earlier reasoning is shown")
     if context == "current_turn":
         for message in earlier:
             message.reasoning = None

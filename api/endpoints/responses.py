@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from api import limits
 from api.endpoints.response_events import Response, ResponseReply
-from api.endpoints.response_input import InputItem, in_context, messages_of, stored_form
+from api.endpoints.response_input import InputItem, in_context, messages_of, stored_form, tools_in
 from api.endpoints.response_tools import FlatToolChoice, FlatTools, add_tools, offer_of, shown_again
 from api.grammars import NamedSchema, ResponseFormat, requested_grammar
 from api.preparer import Preparer, RequestContext
@@ -108,7 +108,7 @@ def prepare(
     add_tools(toolbox, request.tools or [], "tools")
     for param, item in items:
         if item.kind == "additional_tools":
-            add_tools(toolbox, item.tools or [], f"{param}.tools")
+            add_tools(toolbox, tools_in(item, param), f"{param}.tools")
     messages = [Message("system", request.instructions)] if request.instructions else []
     messages += messages_of(items, toolbox)
     if not messages:
@@ -126,7 +126,7 @@ def prepare(
     order = preparer.chat(
         request,
         context,
-        in_context(messages, reasoning.context),
+        in_context(messages, reasoning.context, context.ignore),
         param="input",
         content=requested_grammar(request, wanted, context.ignore, "text.format"),
         offer=offer_of(toolbox, request.tool_choice or "auto", parallel),

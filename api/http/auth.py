@@ -10,6 +10,8 @@ from starlette.requests import HTTPConnection
 from api.settings import ServiceSettings
 from protocol.errors import ApiError, Failure
 
+_KEY_HEADERS = ("authorization", "x-api-key", "api-key")
+
 Guard = Callable[[HTTPConnection], Awaitable[str]]
 """Refuses a request, or gives its caller: a digest of its key, under which its things are kept."""
 
@@ -59,7 +61,8 @@ def _require(what: str, *secrets: SecretStr | None) -> Guard:
     async def guard(connection: HTTPConnection) -> str:
         headers = connection.headers
         if not accepted:  # A gateway may check keys, and its clients must still be kept apart.
-            key = headers.get("authorization", "").partition(" ")[2] or headers.get("x-api-key", "")
+            key = next(filter(None, map(headers.get, _KEY_HEADERS)), "")
+            key = key[7:] if key.lower().startswith("bearer ") else key
             return _caller(key.strip().encode("latin-1", "replace"))
         for secret in accepted:
             if _is_sent(secret, headers):

@@ -81,7 +81,7 @@ _MESSAGES = {
     "call_id": "Ties a function_call to its function_call_output.",
     "output": "The result that a function_call_output carries.",
     "summary": "A reasoning item's summary, which is used if the item has no content.",
-    "encrypted_content": "It cannot be read, so the item must also have content or a summary.",
+    "encrypted_content": "It cannot be read, so an item with no content or summary is left out.",
 }
 
 _TOOLS = {
@@ -173,7 +173,7 @@ _REASONING = {
     "effort": _EFFORT,
     "Reasoning.mode": "Only standard.",
     "context": "current_turn drops the reasoning from before the last user message. auto leaves "
-    "that to the chat template. all_turns is accepted only if there is none.",
+    "that to the chat template. So does all_turns.",
 }
 
 _RESPONSE = {

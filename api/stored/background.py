@@ -17,12 +17,13 @@ from api.stored.log import Log, cannot_resume, events_in
 from api.stored.records import read_one
 from api.stored.run import Run
 from api.stored.store import PAGE_ENTRIES, Fields, Key, Store, StoreError, not_found
-from protocol.errors import bad_request
+from protocol.errors import ApiError, bad_request, error_name
 from protocol.jobs import Backend, Choice
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
+_REVIVAL_SECONDS = 0.5
 _PAST_THE_END = 2**31 - 1 - PAGE_ENTRIES
 
 
@@ -41,6 +42,7 @@ class Background:
         self._open_plan = open_plan
         self._runs: dict[Key, Run] = {}
         self._adopting: set[Key] = set()
+        self._revivals: set[asyncio.Task[ApiError | None]] = set()
 
     def runs_here(self, key: Key) -> bool:
         return key in self._runs
@@ -59,22 +61,23 @@ class Background:
     async def follow(self, key: Key, start: int) -> AsyncGenerator[list[bytes]]:
         """The response's events from sequence number `start` to the last."""
         entries = logged = 0
+        asked, sent, last = start, b"", b""
         while True:
             if (run := self._runs.get(key)) and not run.over:
                 async with aclosing(run.events_from(start)) as batches:
                     async for events in batches:
-                        start += len(events)
+                        start, sent = start + len(events), events[-1]
                         yield events
                 if run.complete:
-                    logged = len(run.log.events)
+                    logged, last = len(run.log.events), run.log.events[-1]
                     break
             if (page := await self._store.log(key, entries)) is None:
                 raise not_found(key.id)
             events = [event for entry in page.entries for event in events_in(entry)]
-            new = events[max(0, start - logged) :]
+            new, last = events[max(0, start - logged) :], events[-1] if events else last
             entries, logged = entries + len(page.entries), logged + len(events)
             if new:
-                start += len(new)
+                start, sent = start + len(new), new[-1]
                 yield new
             if len(page.entries) == PAGE_ENTRIES:
                 continue
@@ -82,16 +85,23 @@ class Background:
                 break
             if not (page.orphaned and await self._adopt(key)):
                 await asyncio.sleep(_POLL_SECONDS)
-        if start > logged:
-            message = f"The response ended with event {logged - 1}, before event {start - 1}."
+        if sent and sent != last:
+            # The client was ahead of a slow store when another proxy cancelled the response.
+            yield [last]
+        elif asked > logged:
+            message = f"The response ended with event {logged - 1}, before event {asked - 1}."
             raise bad_request(message, "starting_after")
 
     async def revive(self, key: Key) -> None:
         """Adopt the response if its runner is dead. A client that only polls needs this."""
-        if not self.runs_here(key):
-            page = await self._store.log(key, _PAST_THE_END)
-            if page and page.orphaned:
-                await self._adopt(key)
+        page = None if self.runs_here(key) else await self._store.log(key, _PAST_THE_END)
+        if page and page.orphaned:
+            # Admission can wait long for a node, and the poll need not wait with it.
+            self._revivals.add(revival := asyncio.create_task(self._adopt_if_possible(key)))
+            revival.add_done_callback(self._revivals.remove)
+            await asyncio.wait([revival], timeout=_REVIVAL_SECONDS)
+            if revival.done() and (error := revival.result()) and error.failure.status == 409:
+                raise error
 
     async def cancel(self, key: Key) -> None:
         """Take the response from its runner, and end it. That runner stops at its next write."""
@@ -107,10 +117,21 @@ class Background:
             run.task.cancel()
 
     async def close(self) -> None:
+        for revival in self._revivals:
+            revival.cancel()
         runs = list(self._runs.values())
         for run in runs:
             run.leave()
         await asyncio.gather(*(run.task for run in runs), return_exceptions=True)
+
+    async def _adopt_if_possible(self, key: Key) -> ApiError | None:
+        """If this proxy has no room now, the next poll tries again."""
+        try:
+            await self._adopt(key)
+        except ApiError as error:
+            logger.warning("Could not adopt %s: %s", key.id, error_name(error))
+            return error
+        return None
 
     async def _adopt(self, key: Key) -> bool:
         if key in self._adopting:

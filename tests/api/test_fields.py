@@ -166,12 +166,7 @@ THOUGHT = [{"type": "reasoning_text", "text": "Pondered"}]
         (RESPONSES, {"previous_input_messages": HELLO}, None),
         (RESPONSES, {"prompt_cache_options": {"prewarm": True}}, "prompt_cache_options.prewarm"),
         (RESPONSES, {"reasoning": {"experimental": {"persistent": {}}}}, "reasoning.experimental"),
-        (
-            RESPONSES,
-            {"reasoning": {"context": "all_turns"}, "input": earlier_turn(content=THOUGHT)},
-            "reasoning.context",
-        ),
-        (RESPONSES, {"input": earlier_turn(encrypted_content="x")}, "input[1].encrypted_content"),
+        (RESPONSES, {"input": [{"type": "function_call_output", "output": 1}]}, "input[0].output"),
         ("/tokenize", {"chat_template": "{{ 1 }}"}, None),
         ("/tokenize", {"documents": [{"text": "a"}]}, None),
     ],
@@ -180,6 +175,19 @@ def test_a_field_that_is_not_honoured_is_refused_by_name(thinker, path, fields, 
     response = thinker.http.post(path, json=GOOD[path] | fields)
     assert response.status_code == 400
     assert response.json()["error"]["param"] == (param or next(iter(fields)))
+
+
+def test_a_conversation_from_elsewhere_goes_on_without_what_cannot_be_read(thinker):
+    others = [
+        {"type": "reasoning", "encrypted_content": "x"},
+        {"type": "mcp_list_tools", "tools": [{"name": "now", "input_schema": {}}]},
+        {"type": "shell_call_output", "output": [{"stdout": ""}]},
+    ]
+    body = {"input": others + earlier_turn(content=THOUGHT), "reasoning": {"context": "all_turns"}}
+    ignored = thinker.http.post(RESPONSES, json=body).json()["kvrelay"]["ignored"]
+    params = ["input[0].encrypted_content", "input[1]", "input[2]", "reasoning.context"]
+    assert [entry.partition(":")[0] for entry in ignored] == params
+    assert thinker.backend.prompt.startswith("[user]")
 
 
 def test_values_that_change_nothing_are_taken(thinker):

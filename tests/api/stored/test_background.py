@@ -8,6 +8,7 @@ from itertools import islice
 
 import pytest
 
+from api.stored.store import StoreError
 from protocol.errors import ApiError, Failure
 from proxy.backend import SHUTTING_DOWN
 from tests.support.response_streams import ROUTE, begin, comparable, resume
@@ -84,6 +85,19 @@ def test_a_cancel_through_any_proxy_ends_the_job_and_keeps_the_output(pair):
     assert a.http.post(f"{ROUTE}/{id}/cancel").json() == cancelled
 
 
+def test_a_client_that_was_ahead_of_the_store_still_gets_the_end_of_a_cancel(fleet, monkeypatch):
+    async def unreachable(*_):
+        raise StoreError("does not answer")
+
+    stream, _, id = paused(fleet.a, tokens=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(fleet.a.app.state.responses.store, "append", unreachable)
+        fleet.a.backend.pause_after = 11
+        assert len(list(islice(stream, 10))) == 10
+        cancelled = fleet.b.http.post(f"{ROUTE}/{id}/cancel").json()
+    assert [event["response"] for event in stream] == [cancelled]
+
+
 def test_a_delete_ends_the_job_and_its_stream_for_good(pair):
     a, b = pair
     stream, _, id = paused(a)
@@ -130,7 +144,7 @@ def test_a_proxy_that_stops_leaves_it_to_one_that_is_polled_and_has_room(fleet):
         stream.close()
     b = fleet.b
     b.backend.refusal = ApiError(Failure(429, "Full"))
-    assert b.http.get(f"{ROUTE}/{id}").status_code == 429
+    assert b.http.get(f"{ROUTE}/{id}").json()["status"] == "in_progress"
     *_, last, error = resume(b.http, id)
     assert (error["message"], error["sequence_number"]) == ("Full", last["sequence_number"])
     b.backend.refusal = None

@@ -71,6 +71,14 @@ def test_only_the_key_that_made_a_response_can_reach_it(pair):
     assert b.client.responses.retrieve(made.id).output_text == "Hello there, world!"
 
 
+@pytest.mark.parametrize("header", ["authorization", "x-api-key", "api-key"])
+def test_a_key_that_a_gateway_passes_on_keeps_its_callers_apart(fleet, header):
+    id = fleet.a.http.post(ROUTE, json={"input": "Hi"}, headers={header: "one"}).json()["id"]
+    asked = ({"authorization": "Bearer one"}, {header: "two"}, {})
+    statuses = [fleet.b.http.get(f"{ROUTE}/{id}", headers=each).status_code for each in asked]
+    assert statuses == [200, 404, 404]
+
+
 def test_the_routes_need_the_api_key(files):
     with scripted_api(files, api_key="none") as api:
         path = f"{ROUTE}/{create(api).id}"
