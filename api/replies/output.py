@@ -125,7 +125,7 @@ class Output:
                 self._has_calls |= kind == "call"
                 self.pieces.append((kind, piece))
         else:
-            if parser.is_complete:
+            if parser.is_complete and not self.finish:  # The limit may have cut the call off.
                 self.finish = "tool_calls"
         self._parsed.clear()
 

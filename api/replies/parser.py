@@ -61,7 +61,7 @@ class ReplyParser:
         self.scanner = Scanner()
         self.is_reasoning = shape.thinking == "begun"
         self.is_complete = False
-        """The one call that was allowed has been made."""
+        """The one call that was allowed has been read, as far as the text goes."""
         self.is_cut_off = False
         """The text has ended at a limit, and not because the model was done."""
         self._pieces = pieces

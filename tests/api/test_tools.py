@@ -142,10 +142,15 @@ def test_without_parallel_calls_the_choice_ends_after_the_first(api):
     assert api.backend.streams[0].stopped == [0]
 
 
-def test_a_call_that_is_cut_off_says_so(api):
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"parallel_tool_calls": False}, {"tool_choice": TOOLS[0]}],
+    ids=["any", "one", "named"],
+)
+def test_a_call_that_is_cut_off_says_so(api, options):
     api.backend.say(ONE)
     [choice] = api.chat(
-        tools=TOOLS, max_tokens=len(api.backend.encode(ONE.split("Oslo")[0]))
+        tools=TOOLS, max_tokens=len(api.backend.encode(ONE.split("Oslo")[0])), **options
     ).choices
     assert (calls_of(choice.message), choice.finish_reason) == (
         [("weather", '{"city": "')],
