@@ -4,7 +4,7 @@ A `Scan` is a generator that yields when it needs more text. So a parser is writ
 the whole text, and gives the same result however the text was cut.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
 from api.replies.markers import Markers
@@ -31,6 +31,14 @@ class Scanner:
     def put_back(self, text: str) -> None:
         """Undo a `take`. It must not have been recorded."""
         self.text = text + self.text
+
+    def read_again(self, pieces: Iterable[str], scan: Scan[None]) -> None:
+        """Give `scan` the end of the text once more. In one piece, each `take` would copy it."""
+        rest, self.ended = iter(pieces), False
+        for _ in scan:
+            piece = next(rest, None)
+            self.text += piece or ""
+            self.ended = piece is None
 
     def peek(self) -> Scan[str]:
         """The next character; empty at the end."""

@@ -8,6 +8,7 @@ from api.replies import formats
 from api.replies.formats.format import Call
 from api.replies.formats.json_calls import JsonFormat
 from api.replies.parser import ReplyParser, ReplyShape, Spacing
+from api.replies.scanner import Scanner
 from tests.support.call_families import DSML, KIMI
 from tests.support.chat_families import BEGIN, CALL, END, END_CALL, SEP
 
@@ -158,6 +159,24 @@ def test_a_call_in_the_reasoning_counts_only_if_the_model_stops_there():
     assert parse(formats.QWEN_CODER, twice.replace("\n</tool_call>", ""), "begun", False) == made
     assert parse(formats.QWEN_CODER, text, "begun", cut_off=True) == draft
     assert parse(formats.QWEN_CODER, f"{text}</think>No", "begun") == [*draft, ("content", "No")]
+
+
+def test_long_reasoning_that_ends_in_a_call_is_not_copied_at_each_step(monkeypatch):
+    copied, take = [], Scanner.take
+    monkeypatch.setattr(Scanner, "take", lambda s, n: copied.append(len(s.text)) or take(s, n))
+    thought = "So a[i] it is. " * 200
+    text = thought + write(formats.PYTHONIC, ("f", {}))
+    made = [("reasoning", thought), ("call", "f"), ("arguments", "{}")]
+    assert parse(formats.PYTHONIC, text, "begun") == made
+    assert sum(copied) < 10 * len(text)
+
+
+@pytest.mark.parametrize("format", KEYED, ids=named)
+def test_a_parameter_is_read_whose_name_is_no_identifier(format):
+    arguments = {"filter[status]": "open", "filter": "new", "first name": "Ada"}
+    schema = {"properties": {key: {"type": "string"} for key in arguments}}
+    pieces = parse(format, write(format, ("f", arguments)), schema=schema)
+    assert pieces == [("call", "f"), ("arguments", dumps(arguments))]
 
 
 def test_harmonys_channels_are_kept_apart():

@@ -94,8 +94,7 @@ class InlineFormat(ReplyFormat):
         if (yield from scanner.until(ends, held.append)) or reply.is_cut_off:
             reply.reasoning("".join(held))
         else:
-            scanner.put_back("".join(held))
-            yield from self._read_text(reply, triggers, reply.reasoning)
+            scanner.read_again(held, self._read_text(reply, triggers, reply.reasoning))
 
     def _read_text(self, reply: ReplyParser, triggers: Markers, emit: Emit) -> Scan[None]:
         while not reply.is_complete and (

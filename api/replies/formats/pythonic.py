@@ -37,8 +37,9 @@ class _Pythonic(InlineFormat):
         name = yield from read_name(scanner)
         if name not in reply.shape.tools or not (yield from scanner.accept(_OPEN)):
             return False
-        if (key := (yield from _read_key(scanner))) is None:  # It may be code: [f(x) for x in y].
-            return False
+        known = Markers(f"{key}=" for key in reply.shape.tools[name] if key)
+        if (key := (yield from _read_key(scanner, known))) is None:
+            return False  # It may be code: [f(x) for x in y].
         reply.begin_call(name)
         arguments = Arguments(reply.shape.tools[name], reply.arguments)
         while key:
@@ -54,7 +55,7 @@ class _Pythonic(InlineFormat):
             arguments.end_value()
             yield from scanner.spaces()
             yield from scanner.accept(_COMMA)
-            key = yield from _read_key(scanner)
+            key = yield from _read_key(scanner, known)
         if key is not None:
             arguments.close()
         return True
@@ -81,9 +82,15 @@ class _Pythonic(InlineFormat):
         return [lark.lexeme(rf"/[^\[\s](?s:.*)/ & {without(call)}"), f'"[" {calls}']
 
 
-def _read_key(scanner: Scanner) -> Scan[str | None]:
-    """Empty if the call ends here, and None if neither that nor `key=` comes."""
+def _read_key(scanner: Scanner, known: Markers) -> Scan[str | None]:
+    """Empty if the call ends here, and None if neither that nor `key=` comes.
+
+    The `known` keys, each with its "=", are the schema's. They may hold any character.
+    """
     yield from scanner.spaces()
+    if key := (yield from scanner.accept(known)):
+        yield from scanner.spaces()
+        return key.removesuffix("=")
     if (yield from scanner.accept(_CLOSE)):
         return ""
     key = yield from scanner.span(lambda letter: not (letter.isspace() or letter in '"=,()[]'))
