@@ -195,12 +195,13 @@ async def test_tiers_finds_whole_hits(monkeypatch, clusters, model, report):
     assert list(speeds) == ["no tiers", "every tier"]
 
 
-async def test_handoff_moves_a_prompts_bytes_in_all_four_ways(model, report):
+async def test_handoff_moves_a_prompts_bytes_in_every_way(model, report):
     await handoff.run(report, model, prompt_len=512, rounds=1)
     layout, rows = Checkpoint.open(model).layout(16), by_name(report.tables[0])
-    assert list(rows) == ["kvrelay, push", "kvrelay, pull", "raw NIXL, write", "raw NIXL, read"]
+    ours = [f"kvrelay, {way}, {age}" for way in ("push", "pull") for age in handoff.AGES]
+    assert list(rows) == [*ours, "raw NIXL, write", "raw NIXL, read"]
     megabytes = 512 // 16 * layout.kv_heads * layout.unit_bytes / 1e6
-    assert [size for size, _ in rows.values()] == pytest.approx([megabytes] * 4, rel=0.13)
+    assert [size for size, _ in rows.values()] == pytest.approx([megabytes] * 6, rel=0.13)
     assert rows["raw NIXL, write"][1].median > 0
 
 
