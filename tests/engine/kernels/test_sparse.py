@@ -38,6 +38,16 @@ def test_a_token_ignores_chunking_company_block_size_and_threads(kernels, thread
         assert torch.equal(scene.rows(0), rows)
 
 
+def test_threads_that_share_a_long_list_in_segments_change_no_bit(kernels, threaded):
+    scene, last = SparseScene(1104, 1100), {0: (1102, 1104)}
+    expected = scene.use(kernels).run({0: (0, 1104)})[-2:]
+    chosen = scene.select(last)
+    scene.kernels = threaded
+    assert torch.equal(scene.attend(last, chosen), expected)
+    scene.kernels = TorchKernels()
+    torch.testing.assert_close(scene.attend(last, chosen), expected, rtol=0, atol=3e-2)
+
+
 def test_a_context_that_overflows_the_shortlist_loses_no_good_token(kernels):
     scene, past, last = SparseScene(5000, 100), {0: (0, 5000)}, {0: (4990, 5000)}
     scene.use(kernels).write_index(past)
