@@ -22,7 +22,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from kv_cache.keys import BlockRef
 from kv_cache.layout import KVLayout
@@ -30,6 +30,7 @@ from kv_cache.layout import KVLayout
 logger = logging.getLogger(__name__)
 
 STEP = 0x9E3779B97F4A7C15
+_GROUP_AND_HEAD = struct.Struct("<II").pack
 
 Bytes = NDArray[np.uint8]
 
@@ -51,46 +52,51 @@ def checksums(layout: KVLayout, units: Sequence[Unit]) -> list[int]:
         for data in (unit.data, unit.copy_from):
             if data is not None and (data.nbytes != layout.unit_bytes or not data.flags.contiguous):
                 raise ValueError(f"a unit is {layout.unit_bytes} contiguous bytes")
-    places = [
-        (ref, head, data.ctypes.data, 0 if source is None else source.ctypes.data)
-        for ref, head, data, source in units
-    ]
-    return Summing(layout, places).all()
+    places = [unit.data.ctypes.data for unit in units]
+    sources = [0 if unit.copy_from is None else unit.copy_from.ctypes.data for unit in units]
+    return Summing(layout, [(unit.ref, unit.head) for unit in units], places, sources).all()
 
 
 class Summing:
     """Units that are ready to be summed, all at once or a run of them at a time.
 
-    Each is (ref, head, address, address to copy from or 0). The addresses are not checked, because
-    making an array for each unit would cost as much as reading its bytes.
+    Each has a name, (ref, head), an address, and an address to copy from or 0. The addresses are
+    not checked, because making an array for each unit would cost as much as reading its bytes.
     """
 
-    def __init__(self, layout: KVLayout, units: Sequence[tuple[BlockRef, int, int, int]]) -> None:
-        if not all(0 < unit[0].tokens <= layout.block_size for unit in units):
+    def __init__(
+        self,
+        layout: KVLayout,
+        names: Sequence[tuple[BlockRef, int]],
+        places: ArrayLike,
+        sources: ArrayLike,
+    ) -> None:
+        tokens = [ref.tokens for ref, _ in names]
+        if tokens and not 0 < min(tokens) <= max(tokens) <= layout.block_size:
             raise ValueError(f"a block holds 1 to {layout.block_size} tokens")
-        self._layout, self._units, self._native = layout, units, _native()
-        row, self._size = layout.row_bytes, layout.unit_bytes
-        self._plane = layout.block_size * row
-        self._table = array("Q")
-        for ref, head, at, source in units:
-            self._table.extend((source, at, seed_of(ref, head), ref.tokens * row))
+        self._layout, self._names, self._native = layout, names, _native()
+        self._size, self._plane = layout.unit_bytes, layout.block_size * layout.row_bytes
+        self._jobs = jobs = np.empty((len(names), 4), np.uint64)  # as _checksum.c takes them
+        jobs[:, 0], jobs[:, 1], jobs[:, 2], jobs[:, 3] = sources, places, seeds_of(names), tokens
+        jobs[:, 3] *= layout.row_bytes
+        self._jobs_at: int = jobs.ctypes.data
 
     def all(self) -> list[int]:
-        return self.run(0, len(self._units))
+        return self.run(0, len(self._names))
 
     def run(self, start: int, stop: int) -> list[int]:
-        size, plane = self._size, self._plane
+        size, plane, names = self._size, self._plane, self._names[start:stop]
         if self._native is None:
+            addresses = self._jobs[start:stop, :2].tolist()
             return [
                 reference_checksum(
                     self._layout,
-                    Unit(ref, head, _view(at, size), _view(source, size) if source else None),
+                    Unit(*name, _view(at, size), _view(source, size) if source else None),
                 )
-                for ref, head, at, source in self._units[start:stop]
+                for name, (source, at) in zip(names, addresses, strict=True)
             ]
-        table = self._table[4 * start : 4 * stop]
-        sums = array("Q", bytes(2 * len(table)))
-        self._native(table.buffer_info()[0], len(sums), size // plane, plane, sums.buffer_info()[0])
+        sums, jobs = array("Q", bytes(8 * len(names))), self._jobs_at + 32 * start
+        self._native(jobs, len(sums), size // plane, plane, sums.buffer_info()[0])
         return sums.tolist()
 
 
@@ -101,15 +107,16 @@ def reference_checksum(layout: KVLayout, unit: Unit) -> int:
     rows = unit.data.reshape(-1, layout.block_size, layout.row_bytes)[:, : unit.ref.tokens]
     planes = rows.reshape(len(rows), -1)
     words = np.pad(planes, ((0, 0), (0, -planes.shape[1] % 8))).reshape(-1).view("<u8")
-    seed = seed_of(unit.ref, unit.head)
+    seed = int(seeds_of([(unit.ref, unit.head)])[0])
     mixed = words ^ (np.arange(len(words), dtype=np.uint64) * np.uint64(STEP) + np.uint64(seed))
     terms = (mixed & np.uint64(0xFFFFFFFF)) * (mixed >> np.uint64(32)) + words
     return (seed + int(terms.sum())) % 2**64
 
 
-def seed_of(ref: BlockRef, head: int) -> int:
-    name = ref.key + struct.pack("<II", ref.group, head)
-    return int.from_bytes(sha256(name).digest()[:8], "little")
+def seeds_of(names: Sequence[tuple[BlockRef, int]]) -> NDArray[np.uint64]:
+    """The first eight bytes of each name's SHA-256."""
+    digests = [sha256(ref.key + _GROUP_AND_HEAD(ref.group, head)).digest() for ref, head in names]
+    return np.frombuffer(b"".join(digests), "<u8")[::4]
 
 
 def _view(address: int, size: int) -> Bytes:

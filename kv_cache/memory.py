@@ -4,9 +4,11 @@ import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import product
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from kv_cache.checksum import Bytes, Summing, Unit, checksums
 from kv_cache.keys import BlockRef
@@ -84,8 +86,12 @@ class BlockMemory(Memory):
                 rows[:, ref.tokens :] = 0
 
     def seal(self, refs: Sequence[BlockRef]) -> list[int]:
+        return self.sealing(refs).all()
+
+    def sealing(self, refs: Sequence[BlockRef]) -> Summing:
+        """Prepare a `seal` that the caller can run in parts, as the blocks leave."""
         self.clear_unheld(refs)
-        return self._summing(refs, [0] * len(refs)).all()
+        return self._summing(refs, 0)
 
     def unpack(self, inbox: Self, refs: Sequence[BlockRef], slots: Sequence[int]) -> list[int]:
         return self.unpacking(inbox, refs, slots).all()
@@ -111,20 +117,13 @@ class BlockMemory(Memory):
         self.clear_unheld([unit.ref for unit in units])
         return sums
 
-    def _addresses(self, blocks: Sequence[int]) -> list[int]:
+    def _addresses(self, blocks: Sequence[int]) -> NDArray[np.int64]:
+        """Of these blocks' units."""
         if blocks and not 0 <= min(blocks) <= max(blocks) < self.blocks:
             raise IndexError(f"there are {self.blocks} blocks")
-        first = self.address
-        return [first + block * self.block_bytes for block in blocks]
+        units = np.arange(self.address, self.address + self.block_bytes, self.layout.unit_bytes)
+        return (np.array(blocks, np.int64)[:, None] * self.block_bytes + units).ravel()
 
-    def _summing(self, refs: Sequence[BlockRef], sources: list[int]) -> Summing:
-        places = zip(refs, self._addresses([ref.block for ref in refs]), sources, strict=True)
-        offsets = [(head, local * self.layout.unit_bytes) for local, head in enumerate(self.heads)]
-        return Summing(
-            self.layout,
-            [
-                (ref, head, at + offset, source and source + offset)
-                for ref, at, source in places
-                for head, offset in offsets
-            ],
-        )
+    def _summing(self, refs: Sequence[BlockRef], sources: ArrayLike) -> Summing:
+        places = self._addresses([ref.block for ref in refs])
+        return Summing(self.layout, [*product(refs, self.heads)], places, sources)

@@ -19,6 +19,7 @@ from transfer.agent import Agent, Span
 from transfer.probe import fill_with_noise
 
 T = TypeVar("T")
+Direction = Literal["read", "write"]
 Task = Generator[None, None, T]
 """A generator that yields whenever it waits for NIXL, so that a frozen peer blocks no other."""
 
@@ -28,8 +29,9 @@ _SLOWEST_BYTES_PER_SECOND = 5e6
 _POLL_SECONDS = (0.0001, 0.02)
 # Within a host, UCX has the kernel copy the bytes, on the thread that posts the transfer.
 _OWN_COPY = "cma/memory"
-_PIECE_BYTES = 2**20
-"""A piece of this size stays in a core's cache between its read and its unpacking."""
+_PIECE_BYTES = 4 * 2**20
+"""A piece stays in the processor's caches between its copy and its checksums. Smaller ones would
+lose more to Python than they gain."""
 
 
 @dataclass
@@ -99,6 +101,9 @@ class Mover:
                 fill_with_noise(self._cache, refs)
                 return self._seal(refs)
             case commands.Write(unsealed, blocks, peers, slots):
+                peers = self._sharing(peers)
+                if unsealed and all(map(self._copies_itself, peers)):
+                    return (yield from self._write_in_pieces(unsealed, blocks, peers, slots))
                 sealed = self._seal(unsealed)
                 yield from self._transfer("write", blocks, peers, slots)
                 return sealed
@@ -121,7 +126,10 @@ class Mover:
                 return Result(seconds=time.monotonic() - started, transports=routes)
 
     def _seal(self, refs: list[BlockRef]) -> Result:
-        sums, heads = self._cache.seal(refs) if refs else [], len(self._cache.heads)
+        return self._by_head(self._cache.seal(refs) if refs else [])
+
+    def _by_head(self, sums: list[int]) -> Result:
+        heads = len(self._cache.heads)
         return Result(checksums=[sums[head::heads] for head in range(heads)])
 
     def _verify(self, totals: list[int], sums: list[list[int]]) -> Result:
@@ -138,34 +146,72 @@ class Mover:
         in_host = isinstance(self._cache, BlockMemory) and peer.gpu is None
         return in_host and self._agent.transport(peer) == _OWN_COPY
 
+    def _write_in_pieces(
+        self,
+        unsealed: list[BlockRef],
+        blocks: list[int],
+        peers: list[RankEndpoint],
+        slots: list[int],
+    ) -> Task[Result]:
+        """Seal each piece just before the kernel copies it, so that memory is read only once."""
+        cache = self._cache
+        assert isinstance(cache, BlockMemory)
+        size = max(1, _PIECE_BYTES // cache.block_bytes)
+        sealing, to_seal = cache.sealing(unsealed), {ref.block for ref in unsealed}
+        sums: list[int] = []
+        with self._transferring(peers) as handles:
+            pieces = self._prepare_pieces(handles, "write", blocks, peers, slots, size)
+            for start, writes in pieces.items():
+                units = len(to_seal.intersection(blocks[: start + size])) * len(cache.heads)
+                sums += sealing.run(len(sums), units)
+                for write in writes:
+                    self._agent.post(write)
+            yield from self._wait("write", handles, self._seconds_for(len(blocks)))
+        return self._by_head(sums)
+
     def _pull_in_pieces(
         self, refs: list[BlockRef], slots: list[int], peers: list[RankEndpoint], blocks: list[int]
     ) -> Task[list[int]]:
-        """Pull piece by piece through the same few slots, which then stay in the core's cache.
+        """Pull piece by piece through the same few slots, which then stay in cache.
 
         It is only for peers on this host: over a network, each piece would cost a round trip.
-        All reads are prepared first, because copying a piece evicts the interpreter from the
-        cache, which makes the Python between two pieces several times slower.
         """
         cache, inbox, agent = self._cache, self._inbox, self._agent
         assert isinstance(cache, BlockMemory) and isinstance(inbox, BlockMemory)
         size, heads = max(1, _PIECE_BYTES // cache.block_bytes), len(cache.heads)
         slots = [slots[index % size] for index in range(len(refs))]
         unpacking, allowed = cache.unpacking(inbox, refs, slots), self._seconds_for(size)
-        pieces: dict[int, list[int]] = {start: [] for start in range(0, len(refs), size)}
         totals: list[int] = []
         with self._transferring(peers) as handles:
-            for peer in peers:
-                spans = self._spans(inbox, slots, peer, peer.cache, blocks)
-                for start, reads in pieces.items():
-                    handles.append(agent.prepare("read", peer, spans[start : start + size]))
-                    reads.append(handles[-1])
+            pieces = self._prepare_pieces(handles, "read", slots, peers, blocks, size)
             for start, reads in pieces.items():
                 for read in reads:
                     agent.post(read)
                 yield from self._wait("read", reads, allowed)
                 totals += unpacking.run(start * heads, (start + size) * heads)
         return totals
+
+    def _prepare_pieces(
+        self,
+        handles: list[int],
+        direction: Direction,
+        ours: list[int],
+        peers: list[RankEndpoint],
+        theirs: list[int],
+        size: int,
+    ) -> dict[int, list[int]]:
+        """Each piece's transfers, by its first block. They are added to `handles` too.
+
+        All are prepared first, because copying a piece evicts the interpreter from the cache,
+        which makes the Python between two pieces several times slower.
+        """
+        pieces: dict[int, list[int]] = {start: [] for start in range(0, len(ours), size)}
+        for peer in peers:
+            spans = self._spans(direction, ours, peer, theirs)
+            for start, transfers in pieces.items():
+                handles.append(self._agent.prepare(direction, peer, spans[start : start + size]))
+                transfers.append(handles[-1])
+        return pieces
 
     def _sharing(self, peers: Sequence[RankEndpoint]) -> list[RankEndpoint]:
         """Those of a peer's ranks that hold some of our heads."""
@@ -176,8 +222,11 @@ class Mover:
         return range(max(ours.start, peer.first_head), min(ours.stop, peer.first_head + peer.heads))
 
     def _spans(
-        self, memory: Memory, ours: list[int], peer: RankEndpoint, far: Region, theirs: list[int]
+        self, direction: Direction, ours: list[int], peer: RankEndpoint, theirs: list[int]
     ) -> list[Span]:
+        """Whichever way they go, bytes leave a cache and land in an inbox."""
+        writes = direction == "write"
+        memory, far = (self._cache, peer.inbox) if writes else (self._inbox, peer.cache)
         if any(block >= far.blocks for block in theirs):
             raise LoadFailure("protocol", "the peer named a block outside its own memory")
         heads, unit = self._shared_heads(peer), memory.layout.unit_bytes
@@ -190,7 +239,7 @@ class Mover:
 
     def _transfer(
         self,
-        direction: Literal["read", "write"],
+        direction: Direction,
         ours: list[int],
         peers: Sequence[RankEndpoint],
         theirs: list[int],
@@ -198,10 +247,7 @@ class Mover:
         peers = self._sharing(peers)
         with self._transferring(peers) as handles:
             for peer in peers:
-                if direction == "write":
-                    spans = self._spans(self._cache, ours, peer, peer.inbox, theirs)
-                else:
-                    spans = self._spans(self._inbox, ours, peer, peer.cache, theirs)
+                spans = self._spans(direction, ours, peer, theirs)
                 handles.append(self._agent.start(direction, peer, spans))
             yield from self._wait(direction, handles, self._seconds_for(len(ours)))
 

@@ -1,4 +1,4 @@
-"""A pull from a peer of two ranks, whole and in pieces, over real NIXL."""
+"""A pull from a peer of two ranks, and a push by it, whole and in pieces, over real NIXL."""
 
 import os
 import subprocess
@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 BLOCKS = 7
 
 
-def test_a_pull_gives_the_same_blocks_and_finds_the_same_faults_whole_or_in_pieces():
+def test_a_transfer_gives_the_same_blocks_and_finds_the_same_faults_whole_or_in_pieces():
     # Over TCP a read ends some time after it is posted, so a piece that is unpacked early shows.
     settings = {"UCX_NET_DEVICES": "lo", "UCX_TLS": ONLY_TCP, "PYTHONPATH": str(ROOT)}
     done = subprocess.run(
@@ -21,21 +21,21 @@ def test_a_pull_gives_the_same_blocks_and_finds_the_same_faults_whole_or_in_piec
     )
     assert done.returncode == 0, done.stderr.decode()
     alike = {"good": BLOCKS, "same": True, "good_before_fault": [*range(BLOCKS)]}
-    alike |= {"outside": "protocol"}
+    alike |= {"outside": "protocol", "pushed": [True, BLOCKS, True]}
     assert msgspec.json.decode(done.stdout.splitlines()[-1]) == {
         "whole": alike | {"slots_written": BLOCKS},
         "pieces": alike | {"slots_written": 3},
     }
 
 
-def pull_both_ways():
+def move_both_ways():
     import numpy as np
 
     from kv_cache.keys import BlockRef
     from kv_cache.memory import BlockMemory
     from tests.support.scheduling import layout_of
     from transfer import mover
-    from transfer.commands import Connect, Fill, Pull
+    from transfer.commands import Connect, Fill, Pull, Unpack, Write
 
     layout = layout_of([None] * 4, block_size=16, width=64)
     tokens = [16] * (BLOCKS - 1) + [5]
@@ -53,9 +53,9 @@ def pull_both_ways():
     sent = np.concatenate([cache[theirs] for _, cache, _ in senders], axis=1)
     peers = [sender.endpoint for sender, _, _ in senders]
     receiver, cache, inbox = rank(range(2))
-    mover._PIECE_BYTES = 3 * cache[0].nbytes
 
     def pull(blocks=theirs):
+        mover._PIECE_BYTES = 3 * cache[0].nbytes
         return receiver.handle(Pull(refs(ours), ours, peers, blocks, sums)).result()
 
     def with_fault_in(index):
@@ -64,6 +64,18 @@ def pull_both_ways():
         result = pull()
         unit[0] ^= 1
         return result.cause or result.count
+
+    def push():
+        """The second piece has no block to seal, and the last has another request's bytes."""
+        cache[:] = inbox[:] = 0
+        fresh, mover._PIECE_BYTES = [0, 2, 6], 3 * layout.unit_bytes
+        write = Write([refs(theirs)[at] for at in fresh], theirs, [receiver.endpoint], ours)
+        for _, data, _ in senders:
+            data[theirs[-1], 0, -1] = 1
+        sealed = [sender.handle(write).result().checksums[0] for sender, _, _ in senders]
+        good = receiver.handle(Unpack(refs(ours), ours, sums)).result().count
+        expected = [[head[at] for at in fresh] for head in sums]
+        return [sealed == expected, good, bool((cache == sent).all())]
 
     outcomes, transport = {}, receiver.handle(Connect(peers)).result().transports[0]
     for way, mover._OWN_COPY in (("whole", "another"), ("pieces", transport)):
@@ -74,10 +86,11 @@ def pull_both_ways():
             "slots_written": int(inbox.any(axis=(1, 2)).sum()),
             "good_before_fault": [with_fault_in(index) for index in range(BLOCKS)],
             "outside": pull([*theirs[:-1], BLOCKS]).cause,
+            "pushed": push(),
         }
     print(msgspec.json.encode(outcomes).decode(), flush=True)
     os._exit(0)
 
 
 if __name__ == "__main__":
-    pull_both_ways()
+    move_both_ways()

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.cuda.launch import ceil_div, launch, upload
-from kv_cache.checksum import STEP, seed_of
+from kv_cache.checksum import STEP, seeds_of
 from kv_cache.keys import BlockRef
 from kv_cache.layout import KVLayout
 
@@ -62,10 +62,10 @@ def checksums(layout: KVLayout, data: Tensor, heads: range, refs: Sequence[Block
     if not all(0 < ref.tokens <= layout.block_size for ref in refs):
         raise ValueError(f"a block holds 1 to {layout.block_size} tokens")
     _check(data, [ref.block for ref in refs])
+    names = [(ref, head) for ref in refs for head in heads]
     jobs = [
-        (ref.block * len(heads) + local, ref.tokens * layout.row_bytes // 2, seed_of(ref, head))
-        for ref in refs
-        for local, head in enumerate(heads)
+        (ref.block * len(heads) + head - heads.start, ref.tokens * layout.row_bytes // 2, seed)
+        for (ref, head), seed in zip(names, seeds_of(names).tolist(), strict=True)
     ]
     if not jobs:
         return data.new_empty(0, dtype=torch.int64)
