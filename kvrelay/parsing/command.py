@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from itertools import filterfalse
 from typing import Any
 
 from typer.core import TyperCommand
@@ -40,8 +41,8 @@ class ServiceCommand(TyperCommand):
         if len(plain) > 1:
             raise StartupError(f"expected one MODEL, but {len(plain)} words belong to no option")
         repeatable = [name for name, param in params.items() if param.multiple]
-        given = [each for each in (*from_file, *words.options, *plain) if not _is_idle_token(each)]
-        result = translate(given, params, repeatable, _takers())
+        given = (*_from_variables(texts), *from_file, *words.options, *plain)
+        result = translate(filterfalse(_is_idle_token, given), params, repeatable, _takers())
 
         ctx.meta[NOTES] = result.notes
         ctx.meta[LABELS] = {params[each.name].name: each.label for each in result.options}
@@ -84,6 +85,15 @@ def _split(args: list[str], switches: set[str], texts: set[str]) -> Words:
     theirs = {name for name, rule in RULES.items() if rule.takes == 0}
     single = texts | RENAMED.keys() | (RULES.keys() - theirs)
     return split(args, switches | theirs, single, _TAKE_SEVERAL)
+
+
+def _from_variables(own: set[str]) -> list[Given]:
+    """Those with vLLM's name for one of our options. The settings read the others themselves."""
+    names = (old for old, new in RENAMED.items() if new.name.split(".")[0] in own - {old})
+    variables = {name: variable(name.replace("-", "_")) for name in names}
+    return [
+        Given(name, [text], key) for name, key in variables.items() if (text := os.environ.get(key))
+    ]
 
 
 def _from_file(words: Words, texts: set[str]) -> list[Given]:

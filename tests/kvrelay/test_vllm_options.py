@@ -127,9 +127,9 @@ def test_the_command_line_beats_the_file_which_beats_the_environment(serve):
     assert (got.revision, got.api_key.get_secret_value()) == ("0123", "no")
     assert (got.pin_cores, got.auto_switch, got.node_id) == (False, False, None)
     assert got.speculative_config.num_speculative_tokens == 3
-    os.environ["KVRELAY_CONFIG"] = "c.yaml"
+    os.environ.update(KVRELAY_CONFIG="c.yaml", KVRELAY_GPU_MEMORY_UTILIZATION="0.5")
     got = serve("m --dtype auto --pin-cores")
-    assert (got.model, got.port, got.pin_cores) == ("m", 9000, True)
+    assert (got.model, got.port, got.pin_cores, got.gpu_memory_share) == ("m", 9000, True, 0.5)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
