@@ -44,6 +44,7 @@ def test_every_range_has_both_ends_and_holds_the_pinned_release():
 
 def test_every_library_that_the_source_imports_is_declared():
     files = [file for package in PACKAGES for file in (ROOT / package).rglob("*.py")]
+    files.remove(ROOT / "benchmarks/workers/openvino_peer.py")  # It runs in the peer's own Python.
     modules = {module for file in files for module in imported(file)}
     # pydantic pins its own core.
     libraries = modules - PACKAGES - sys.stdlib_module_names - {"pydantic_core"}
