@@ -34,7 +34,7 @@ class WeightFiles:
     def weights(self) -> list[Path]:
         """The safetensors files, downloaded if need be."""
         base, kinds = self.source.base, [SINGLE_FILE, INDEX]
-        if not any(map(base.has, kinds)):
+        if not self.are_here():
             base.fetch(kinds)
         if not any(map(base.has, kinds)):
             self._refuse_weights()

@@ -3,11 +3,16 @@
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from functools import cache
 from itertools import combinations
 
+import torch
+from torch import Tensor
+
 from engine.errors import StartupError
-from engine.models.tensors import Tensors
-from engine.weights.format import Format, Storage
+from engine.models.tensors import Slice, Tensors
+from engine.weights.cuts import Cut
+from engine.weights.format import Format, Storage, as_slice
 from engine.weights.stored import Header, Module, Shape
 
 _RARELY_QUANTIZED = ("embed_tokens", "lm_head", "gate", "router", "shared_expert_gate")
@@ -20,6 +25,15 @@ class _AssumedModule(Module):
         if self._headers and not self.has(last):
             raise StartupError(f"the weights lack the tensor {self.tensor_name(last)}")
         return Header(self.tensor_name(last), dtypes[0], shapes[0])
+
+
+class _AssumedCut(Cut):
+    def groups(self) -> Tensor:
+        """Act-order is taken to be a random order, which sets how much the ranks pad groups."""
+        scheme, _, group_index = self.storage
+        if not (group_index and scheme.group):
+            return super().groups()
+        return _shuffled(self.module.shape[1])[as_slice(self.columns)] // scheme.group
 
 
 class AssumedTensors(Tensors):
@@ -35,17 +49,23 @@ class AssumedTensors(Tensors):
     def digest(self) -> str:
         raise StartupError("the weights are not downloaded")
 
+    def cut(self, part: Slice) -> Cut | None:
+        cut = super().cut(part)
+        return _AssumedCut(*cut) if cut else None
+
     def _list(self) -> Iterable[Header]:
         return (Header(name, "", ()) for name in self._names)
 
     def _storage(self, format: Format, module: Module) -> Storage | None:
         if self._names:
-            storage = super()._storage(format, module)
-        elif any(name in self._left_out for name in module.spellings()):
-            storage = None
-        else:
-            storage = format.check(module)
-        return storage._replace(group_index=None) if storage else None
+            return super()._storage(format, module)
+        left_out = any(name in self._left_out for name in module.spellings())
+        return None if left_out else format.check(module)
+
+
+@cache
+def _shuffled(size: int) -> Tensor:
+    return torch.randperm(size, generator=torch.Generator().manual_seed(0))
 
 
 class _LeftOut:

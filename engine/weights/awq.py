@@ -1,7 +1,7 @@
 """`awq` in its GEMM layout: int4 groups with zero points, packed along the outputs.
 
 qweight    I32 [inputs, outputs / 8]. A word holds the outputs 0, 2, 4, 6, 1, 3, 5, 7.
-qzeros     I32 [groups, outputs / 8], packed alike
+qzeros     I32 [groups, outputs / 8], packed alike. With `zero_point: false`, each is 8.
 scales     [groups, outputs]
 """
 
@@ -20,7 +20,6 @@ class Awq(Format, kw_only=True):
     ONLY = {
         "bits": (4,),
         "w_bit": (4,),
-        "zero_point": (True,),
         "pack_dtype": ("int32",),
         "version": ("gemm", "GEMM"),
         "format": ("gemm", "GEMM"),

@@ -50,6 +50,7 @@ class _Weights(Struct):
     strategy: str | None = None
     group_size: int = 0
     block_structure: tuple[Annotated[int, Meta(gt=0)], int] = (128, 128)
+    actorder: str | bool | None = None
 
     def validate(self) -> None:
         require("type", self.type, ("int", "float"))
@@ -128,7 +129,7 @@ class CompressedTensors(Format, kw_only=True):
             zeros = module.check("weight_zero_point", ("I32", "I8"), packed, *shapes)
             expected = shapes if zeros.dtype == "I8" else [packed]
             module.check("weight_zero_point", (zeros.dtype,), *expected)
-        if ordered := group is not None and module.has("weight_g_idx"):
+        if ordered := group is not None and (own.actorder == "group" or module.has("weight_g_idx")):
             module.check("weight_g_idx", ("I32", "I64"), (inputs,))
         scheme = Scheme(encoding, group, DTYPES[scales.dtype], zeros=not own.symmetric)
         return Storage(scheme, block, "weight_g_idx" if ordered else None)

@@ -56,6 +56,9 @@ class Cut(NamedTuple):
         def read(piece: slice) -> Piece:
             taken = outputs[piece]
             part = codes(inputs, taken).T if self.transposed else codes(taken, inputs)
+            if own.encoding == "fp8" and (part | 0x80).amax() == 0xFF:
+                # The kernels would take this code for 480.
+                raise StartupError(f"the tensor {self.module.tensor_name('weight')} holds a NaN")
             blocks = _units(taken, block)
 
             def per_group(grid: Tensor) -> Tensor:

@@ -26,6 +26,7 @@ from engine.weights.format import (
 from engine.weights.stored import DTYPES, FLOATS, Module
 
 _VERSIONS = ("gptq", "gptq_v2")
+_ONES = {4: 0x11111111, 8: 0x01010101}
 
 
 class _Override(Struct):
@@ -89,7 +90,11 @@ class Gptq(Format, kw_only=True):
     def open(self, module: Module, storage: Storage) -> Unpacked:
         scheme, scales = storage.scheme, module.read("scales")
         codes = partial(unpack, module.read("qweight").T, scheme.bits)
-        zeros = unpack(module.read("qzeros"), scheme.bits, *map(range, scales.shape))
+        words = module.read("qzeros")
+        if scheme.zeros and "gptq_v2" not in (self.checkpoint_format, self.format):
+            # The ones were subtracted from whole words, so a 0 borrowed from its neighbour.
+            words = words + _ONES[scheme.bits]
+        zeros = unpack(words, scheme.bits, *map(range, scales.shape))
         unused_index = storage.group_index is None and module.has("g_idx")
         if unused_index and (module.read("g_idx").diff() < 0).any():
             raise StartupError(f"{module.name}.g_idx reorders the inputs, but desc_act is not set")
@@ -98,8 +103,6 @@ class Gptq(Format, kw_only=True):
             if ((zeros.int() - 2 ** (scheme.bits - 1) + 1) >> 1).any():
                 raise StartupError(f"{module.name}.qzeros is not symmetric, but sym is set")
             return Unpacked(codes, scales.T)
-        if "gptq_v2" not in (self.checkpoint_format, self.format):
-            zeros = (zeros + 1) & (2**scheme.bits - 1)
         return Unpacked(codes, scales.T, zeros.T)
 
     def _override(self, module: Module) -> _Override:

@@ -203,6 +203,13 @@ def test_only_one_form_of_the_weights_is_downloaded_and_none_for_a_preview(hub):
     assert not set(others) & set(hub.asked)
 
 
+def test_a_preview_does_not_change_which_form_of_the_weights_is_served(hub):
+    hub.files["model.safetensors"] = (tiny_model() / "model.safetensors").read_bytes()
+    Checkpoint.preview("test/open")  # leaves the index in the cache, without its shards
+    files = Checkpoint.open("test/open").tensors.files
+    assert [file.name for file in files] == ["model.safetensors"]
+
+
 @pytest.mark.parametrize("has_config", [False, True])
 @pytest.mark.parametrize(
     ("file", "named"),

@@ -109,7 +109,7 @@ def act_order(module, inputs):
 
 
 def gptq(bits=4, group=32, symmetric=False, version=1, order=None):
-    """As AutoGPTQ's `QuantLinear.pack` stores it. Version 2 does not subtract one."""
+    """As GPTQModel stores it. Version 1 subtracts a word of ones from the packed zero points."""
 
     def write(module, weight):
         inputs = weight.shape[1]
@@ -117,9 +117,10 @@ def gptq(bits=4, group=32, symmetric=False, version=1, order=None):
         groups = places // (inputs if group == -1 else group)
         codes, zeros, scales, meant = _round(weight, groups, bits, symmetric)
         lanes = range(32 // bits)
+        ones = torch.full_like(zeros.T, int(version == 1))
         return {
             "qweight": _words(codes, bits, lanes).T,
-            "qzeros": _words((zeros.T - int(version == 1)) % 2**bits, bits, lanes),
+            "qzeros": _words(zeros.T, bits, lanes) - _words(ones, bits, lanes),
             "scales": scales.T,
             "g_idx": groups.int(),
         }, meant
@@ -127,12 +128,12 @@ def gptq(bits=4, group=32, symmetric=False, version=1, order=None):
     return write
 
 
-def awq(group=32):
-    """As AutoAWQ's `WQLinear_GEMM` stores it."""
+def awq(group=32, symmetric=False):
+    """As AutoAWQ's `WQLinear_GEMM` stores it. GPTQModel writes symmetric weights so too."""
 
     def write(module, weight):
         groups, lanes = torch.arange(weight.shape[1]) // group, [0, 2, 4, 6, 1, 3, 5, 7]
-        codes, zeros, scales, meant = _round(weight, groups, 4, symmetric=False)
+        codes, zeros, scales, meant = _round(weight, groups, 4, symmetric)
         packed = {"qweight": _words(codes.T, 4, lanes), "qzeros": _words(zeros.T, 4, lanes)}
         return packed | {"scales": scales.T}, meant
 
@@ -144,7 +145,7 @@ def _round(weight, groups, bits, symmetric):
     members = [weight[:, groups == group] for group in range(int(groups.max()) + 1)]
     low = torch.stack([member.amin(1) for member in members], 1)
     high = torch.stack([member.amax(1) for member in members], 1)
-    low[0, 0] = 0  # a zero point of 0, which GPTQ's first version stores as its largest code
+    low[0, 0] = 0  # a zero point of 0, which in GPTQ's first version borrows from the next
     scales = ((2 * torch.maximum(-low, high) if symmetric else high - low) / top).half()
     zeros = (-low / scales).round().clamp(0, top).long()
     if symmetric:

@@ -134,6 +134,7 @@ CASES = {
         ),
     ),
     "awq, odd": Case("odd", writers.awq(), AWQ),
+    "awq, symmetric": Case("dense", writers.awq(symmetric=True), AWQ | {"zero_point": False}),
     "awq, mla": Case("mla", writers.awq(), AWQ, widened=("kv_b_proj",)),
     "awq, no k_proj": Case(
         "dense", writers.by_pattern({"k_proj": None, "": writers.awq()}), AWQ, ("q_proj", "v_proj")
@@ -352,6 +353,14 @@ def test_a_stack_of_experts_is_mapped_one_expert_at_a_time(format, family):
     # The gates and ups of one layer would be a quarter of the file or more.
     assert 0 < witness.most_mapped < 0.22 * (folder / "model.safetensors").stat().st_size
     assert f"{folder}/" not in Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.parametrize("name", ["gptq, act-order", "packed in act-order"])
+def test_the_small_files_foretell_how_much_act_order_pads(name, written, tmp_path):
+    folder = written(name)[0]
+    small = shutil.copytree(folder, tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors"))
+    foretold, held = (Checkpoint.preview(str(model)).weight_bytes(4) for model in (small, folder))
+    assert foretold == pytest.approx(held, rel=0.02)
 
 
 def test_a_widened_matrix_is_logged_once(written, caplog):

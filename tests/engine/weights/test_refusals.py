@@ -117,6 +117,11 @@ def altered(model, folder, changes):
     return folder
 
 
+def with_code(weights, code):
+    weights.view(torch.uint8)[-1, -1] = code
+    return weights
+
+
 @pytest.mark.parametrize(
     ("format", "last", "change", "named"),
     [
@@ -128,6 +133,8 @@ def altered(model, folder, changes):
             "has shape [2, 1], but config.json implies [1, 2]",
         ),
         ("fp8", "weight", lambda t: t.view(torch.float8_e5m2), "weight is F8_E5M2"),
+        ("fp8", "weight", lambda t: with_code(t, 0x7F), "weight holds a NaN"),
+        ("fp8-channel", "weight", lambda t: with_code(t, 0xFF), "weight holds a NaN"),
         ("int4", "weight_scale", lambda t: None, f"lack the tensor {DOWN}.weight_scale"),
         ("int4", "weight_packed", lambda t: t[:, 1:], "weight_packed has shape [128, 31]"),
         ("mxfp4", "weight_scale", lambda t: t.float(), "weight_scale is F32"),
