@@ -92,7 +92,7 @@ class Checkpoint:
         return replace(self.shape(block_size, quantization, kv_dtype), weights=self.weights_digest)
 
     def weight_bytes(self, ranks: int, quantization: str | None = None) -> int:
-        """What all ranks hold together, before the little that the kernels pad."""
+        """What all ranks hold together, before the kernels pad it a little, or compress bf16."""
         return sum(self.rank_bytes(ranks, quantization))
 
     def rank_bytes(self, ranks: int, quantization: str | None = None) -> list[int]:

@@ -35,6 +35,8 @@ class Library:
         self.name = name
         self._functions = _load(name)
         self.lanes: int = self._functions.kernels_lanes()
+        self.compresses = hasattr(self._functions, "kernels_compress")
+        """Whether the set holds bf16 weights in twelve bits."""
         self._context = self._functions.kernels_open(threads, vnni and cpu_has(VNNI_OF_SET[name]))
         if not self._context:
             raise StartupError(f"Could not start {threads} compute threads. Lower --threads.")
@@ -47,6 +49,16 @@ class Library:
             raise MemoryError("the kernels ran out of memory")
         if error is not None:
             raise ValueError(error.decode())
+
+    def most_compressed(self, inputs: int) -> int:
+        """The most bytes that a panel of bf16 weights can take."""
+        return int(self._functions.kernels_most_compressed(inputs))
+
+    def compress(
+        self, data: int, starts: int, panels: int, count: int, size: int, inputs: int
+    ) -> None:
+        """The first three are addresses. csrc/library.cpp says what they hold."""
+        self._functions.kernels_compress(data, starts, panels, count, size, inputs)
 
     def spin(self, rounds: int, int8: bool) -> int:
         """Do only arithmetic, and return the number of operations."""
@@ -74,6 +86,9 @@ def _load(name: str) -> ctypes.CDLL:
         "spin": (c_int64, [c_void_p, c_int64, c_bool]),
         "read": (c_int64, [c_void_p, c_void_p, c_int64, c_int64, c_int64]),
     }
+    if hasattr(functions, "kernels_compress"):
+        signatures["most_compressed"] = c_int64, [c_int64]
+        signatures["compress"] = None, [*[c_void_p] * 3, *[c_int64] * 3]
     for suffix, (result, arguments) in signatures.items():
         function = getattr(functions, f"kernels_{suffix}")
         function.restype, function.argtypes = result, arguments

@@ -1,4 +1,4 @@
-"""Lays weights out as the native matmul reads them (csrc/formats.h and groups.h)."""
+"""Lays weights out as the native matmul reads them (csrc/formats.h, groups.h, twelve_bits.h)."""
 
 import mmap
 from collections.abc import Iterator, Sequence
@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from engine.kernels.interface import Matrix
+from engine.kernels.library import Library
 from engine.kernels.weights import PIECE, Form, Part, Quantized, Scheme, quantize
 
 PANEL = 32
@@ -26,6 +28,7 @@ class Arena:
 
     def __init__(self) -> None:
         self._free: NDArray[np.uint8] = np.empty(0, np.uint8)
+        self._from_last = self._free
 
     def take(self, size: int) -> NDArray[np.uint8]:
         if size > len(self._free):
@@ -34,49 +37,101 @@ class Arena:
                 pages.madvise(mmap.MADV_HUGEPAGE)
             region = np.frombuffer(pages, np.uint8)
             self._free = region[-region.ctypes.data % HUGE_PAGE :]
-        taken, self._free = self._free[:size], self._free[size + -size % 64 :]
-        return taken
+        self._from_last, self._free = self._free, self._free[size + -size % 64 :]
+        return self._from_last[:size]
+
+    def shorten_last(self, size: int) -> NDArray[np.uint8]:
+        """The first `size` bytes of the last piece. Its rest must be unwritten, and is reused."""
+        self._free = self._from_last
+        return self.take(size)
 
 
-def allocate(
-    arena: Arena, count: int, form: Form, lanes: int, *, int8: bool
-) -> tuple[Tensor, Tensor | None]:
-    """Room for uint8 `[count, panels, size, lanes]`, and for the scales of `int8` floats."""
-    panels = -(-form.rows // PANEL)
+class Stack:
+    """Matrices of one form, which are packed in order into panels of one size."""
+
+    def __init__(self, arena: Arena, lanes: int, count: int, form: Form, *, int8: bool) -> None:
+        self._form, self._lanes, panels = form, lanes, -(-form.rows // PANEL)
+        size = _panel_bytes(form, int8=int8)
+        self._data = torch.from_numpy(arena.take(count * panels * size)).view(count, panels, size)
+        rounded = int8 and form.scheme is None
+        self._scales = torch.empty(count, panels, PANEL, dtype=torch.float32) if rounded else None
+
+    def fill(self, index: int, parts: Sequence[Part]) -> None:
+        for run in _runs(self._form):
+            scales = None if self._scales is None else self._scales[index, run]
+            _place(self._data[index, run], scales, run, self._form, self._lanes, parts)
+
+    def finish(self) -> Matrix:
+        form, data = self._form, torch.unflatten(self._data, 2, (-1, self._lanes))
+        return Matrix(form.outputs, form.inputs, data, len(data), self._scales, scheme=form.scheme)
+
+
+class CompressedStack:
+    """bf16 matrices in about twelve bits a weight. A panel's size depends on its values."""
+
+    def __init__(self, arena: Arena, library: Library, count: int, form: Form) -> None:
+        self._arena, self._library, self._count, self._form = arena, library, count, form
+        self._panels = -(-form.rows // PANEL)
+        self._room = arena.take(count * self._panels * library.most_compressed(form.inputs))
+        self._starts = torch.zeros(count * self._panels + 1, dtype=torch.int64)
+
+    def fill(self, index: int, parts: Sequence[Part]) -> None:
+        form, size = self._form, _panel_bytes(self._form, int8=False)
+        for run in _runs(form):
+            plain = torch.empty(run.stop - run.start, size, dtype=torch.uint8)
+            _place(plain, None, run, form, self._library.lanes, parts)
+            starts = self._starts[index * self._panels + run.start :]
+            addresses = self._room.ctypes.data, starts.data_ptr(), plain.data_ptr()
+            self._library.compress(*addresses, len(plain), size, form.inputs)
+
+    def finish(self) -> Matrix:
+        used = self._arena.shorten_last(int(self._starts[-1]))
+        form, data = self._form, torch.from_numpy(used).view(1, 1, -1, self._library.lanes)
+        return Matrix(form.outputs, form.inputs, data, self._count, starts=self._starts)
+
+
+def new_stack(
+    arena: Arena, library: Library, count: int, form: Form, *, int8: bool
+) -> Stack | CompressedStack:
+    """`int8` says whether float weights are rounded. Finish one stack before making the next."""
+    if library.compresses and form.scheme is None and not int8:
+        return CompressedStack(arena, library, count, form)
+    return Stack(arena, library.lanes, count, form, int8=int8)
+
+
+def _panel_bytes(form: Form, *, int8: bool) -> int:
     if form.scheme is not None:
-        size = form.scheme.nbytes(PANEL, form.columns + -form.columns % PIECE_COLUMNS)
-    else:
-        size = -(-form.inputs // (CHUNK_WORDS * (4 if int8 else 2))) * CHUNK_WORDS * PANEL * 4
-    data = torch.from_numpy(arena.take(count * panels * size)).view(count, panels, -1, lanes)
-    if form.scheme is not None or not int8:
-        return data, None
-    return data, torch.empty(count, panels, PANEL, dtype=torch.float32)
+        return form.scheme.nbytes(PANEL, form.columns + -form.columns % PIECE_COLUMNS)
+    return -(-form.inputs // (CHUNK_WORDS * (4 if int8 else 2))) * CHUNK_WORDS * PANEL * 4
 
 
-def fill(data: Tensor, scales: Tensor | None, form: Form, parts: Sequence[Part]) -> None:
-    """Pack one matrix of a stack."""
-    lanes, panels = data.shape[2], data.flatten(1)
-    step = max(1, PIECE // (PANEL * form.columns))
-    for first in range(0, len(panels), step):
-        chosen = slice(first, first + step)
-        place = panels[chosen]
-        if form.outputs == form.rows:
-            sides, height = [parts], PANEL
-        else:  # a vector of gates is followed by that of their ups
-            sides, height = [parts[:1], parts[1:]], PANEL // 2
-        rows = range(first * height, (first + len(place)) * height)
-        if form.scheme is not None:
-            pieces = [_codes(side, rows, form.scheme, form.columns) for side in sides]
-            fields = (_in_panels(field, lanes) for field in zip(*pieces, strict=True))
-            _place_groups(place, form.scheme, lanes, *fields)
-            continue
-        width = place.shape[1] // PANEL // (2 if scales is None else 1)
-        values = _in_panels([_floats(side, rows, width) for side in sides], lanes)
-        if scales is not None:
-            codes, row_scales = quantize(values.flatten(0, 1))
-            values, scales[chosen] = codes.view(values.shape), row_scales.view(-1, PANEL)
-        words = values.view(torch.int32).mT
-        place.view(torch.int32).view(words.shape).copy_(words)
+def _runs(form: Form) -> Iterator[slice]:
+    """A matrix's panels, in runs of about `PIECE` weights."""
+    panels, step = -(-form.rows // PANEL), max(1, PIECE // (PANEL * form.columns))
+    return (slice(first, min(first + step, panels)) for first in range(0, panels, step))
+
+
+def _place(
+    place: Tensor, scales: Tensor | None, run: slice, form: Form, lanes: int, parts: Sequence[Part]
+) -> None:
+    """Pack a run of panels into uint8 `[panels, bytes]`. With `scales`, floats become int8."""
+    if form.outputs == form.rows:
+        sides, height = [parts], PANEL
+    else:  # a vector of gates is followed by that of their ups
+        sides, height = [parts[:1], parts[1:]], PANEL // 2
+    rows = range(run.start * height, run.stop * height)
+    if form.scheme is not None:
+        pieces = [_codes(side, rows, form.scheme, form.columns) for side in sides]
+        fields = (_in_panels(field, lanes) for field in zip(*pieces, strict=True))
+        _place_groups(place, form.scheme, lanes, *fields)
+        return
+    width = place.shape[1] // PANEL // (2 if scales is None else 1)
+    values = _in_panels([_floats(side, rows, width) for side in sides], lanes)
+    if scales is not None:
+        codes, row_scales = quantize(values.flatten(0, 1))
+        values, scales[:] = codes.view(values.shape), row_scales.view(-1, PANEL)
+    words = values.view(torch.int32).mT
+    place.view(torch.int32).view(words.shape).copy_(words)
 
 
 def _place_groups(

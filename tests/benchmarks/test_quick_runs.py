@@ -113,7 +113,8 @@ async def test_latency_times_both_set_ups_and_accounts_for_each_process(
     )
     assert memory.keys() == {"prefill-0", "decode-0", "proxy"}
     total, weights, kv, rest = memory["decode-0"]
-    assert weights == pytest.approx(Checkpoint.open(model).weight_bytes(1) / 1e6, rel=0.1)
+    # A kernel set may hold bf16 in twelve bits.
+    assert 0.75 <= weights * 1e6 / Checkpoint.open(model).weight_bytes(1) < 1.1
     assert kv > 0 and 0 < rest < total
 
 

@@ -57,7 +57,8 @@ def test_weights_are_sized_in_their_format(tmp_path, format):
     source = quantized_model(format)
     found = figures(small_files(source, tmp_path))
     assert (found["model"]["format"], found["model"]["downloaded"]) == (format, False)
-    assert found["weights"]["bytes"] == pytest.approx(Bench(source).runner.weight_bytes, rel=0.05)
+    held = Bench(source, "portable").runner.weight_bytes
+    assert found["weights"]["bytes"] == pytest.approx(held, rel=0.05)
     assert found["weights"]["bytes"] < 0.7 * figures(tiny_model())["weights"]["bytes"]
 
 

@@ -98,8 +98,12 @@ def test_a_row_past_the_models_length_is_refused():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_checkpoint_foretells_the_weights_memory(family, quantization):
     foretold = Checkpoint.open(str(tiny_model(family))).weight_bytes(1, quantization)
-    held = Bench(tiny_model(family), quantization=quantization).runner.weight_bytes
-    assert foretold <= held < 1.15 * foretold
+    plain, best = (
+        Bench(tiny_model(family), kernels, quantization=quantization).runner.weight_bytes
+        for kernels in ("portable", "auto")
+    )
+    assert foretold <= plain < 1.15 * foretold
+    assert 0.75 * foretold <= best < 1.15 * foretold  # a set may hold bf16 in twelve bits
 
 
 def test_no_page_of_the_checkpoint_stays_mapped():
@@ -118,7 +122,7 @@ layout = checkpoint.layout(16)
 kernels = select_kernels("auto", 1)
 before = psutil.Process().memory_info().rss
 runner = Runner(checkpoint, layout, kernels, Parallel.single(), 1_000_000)
-print((psutil.Process().memory_info().rss - before) / checkpoint.weight_bytes(1))
+print((psutil.Process().memory_info().rss - before) / runner.weight_bytes)
 """
     root = Path(__file__).parents[2]
     growth = float(subprocess.check_output([sys.executable, "-c", script], cwd=root))

@@ -67,7 +67,7 @@ INLINE void add_span(Floats* totals, const Word* x, i64 pieces, const Floats* sc
         }
       }
     }
-    fetcher.advance();
+    fetcher.advance<R>();
     x += R * 2 * PAIR_STEPS;
   } while ((pair += 2) < pieces * PIECE_COLUMNS / 2);
   UNROLL for (int i = 0; i < STRIPS * R; i++) UNROLL for (int v = 0; v < 2; v++)
@@ -87,7 +87,7 @@ __attribute__((noinline)) void add_decoded(Floats* totals, const Word* x, i64 pi
 // A few rows decode the weights in registers. More rows share each span, decoded once into memory.
 template <class Codes>
 class EightBitFormat {
-  static constexpr int FEW_ROWS = LANES == 16 ? 4 : 2;
+  static constexpr int FEW_ROWS = OPERAND_VALUES == 2 ? 8 : LANES == 16 ? 4 : 2;
   static constexpr int SPAN = 8;  // pieces: so few that they fit the L1 cache once decoded
   static constexpr int PIECE_WORDS = PIECE_COLUMNS / OPERAND_VALUES;
 
@@ -173,7 +173,7 @@ class EightBitFormat {
         ShortVector points[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++)
           factors[v] = scales(span, strip + v * LANES), points[v] = zeros(span, strip + v * LANES);
-        groups.fetch_header(fetcher);
+        groups.fetch_header<R>(fetcher);
         add_span<R, STRIPS_AT_ONCE>(
             task.sums + strip / LANES * R, x + span.first * PIECE_WORDS * R, span.pieces, factors,
             fetcher, [&](auto& room, i64 pair, int s) INLINE_LAMBDA -> auto& {
@@ -196,7 +196,7 @@ class EightBitFormat {
         for (i64 tile = 0, first = 0, rows; tile < count; tile++, first += rows) {
           rows = tiles.start(tile + 1) - first;
           if (last) task.outputs.fetch(first, rows, strip);
-          groups.fetch_header(fetcher);
+          groups.fetch_header<ROWS>(fetcher);
           Floats* totals = task.sums + strip / LANES * tiles.rows + 2 * first;
           const Word* x = tiles[tile] + span.first * PIECE_WORDS * rows;
           with_constant<ROWS>(rows, [&](auto r) {

@@ -19,10 +19,11 @@ struct Stream {
 
   INLINE Words vector(int index) const { return load<Words>(weights + index * LANES); }
 
-  template <int VECTORS>
+  template <int R, int VECTORS>
   INLINE void advance() {
     const char* next = ahead + (SPREAD ? DETOURS[uintptr_t(ahead) % GROUP / ROW_BYTES] : 0);
-    UNROLL for (int at = 0; at < VECTORS * LANES * 4; at += CACHE_LINE) prefetch(next + at);
+    UNROLL for (int at = 0; at < VECTORS * LANES * 4; at += CACHE_LINE)
+      prefetch_weights<R>(next + at);
     ahead += ahead_step;
     weights += PANEL;
   }
@@ -54,7 +55,7 @@ struct Bf16Chunk {
         // Without this the compiler keeps the pairs in registers, and spills the sums instead.
         if (STEPS == 2 && R * V == ACCUMULATORS) asm("" : "+r"(stream.weights));
       }
-      stream.template advance<V>();
+      stream.template advance<R, V>();
     }
   }
 };
@@ -108,7 +109,7 @@ struct Int8Chunk {
           }
         }
       }
-      stream.template advance<V>();
+      stream.template advance<R, V>();
     }
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) {
       Floats scale = Floats(splat_word(x[r * ROW_WORDS + SCALE]));

@@ -111,7 +111,7 @@ class FourBitFormat {
     if (V * LANES == PANEL) strip = 0;  // as a constant, it saves registers
     UNROLL for (int i = 0; i < R * V; i++) totals[i] = Floats{};
     groups.for_spans(panel, span_pieces, [&](const Span& span) INLINE_LAMBDA {
-      groups.fetch_header(fetcher);
+      groups.fetch_header<R>(fetcher);
       const Word* end = x + span.pieces * PIECE_COLUMNS / 4 * R;
       Ints exact[R * V];  // without VNNI, each half of a lane has its own sum
       UNROLL for (int i = 0; i < R * V; i++) exact[i] = Ints(splat_word(end[i / V * 2]));
@@ -134,7 +134,7 @@ class FourBitFormat {
             exact[i] = VNNI ? dot_int8(exact[i], w[i % V], a) : dot_bytes(exact[i], w[i % V], a);
           }
         }
-        fetcher.advance();
+        fetcher.advance<R>();
       }
       // Without this the compiler keeps the totals in registers, and spills the sums instead.
       if (R * V > 2) asm volatile("" : "+r"(totals));

@@ -7,6 +7,9 @@
 struct Pieces {
   const char* data = nullptr;
   i64 count = 0, bytes = 0;
+  const i64* starts = nullptr;  // where each piece starts and the last ends, if their sizes differ
+
+  const char* operator[](i64 piece) const { return data + (starts ? starts[piece] : piece * bytes); }
 };
 
 // Fetches the start of what a thread will read in a later job into its L2 cache, bit by bit.

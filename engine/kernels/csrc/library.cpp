@@ -39,6 +39,18 @@ static Pieces first_weights(const char* at, const char* end) {
 
 EXPORT i64 kernels_lanes() { return LANES; }
 
+#if defined(TWELVE_BITS)
+EXPORT i64 kernels_most_compressed(i64 inputs) { return TwelveBitFormat(inputs).most_panel_bytes(); }
+
+// Appends `count` panels of `size` bytes at data + starts[0], and fills in the next starts.
+EXPORT void kernels_compress(char* data, i64* starts, const char* panels, i64 count, i64 size,
+                             i64 inputs) {
+  const TwelveBitFormat format(inputs);
+  for (i64 panel = 0; panel < count; panel++, panels += size)
+    starts[panel + 1] = format.write(data + starts[panel], (const bf16*)panels) - data;
+}
+#endif
+
 // Python calls this in the portable library, to learn which others it may load.
 EXPORT bool kernels_cpu_has([[maybe_unused]] const char* feature) {
 #if defined(__x86_64__)

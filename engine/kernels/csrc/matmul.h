@@ -10,6 +10,7 @@
 #include "formats.h"
 #include "four_bits.h"
 #include "norm.h"
+#include "twelve_bits.h"
 
 struct Product {
   LinearOp op;
@@ -21,14 +22,18 @@ inline Pieces panels_of(const Matrix& matrix) {
   i64 values = matrix.scales ? Int8Chunk<true>::VALUES : Bf16Chunk::VALUES;
   return {matrix.data, ceil_div(matrix.outputs, matrix.activation ? PANEL / 2 : PANEL),
           matrix.encoding ? Groups(matrix).panel_bytes
-                          : ceil_div(matrix.inputs, values) * CHUNK * ROW_BYTES};
+                          : ceil_div(matrix.inputs, values) * CHUNK * ROW_BYTES, matrix.starts};
 }
 
 template <class Body>
 void with_format(const Matrix& matrix, bool vnni, Body body) {
   if (matrix.encoding == FP8_CODES) return body(EightBitFormat<Fp8Codes>(matrix));
   if (matrix.encoding == INT8_CODES) return body(EightBitFormat<Int8Codes>(matrix));
+#if defined(TWELVE_BITS)
+  if (matrix.starts) return body(TwelveBitFormat(matrix.inputs));
+#else
   if (!matrix.encoding && !matrix.scales) return body(ChunkedFormat<Bf16Chunk>(matrix));
+#endif
   if constexpr (LANES > 4) {
     if (vnni && matrix.encoding) return body(FourBitFormat<true>(matrix));
     if (vnni) return body(ChunkedFormat<Int8Chunk<true>>(matrix));
@@ -37,11 +42,12 @@ void with_format(const Matrix& matrix, bool vnni, Body body) {
   body(ChunkedFormat<Int8Chunk<false>>(matrix));
 }
 
-// Cuts the slices into blocks of whole tiles, which stay in the L2 cache while the panels pass.
+// Cuts the slices into blocks of whole tiles, which stay in the L2 cache while the panels pass,
+// unless that leaves fewer than `least_rows` to share each panel.
 inline std::vector<Slice> blocks_of(const std::vector<Slice>& slices, i64 tile_rows, i64 tile_bytes,
-                                    i64 threads) {
+                                    i64 least_rows, i64 threads) {
   constexpr i64 BLOCK_BYTES = (LANES == 16 ? 320 : 192) << 10;
-  i64 most_tiles = std::max(BLOCK_BYTES / tile_bytes, ceil_div(48, tile_rows));
+  i64 most_tiles = std::max(BLOCK_BYTES / tile_bytes, ceil_div(least_rows, tile_rows));
   std::vector<Slice> blocks;
   for (Slice slice : slices) {
     i64 count = ceil_div(slice.count, most_tiles * tile_rows);
@@ -74,7 +80,10 @@ void multiply(Pool& pool, const Product& product, const Format& format) {
   const Matrix& matrix = product.op.matrix;
   const Pieces panels = panels_of(matrix);
   i64 tile_words = format.tile_words(), tallest = 0;
-  std::vector<Slice> blocks = blocks_of(product.slices, Format::ROWS, tile_words * 4, pool.size());
+  // Each block decodes twelve-bit weights anew, and their tiles are prefetched from any cache.
+  i64 least_rows = matrix.starts ? 132 : 48;
+  std::vector<Slice> blocks =
+      blocks_of(product.slices, Format::ROWS, tile_words * 4, least_rows, pool.size());
   for (const Slice& block : blocks) tallest = std::max(tallest, block.count);
   // The scratch holds a panel's sums, then the tiles, then the row that is being packed.
   i64 tiles_at = tallest * PANEL;
@@ -93,10 +102,10 @@ void multiply(Pool& pool, const Product& product, const Format& format) {
     }
     worker.holds = number;
     // The weights after a thread's last panel are prefetched by the thread that uses them.
-    const char* then = task + 1 == worker.end ? worker.head_start.take(panels.bytes) : nullptr;
-    i64 stored = block.index * panels.count + panel;
+    i64 stored = block.index * panels.count + panel, bytes = panels[stored + 1] - panels[stored];
+    const char* then = task + 1 == worker.end ? worker.head_start.take(bytes) : nullptr;
     const float* scales = matrix.scales ? matrix.scales + stored * PANEL : nullptr;
-    format.multiply(tiles, {panels.data + stored * panels.bytes, then, worker.scratch.as<Floats>(),
+    format.multiply(tiles, {panels[stored], bytes, then, worker.scratch.as<Floats>(),
                             {product.op, block, panel, scales}});
   });
 }
@@ -138,7 +147,7 @@ inline void run(Context& context, const EmbedOp& op, i64 tokens, const Batch* ba
     for (i64 token = first; token < std::min(tokens, first + TOKENS_PER_TASK); token++) {
       i64 id = batch->tokens[token];
       with_format(matrix, false, [&](const auto& format) {
-        format.read(row, panels.data + id / PANEL * panels.bytes, id % PANEL);
+        format.read(row, panels[id / PANEL], id % PANEL);
       });
       float *y = op.y[token], scale = matrix.scales ? matrix.scales[id] : 1;
       for (i64 at = 0; at < matrix.columns; at++)

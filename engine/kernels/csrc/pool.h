@@ -139,8 +139,8 @@ class Pool {
   }
 
   void work(int self) {
-    auto share = [&](i64 index) { return ceil_div(upcoming.count * index, size()) * upcoming.bytes; };
-    workers[self].head_start.aim(upcoming.data + share(self), share(self + 1) - share(self));
+    auto share = [&](i64 index) { return upcoming[ceil_div(upcoming.count * index, size())]; };
+    workers[self].head_start.aim(share(self), share(self + 1) - share(self));
     for (i64 offset = 0; offset < size(); offset++) {
       Worker& owner = workers[(self + offset) % size()];
       while (owner.left.load(std::memory_order_relaxed) > 0 &&

@@ -12,6 +12,7 @@ struct Matrix {
   const float* scales;  // per packed output; null unless float weights were rounded to int8
   const float* bias;    // [count][outputs], or [count][gate and up][outputs]
   const int32_t* order;  // [count][columns]: the input behind each column, or -1; null for none
+  const i64* starts;    // of the panels of twelve_bits.h, which differ in size; else null
   i64 outputs, inputs, columns, count;
   Activation activation;
   Encoding encoding;

@@ -47,6 +47,13 @@ INLINE ShortVector join_bytes(ByteVector low, ByteVector high, int half) {
 #endif
 }
 
+#if defined(__AVX512F__)
+// The low byte of each value, in the order that `join_bytes` undoes.
+INLINE ByteVector low_bytes(ShortVector first, ShortVector second) {
+  return ByteVector(_mm512_packus_epi16(__m512i(first & 0xff), __m512i(second & 0xff)));
+}
+#endif
+
 // Adds two products of unsigned by signed bytes to each half of a lane, which may wrap around.
 // The two products together must fit 16 bits.
 INLINE Ints dot_bytes(Ints sum, Words unsigned_bytes, Words signed_bytes) {

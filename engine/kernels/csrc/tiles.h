@@ -13,8 +13,10 @@ constexpr int PANEL = 32, STRIP = 2 * LANES;
 // With few rows, two strips run at once, so that no add waits for the one before it.
 constexpr int STRIPS_AT_ONCE = STRIP < PANEL ? 2 : 1;
 
+// Zen 4 overlaps memory and arithmetic best if prefetches start early, and stop at its L2 cache.
+constexpr bool WEIGHTS_TO_L2 = OPERAND_VALUES == 2;
 // How far ahead weights are fetched when they are read only once.
-constexpr i64 NEAR_BYTES = PAGES_IN_TURN ? GROUP : PAGE;
+constexpr i64 NEAR_BYTES = PAGES_IN_TURN ? GROUP : WEIGHTS_TO_L2 ? 4 * PAGE : PAGE;
 
 // Reorders the prefetches within a group of pages, to take a row of words from each page in turn.
 // An entry is the distance from a row to the one that is prefetched instead. Each page starts at
@@ -28,6 +30,29 @@ constexpr auto DETOURS = [] {
   }
   return detours;
 }();
+
+// For a tile of R rows. With few, memory is saturated, and the core drops some prefetches to L2.
+// So each line is asked for twice, which makes one stream a fifth faster.
+template <int R>
+INLINE void prefetch_weights(const char* line) {
+  prefetch<WEIGHTS_TO_L2 ? 2 : 3>(line);
+  if (WEIGHTS_TO_L2 && R <= 3) prefetch_to_l2(line + NEAR_BYTES);
+}
+
+// Prefetches later weights, in steps of at most a row.
+struct Fetcher {
+  uintptr_t ahead;
+  i64 step;
+
+  template <int R>
+  INLINE void advance() {
+    uintptr_t row = ahead / ROW_BYTES;
+    const char* next = (const char*)(row * ROW_BYTES);
+    if (PAGES_IN_TURN) next += DETOURS[row % DETOURS.size()];
+    UNROLL for (int at = 0; at < ROW_BYTES; at += CACHE_LINE) prefetch_weights<R>(next + at);
+    ahead += step;
+  }
+};
 
 // Consecutive rows that are multiplied by the same matrix of a stack.
 struct Slice {
@@ -108,6 +133,7 @@ struct PanelOutputs {
 // One panel, times one block of rows.
 struct PanelTask {
   const char* weights;
+  i64 bytes;
   const char* ahead;  // what to prefetch meanwhile, or null for the weights that follow
   Floats* sums;       // room for the block's
   PanelOutputs outputs;

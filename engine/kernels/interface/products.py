@@ -36,6 +36,8 @@ class Matrix:
     zeros: Tensor | None = None
     order: Tensor | None = None
     """int32 [count, columns], as in `Quantized`."""
+    starts: Tensor | None = None
+    """Set if the back end's pieces of `data` differ in size: int64 offsets of each, and the end."""
 
     @property
     def columns(self) -> int:
@@ -43,7 +45,7 @@ class Matrix:
 
     @property
     def nbytes(self) -> int:
-        held = self.data, self.scales, self.zeros, self.order, self.bias
+        held = self.data, self.scales, self.zeros, self.order, self.starts, self.bias
         return sum(tensor.nbytes for tensor in held if tensor is not None)
 
 

@@ -1,6 +1,7 @@
 """The records of csrc/matmul.h, csrc/norm.h and csrc/experts.h."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from struct import Struct
 
 import torch
@@ -20,7 +21,7 @@ from engine.kernels.native.records import (
 )
 from engine.kernels.weights import SCALE_TYPES, Part, checked, order_of
 
-MATRIX = "13q"
+MATRIX = "14q"
 EMBED = 0, Struct(f"q{VIEW}{MATRIX}d")
 LINEAR = 1, Struct(f"q{VIEW * 3}{MATRIX}{NORM}")
 LINEAR_HEADS = 2, Struct(f"q{VIEW * 2}{MATRIX}q")
@@ -41,20 +42,19 @@ class NativeProducts(Recorder):
         activation: Activation | None = None,
         quantization: str | None = None,
     ) -> Matrix:
-        lanes, int8, orders = self._library.lanes, quantization is not None, []
+        int8, orders = quantization is not None, []
         for index, (form, parts) in enumerate(
             checked(weights, count, bias, activation, quantization)
         ):
             if index == 0:
-                data, scales = packing.allocate(self._arena, count, form, lanes, int8=int8)
-            packing.fill(data[index], None if scales is None else scales[index], form, parts)
+                stack = packing.new_stack(self._arena, self._library, count, form, int8=int8)
+            stack.fill(index, parts)
             if (order := order_of(parts[0])) is not None:
                 orders.append(order)
         if bias is not None:
             bias = bias.to(torch.float32, copy=True).contiguous().view(count, -1)
         order = torch.stack(orders) if orders else None
-        shape = form.outputs, form.inputs
-        return Matrix(*shape, data, count, scales, bias, activation, form.scheme, order=order)
+        return replace(stack.finish(), bias=bias, activation=activation, order=order)
 
     def embed(self, batch: Batch, matrix: Matrix, scale: float = 1.0) -> Tensor:
         require(matrix.activation is None, "an embedding without a gate")
@@ -121,9 +121,11 @@ class NativeProducts(Recorder):
 
     def _matrix(self, matrix: Matrix) -> Fields:
         data, scheme = matrix.data, matrix.scheme
-        require(data.shape[3:] == (self._library.lanes,), "a matrix that this set packed")
-        order = 0 if matrix.order is None else matrix.order.data_ptr()
-        addresses = data.data_ptr(), address(matrix.scales), address(matrix.bias), order
+        compressed = self._library.compresses and scheme is None and matrix.scales is None
+        ours = data.shape[3:] == (self._library.lanes,) and compressed != (matrix.starts is None)
+        require(ours, "a matrix that this set packed")
+        tables = (0 if x is None else x.data_ptr() for x in (matrix.order, matrix.starts))
+        addresses = data.data_ptr(), address(matrix.scales), address(matrix.bias), *tables
         sizes = matrix.outputs, matrix.inputs, matrix.columns, matrix.count
         codes = 0, 0, 0, 0
         if scheme is not None:

@@ -77,6 +77,41 @@ def test_embedding_reads_the_rows_of_a_packed_matrix(kernels, quantization):
     torch.testing.assert_close(rows[0], table[batch.tokens] * 3, rtol=0, atol=0.01)
 
 
+def rows_of(kernels, matrix):
+    cache = torch.zeros(1, 1, 1, 2, 128, 2, dtype=torch.bfloat16)
+    batch = Batch.of([Row(list(range(matrix.outputs)), 0, [bytes(4)], 1)], cache)
+    return kernels.embed(batch, matrix)
+
+
+def test_bf16_weights_of_any_size_are_held_exactly(kernels):
+    """Twelve bits hold a window of 16 exponents, so some weights lie just outside each window."""
+    exponents = torch.arange(-124, 128, 9).repeat_interleave(256)[None, :-3]
+    spread = torch.randint(16, (96, exponents.shape[1]))
+    spread[32:64] += torch.rand(spread[:32].shape) < 0.01
+    values = (1 + torch.randint(128, spread.shape) / 128) * torch.randn(spread.shape).sign()
+    table = (values * 2.0 ** (exponents + 8 - spread).clamp(-126, 127)).bfloat16()
+    table[64:][torch.rand(table[64:].shape) < 0.002] = 0
+    table[70, 5], table[71, -1] = torch.inf, -torch.inf
+    assert torch.equal(rows_of(kernels, kernels.pack(table)), table.float())
+
+
+@pytest.mark.parametrize("tokens", [1, 12, 30])
+def test_a_product_meets_each_weight_exactly(kernels, tokens):
+    w = weight(64, 1100).bfloat16()
+    w[torch.rand(w.shape) < 0.004] *= 1e-9  # outside the window, in about two units of five
+    matrix, x = kernels.pack(w), torch.eye(1100)
+    assert torch.equal(
+        torch.cat([kernels.linear(rows, matrix) for rows in x.split(tokens)]), w.T.float()
+    )
+
+
+def test_ordinary_weights_take_twelve_bits_where_the_set_compresses(name, kernels):
+    first, second = (kernels.pack(weight(64, 2048)) for _ in range(2))
+    bits = 12.05 if name == "avx512_bf16" else 16
+    assert 8 * first.nbytes / (64 * 2048) == pytest.approx(bits, abs=0.1)
+    assert second.data.data_ptr() == first.data.data_ptr() + first.data.nbytes
+
+
 def test_rms_norm_agrees_with_torch(kernels):
     x, residual, scale = torch.randn(70, 83), torch.randn(70, 83), torch.randn(83)
     expected = residual + torch.nn.functional.rms_norm(x, [83], scale, 0.1)
