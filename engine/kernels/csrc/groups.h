@@ -10,6 +10,21 @@
 
 constexpr int PIECE_COLUMNS = 16;
 
+// Prefetches later weights, in steps of at most a row.
+struct Fetcher {
+  uintptr_t ahead;
+  i64 step;
+
+  template <int R>
+  INLINE void advance() {
+    uintptr_t row = ahead / ROW_BYTES;
+    const char* next = (const char*)(row * ROW_BYTES);
+    if (PAGES_IN_TURN) next += DETOURS[row % DETOURS.size()];
+    UNROLL for (int at = 0; at < ROW_BYTES; at += CACHE_LINE) prefetch_weights<R>(next + at);
+    ahead += step;
+  }
+};
+
 struct Span {
   const char *header, *codes;  // the header holds its group's scales and zero points
   i64 first, pieces;

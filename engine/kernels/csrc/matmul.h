@@ -85,8 +85,9 @@ void multiply(Pool& pool, const Product& product, const Format& format) {
   std::vector<Slice> blocks =
       blocks_of(product.slices, Format::ROWS, tile_words * 4, least_rows, pool.size());
   for (const Slice& block : blocks) tallest = std::max(tallest, block.count);
-  // The scratch holds a panel's sums, then the tiles, then the row that is being packed.
-  i64 tiles_at = tallest * PANEL;
+  // The scratch holds a panel's sums, its decoded weights, the tiles, and the row being packed.
+  i64 decoded_at = tallest * PANEL;
+  i64 tiles_at = decoded_at + (matrix.starts ? round_up(matrix.inputs, 4) * PANEL / 2 : 0);
   i64 row_at = tiles_at + round_up(ceil_div(tallest, Format::ROWS) * tile_words, CACHE_LINE / 4);
   i64 scratch_bytes = (row_at + matrix.inputs + matrix.columns) * 4;
   pool.run(blocks.size() * panels.count, scratch_bytes, [&](i64 task, Worker& worker) {
@@ -105,7 +106,8 @@ void multiply(Pool& pool, const Product& product, const Format& format) {
     i64 stored = block.index * panels.count + panel, bytes = panels[stored + 1] - panels[stored];
     const char* then = task + 1 == worker.end ? worker.head_start.take(bytes) : nullptr;
     const float* scales = matrix.scales ? matrix.scales + stored * PANEL : nullptr;
-    format.multiply(tiles, {panels[stored], bytes, then, worker.scratch.as<Floats>(),
+    format.multiply(tiles, {panels[stored], then, worker.scratch.as<Floats>(),
+                            worker.scratch.as<Word>() + decoded_at,
                             {product.op, block, panel, scales}});
   });
 }

@@ -39,21 +39,6 @@ INLINE void prefetch_weights(const char* line) {
   if (WEIGHTS_TO_L2 && R <= 3) prefetch_to_l2(line + NEAR_BYTES);
 }
 
-// Prefetches later weights, in steps of at most a row.
-struct Fetcher {
-  uintptr_t ahead;
-  i64 step;
-
-  template <int R>
-  INLINE void advance() {
-    uintptr_t row = ahead / ROW_BYTES;
-    const char* next = (const char*)(row * ROW_BYTES);
-    if (PAGES_IN_TURN) next += DETOURS[row % DETOURS.size()];
-    UNROLL for (int at = 0; at < ROW_BYTES; at += CACHE_LINE) prefetch_weights<R>(next + at);
-    ahead += step;
-  }
-};
-
 // Consecutive rows that are multiplied by the same matrix of a stack.
 struct Slice {
   i64 index, first, count;
@@ -133,8 +118,8 @@ struct PanelOutputs {
 // One panel, times one block of rows.
 struct PanelTask {
   const char* weights;
-  i64 bytes;
   const char* ahead;  // what to prefetch meanwhile, or null for the weights that follow
   Floats* sums;       // room for the block's
+  Word* decoded;      // room for a panel of twelve-bit weights, as bf16
   PanelOutputs outputs;
 };

@@ -22,8 +22,7 @@
 
 class TwelveBitFormat {
   static constexpr int UNIT_COLUMNS = 4, UNIT_WEIGHTS = UNIT_COLUMNS * PANEL, UNIT_WORDS = 2;
-  static constexpr int SPAN_UNITS = 64;  // so few that they fit the L1 cache once decoded
-  static constexpr int ROW_WORDS = SPAN_UNITS * UNIT_WORDS;
+  static constexpr int SPAN_UNITS = 64, ROW_WORDS = SPAN_UNITS * UNIT_WORDS;
   // The first two columns' codes are these bits of each byte. The others' fill the bits between.
   static constexpr Word CODE_BITS = 0x87878787;
 
@@ -41,6 +40,9 @@ class TwelveBitFormat {
   struct Unit {
     Words words[UNIT_WORDS][2];  // for each pair of columns, two vectors of outputs
   };
+
+  // Where a tile gets its weights: it decodes them, it also keeps them, or an earlier tile did.
+  enum Source { CODES, CODES_TO_KEEP, KEPT };
 
   const i64 inputs, units, spans, header_bytes;
 
@@ -64,9 +66,17 @@ class TwelveBitFormat {
   }
 
   void multiply(const Tiles<ROWS>& tiles, const PanelTask& task) const {
-    if (tiles.rows > ROWS) return sum_tiles(tiles, task);
-    with_constant<ROWS>(tiles.rows, [&](auto r) { sum_lone_tile<r>(tiles.data, task); });
-    task.outputs.finish(task.sums, 0, tiles.rows, 0);
+    for (i64 tile = 0, count = tiles.count(); tile < count; tile++) {
+      i64 first = tiles.start(tile), rows = tiles.start(tile + 1) - first;
+      if (count > 1) task.outputs.fetch(first, rows, 0);
+      with_constant<ROWS>(rows, [&](auto r) {
+        // For a few tiles, decoding again costs less than storing.
+        if (count <= 3) return sum_tile<r, CODES>(tiles[tile], task);
+        if (tile == 0) return sum_tile<r, CODES_TO_KEEP>(tiles[tile], task);
+        sum_tile<r, KEPT>(tiles[tile], task);
+      });
+      task.outputs.finish(task.sums, first, rows, 0);
+    }
   }
 
   // The weights of one output of a panel.
@@ -141,7 +151,7 @@ class TwelveBitFormat {
     INLINE explicit Reader(const Span& span)
         : lines(span.lines), plain(span.header.plain), base(splat_word(span.header.base)) {}
 
-    // For a lone tile of R rows, each line that it takes prefetches the one `ahead` bytes on.
+    // For a tile of R rows, each line that it takes prefetches the one `ahead` bytes on.
     template <int R = 0>
     INLINE Unit next(i64 ahead = 0) {
       auto take = [&]() INLINE_LAMBDA {
@@ -182,69 +192,37 @@ class TwelveBitFormat {
     }
   }
 
-  // One tile decodes the weights in registers.
-  template <int R>
-  __attribute__((noinline)) void sum_lone_tile(const Word* tile, const PanelTask& task) const {
+  // Sums the whole panel into task.sums, which is [R][2].
+  template <int R, Source SOURCE>
+  __attribute__((noinline)) void sum_tile(const Word* tile, const PanelTask& task) const {
     i64 ahead = task.ahead ? task.ahead - task.weights : NEAR_BYTES;
-    for (i64 at = 0; at < header_bytes; at += CACHE_LINE)
+    for (i64 at = 0; SOURCE != KEPT && at < header_bytes; at += CACHE_LINE)
       prefetch_weights<R>(task.weights + ahead + at);
+    Unit* kept = (Unit*)task.decoded;
     Floats sums[R][2];
     UNROLL for (int i = 0; i < 2 * R; i++) sums[i / 2][i % 2] = Floats{};
     for_spans(task.weights, [&](const Span& span) INLINE_LAMBDA {
       Reader reader(span);
       const Word *x = tile + span.index * ROWS * ROW_WORDS, *end = x + span.units * UNIT_WORDS;
-      do add_unit(sums, x, reader.next<R>(ahead));
-      while ((x += UNIT_WORDS) < end);
+      const Word* next_x = x + ROWS * ROW_WORDS;
+      do {
+        if constexpr (SOURCE == KEPT) {
+          add_unit(sums, x, *kept++);
+        } else {
+          Unit unit = reader.next<R>(ahead);
+          add_unit(sums, x, unit);
+          if (SOURCE == CODES_TO_KEEP) keep(*kept++, unit);
+        }
+        if (SOURCE != CODES) prefetch(next_x), prefetch(next_x + CACHE_LINE / 4);
+        next_x += R * UNIT_WORDS;
+      } while ((x += UNIT_WORDS) < end);
     });
     Floats* result = task.sums;
     UNROLL for (int i = 0; i < 2 * R; i++) result[i] = sums[i / 2][i % 2];
   }
 
-  // Several tiles take one span at a time. The first decodes it, and leaves it for the others.
-  void sum_tiles(const Tiles<ROWS>& tiles, const PanelTask& task) const {
-    i64 count = tiles.count();
-    const char* ahead = task.ahead ? task.ahead : task.weights + 2 * NEAR_BYTES;
-    Fetcher fetcher{uintptr_t(ahead), ceil_div(task.bytes, units * count)};
-    Unit decoded[SPAN_UNITS];
-    for_spans(task.weights, [&](const Span& span) {
-      bool last = span.index + 1 == spans;
-      const Word* next_span = tiles.data + (last ? 0 : span.index + 1) * ROWS * ROW_WORDS;
-      for (i64 tile = 0, first = 0, rows; tile < count; tile++, first += rows) {
-        rows = tiles.start(tile + 1) - first;
-        if (last) task.outputs.fetch(first, rows, 0);
-        Floats* totals = task.sums + 2 * first;
-        const Word* x = tiles[tile] + span.index * ROWS * ROW_WORDS;
-        const Word* next_x = tile + 1 < count ? x + tiles.tile_words : next_span;
-        with_constant<ROWS>(rows, [&](auto r) {
-          auto add = tile ? add_span<r, false> : add_span<r, true>;
-          add(totals, x, next_x, span, decoded, fetcher);
-        });
-        if (last) task.outputs.finish(totals, first, rows, 0);
-      }
-    });
-  }
-
-  // Each sum goes on where the last span left it, so the result is that of a lone tile.
-  template <int R, bool DECODE>
-  static __attribute__((noinline)) void add_span(Floats* totals, const Word* x, const Word* next_x,
-                                                 const Span& span, Unit* decoded, Fetcher& from) {
-    Fetcher fetcher = from;
-    Reader reader(span);
-    Floats sums[R][2];
-    UNROLL for (int i = 0; i < 2 * R; i++) sums[i / 2][i % 2] = span.index ? totals[i] : Floats{};
-    const Unit* end = decoded + span.units;
-    do {
-      if constexpr (DECODE) {
-        Unit unit = reader.next();
-        UNROLL for (int i = 0; i < 4; i++) decoded->words[i / 2][i % 2] = unit.words[i / 2][i % 2];
-      }
-      add_unit(sums, x, *decoded);
-      fetcher.advance<R>();
-      UNROLL for (int at = 0; at < R * UNIT_WORDS; at += CACHE_LINE / 4) prefetch(next_x + at);
-      x += UNIT_WORDS, next_x += R * UNIT_WORDS;
-    } while (++decoded < end);
-    UNROLL for (int i = 0; i < 2 * R; i++) totals[i] = sums[i / 2][i % 2];
-    from = fetcher;
+  static INLINE void keep(Unit& to, const Unit& unit) {
+    UNROLL for (int i = 0; i < 4; i++) to.words[i / 2][i % 2] = unit.words[i / 2][i % 2];
   }
 };
 
