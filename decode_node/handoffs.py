@@ -113,4 +113,6 @@ class PeerHandoff:
                 if self.report and source.lease:  # Its prompt was computed before this request.
                     self.report.queue_seconds = self.report.prefill_seconds = 0.0
             if drafts and runs:
-                await drafts.receive(load, runs, reception.fill)
+                await drafts.receive(
+                    load, runs, reception.fill, lambda: reception.verified - len(load.refs)
+                )

@@ -6,8 +6,10 @@ model computes what it lacks, and a head drafts without it.
 
 import asyncio
 import logging
+from bisect import bisect_right
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
+from itertools import accumulate
 from typing import Any
 
 from msgspec.structs import replace
@@ -28,7 +30,7 @@ from kv_cache.shadows import Run, Shadows
 logger = logging.getLogger(__name__)
 
 Fill = Callable[[list[BlockRef]], Awaitable[None]]
-"""Brings the next bundle into these blocks, and verifies it. Raises LoadFailure if it cannot."""
+"""Brings bundles into these blocks, and verifies them. Raises LoadFailure if some do not come."""
 
 _NOT_FAULTS = ("missing", "full")
 """A source need not have a drafter's KV, and a full node need not carry it."""
@@ -62,31 +64,41 @@ class DraftLoads:
         sequence = load.request.sequence
         return self.runs(sequence, self._shadows.reach(sequence, 0, load.start), load.end)
 
-    async def receive(self, load: Load[LiveRequest], runs: list[Run], fill: Fill) -> None:
-        """Take the bundles of these runs in order, once all of the load's own blocks have come."""
-        arrived: list[Run] = []
+    async def receive(
+        self, load: Load[LiveRequest], runs: list[Run], fill: Fill, verified: Callable[[], int]
+    ) -> None:
+        """Take the bundles of these runs, once all of the load's own blocks have come.
+
+        `verified` says how many of the leading blocks were good, if `fill` fails.
+        """
         with self._carriers(runs) as carried:
+            arrived = carried
             try:
-                for run in carried:
-                    await fill(run.refs)
-                    arrived.append(run)
+                if carried:
+                    await fill([ref for run in carried for ref in run.refs])
                 if len(carried) < len(runs):
                     raise LoadFailure("full", "this node has too few spare blocks")
             except LoadFailure as failure:
+                ends = list(accumulate(len(run.refs) for run in carried))
+                arrived = carried[: bisect_right(ends, verified())]
                 self._failed(load, failure, runs[len(arrived) :])
             if arrived:
                 self._unpack(load, arrived)
 
     async def from_tier(self, load: Load[LiveRequest]) -> None:
+        fetched: list[commands.Result] = []
+
         async def fetch(refs: list[BlockRef]) -> None:
-            require_all(await self._io.ask(commands.Fetch(load.source, refs), refs))
+            fetched.extend(await self._io.ask(commands.Fetch(load.source, refs), refs))
+            require_all(fetched)
 
         runs = self.lacking(load)
         refs = [ref for run in runs for ref in run.refs]
         replies = await self._io.ask(commands.LookUp(load.source, refs))
         answers = zip(refs, *(reply.present for reply in replies), strict=True)
         missing = {ref.key for ref, *present in answers if not all(present)}
-        await self.receive(load, [run for run in runs if run.refs[0].key not in missing], fetch)
+        there = [run for run in runs if run.refs[0].key not in missing]
+        await self.receive(load, there, fetch, lambda: min((r.count for r in fetched), default=0))
 
     @asynccontextmanager
     async def packed(self, sequence: Sequence, runs: list[Run]) -> AsyncIterator[list[Run]]:

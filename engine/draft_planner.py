@@ -14,10 +14,14 @@ from engine.scheduler import ScheduledStep
 from kv_cache.manager import Sequence
 from kv_cache.pool import Shadow
 from kv_cache.shadows import Run, Shadows
+from protocol.step_cost import StepCost
 
 CATCH_UP_TOKENS = 256
-"""How many tokens a draft model that is behind may gain in one step, over all its rows. More would
-hold up the step's streams."""
+"""The most that a draft model which is behind gains in one step, over all its rows."""
+_LEAST_CATCH_UP = 8
+"""It may always gain so many, in the time that was set aside for the drafts that it cannot make."""
+SAVING = 0.25
+"""The share of a stream's time that drafts are taken to save. Catching up must cost less."""
 
 
 class DraftPlanner(Generic[R]):
@@ -27,10 +31,14 @@ class DraftPlanner(Generic[R]):
         self,
         shadows: Shadows,
         most_stream_tokens: int,
+        cost: Callable[[], StepCost],
+        draft_share: float,
         computed: Callable[[int], None],
         completed: Callable[[R, Run], None],
     ) -> None:
         self._shadows = shadows
+        self._cost = cost
+        self._draft_share = draft_share
         self._computed = computed
         self._completed = completed
         self._in_flight: deque[tuple[list[tuple[int, Shadow]], list[tuple[R, Run]]]] = deque()
@@ -39,7 +47,8 @@ class DraftPlanner(Generic[R]):
         self._ring_used = 0
         """How many hidden states the ring has ever taken."""
 
-    def plan(self, step: ScheduledStep[R]) -> None:
+    def plan(self, step: ScheduledStep[R], spare_seconds: float) -> float:
+        """Returns how many of the seconds that the step has to spare go into catching up."""
         self._in_flight.append(([], []))
         copies = [pair for pair in step.plan.copies if self._shadows.copy(*pair)]
         plan = step.plan.drafter = DraftPlan(copies=copies)
@@ -49,12 +58,12 @@ class DraftPlanner(Generic[R]):
                 # Its last row left the entries of all accepted drafts, but perhaps for the last.
                 progress.planned = max(progress.planned, row.first_draft - 2)
                 progress.has_drafts = False
-        if self._shadows.is_head:
-            oldest, last = self._ring_used - self._ring_size, self._ring_used + self._ring_size
-            for request, row in rows:
-                plan.head_rows.append(self._head_row(request, row, plan, oldest, last))
-        else:
-            self._plan_model(rows, plan)
+        if not self._shadows.is_head:
+            return self._plan_model(rows, plan, spare_seconds)
+        oldest, last = self._ring_used - self._ring_size, self._ring_used + self._ring_size
+        for request, row in rows:
+            plan.head_rows.append(self._head_row(request, row, plan, oldest, last))
+        return 0.0
 
     def step_ended(self) -> None:
         """Call it while the step's blocks are still held."""
@@ -66,22 +75,29 @@ class DraftPlanner(Generic[R]):
             if request.state is State.RUNNING and self._shadows.is_whole(sequence, run):
                 self._completed(request, run)
 
-    def _plan_model(self, rows: list[tuple[R, Row]], plan: DraftPlan) -> None:
+    def _plan_model(self, rows: list[tuple[R, Row]], plan: DraftPlan, seconds: float) -> float:
         """A draft model follows prompts, but costs a stream nothing until that wants drafts."""
-        spare = CATCH_UP_TOKENS
+        cost = self._cost()
+        per_token = self._draft_share * cost.token
+        spare = most = int(max(_LEAST_CATCH_UP, min(CATCH_UP_TOKENS, seconds / per_token)))
         for index, (request, row) in enumerate(rows):
             sequence, known = request.sequence, row.first_draft
-            is_prompt = known - row.start > 1 and not row.drafts
-            if not (sequence.following is not None if request.export else row.draw or is_prompt):
+            is_wanted = sequence.following is not None or not request.export
+            if not (is_wanted and (request.export or row.draw or row.is_prompt)):
                 continue
             # It needs the logits of the last known token, whatever is in place.
             start = self._shadows.reach(sequence, sequence.shadow.planned, known - bool(row.draw))
             behind = max(0, row.start - 1 - start)
+            if row.draw and request.drafting:
+                left = request.drafting.lengths.stop - known
+                if behind * per_token > SAVING * left * (cost.step / len(rows) + cost.stream):
+                    continue
             end, spare = known - max(0, behind - spare), max(0, spare - behind)
             if start < end:
                 drafts = sequence.shadow.has_drafts = bool(row.draw) and end == known
                 plan.model_rows.append(ModelRow(index, start, sequence.tokens[start:end], drafts))
                 self._writes(request, start, end)
+        return (most - spare) * per_token
 
     def _head_row(self, request: R, row: Row, plan: DraftPlan, oldest: int, last: int) -> HeadRow:
         """The ring has the states numbered from `oldest` on, and this step may go up to `last`."""
@@ -115,6 +131,7 @@ class DraftPlanner(Generic[R]):
             return
         for depth in range(progress.planned // size, -(-end // size)):
             block = sequence.tables[0].blocks[depth]
+            self._shadows.drop_foreign_entry(block, sequence.token_at((depth + 1) * size))
             first = max(self._shadows.entries(block), progress.planned - depth * size)
             if first < min(size, end - depth * size):
                 plan.blanks.append((block, first))

@@ -70,7 +70,8 @@ class Engine:
         self.sampler = sampler
         step_cost = replace(step_cost, drafts_read_kv=sampler.on_device)
         self.step_timer = step_timer = StepTimer(step_cost, ranks.draft_share)
-        self.drafters = speculator = None
+        self.drafters: Methods | None = None
+        speculator = None
         if settings.speculation:
             self.drafters = Methods(settings.speculative_config)
             most = settings.most_stream_tokens
@@ -91,7 +92,12 @@ class Engine:
             self.draft_loads = DraftLoads(shadows, self.io, self._carriers, metrics, has_tiers)
             computed = metrics.draft_kv_tokens.labels("computed").inc
             draft_planner = DraftPlanner(
-                shadows, settings.most_stream_tokens, computed, self.draft_loads.store
+                shadows,
+                settings.most_stream_tokens,
+                lambda: step_timer.cost,
+                ranks.draft_share,
+                computed,
+                self.draft_loads.store,
             )
         loads = LoadPath(
             settings,

@@ -47,6 +47,8 @@ class _InFlight(NamedTuple):
     """None if there are only slices."""
     slices: list[ScheduledSlice]
     expected_seconds: float
+    catching_up: float
+    """The part of those that a draft model is expected to spend on earlier tokens."""
     queued_at: float
     drawn: asyncio.Task[Drawn | None]
 
@@ -119,16 +121,18 @@ class EngineLoop:
         # Slices of split prompts fill what the step leaves, and are owed as much as late prompts.
         has_slices = self._ranges.has_work
         step = self._scheduler.plan(time.monotonic(), LATE_SHARE if has_slices else 0.0)
-        if step and self._draft_planner:
-            self._draft_planner.plan(step)
         plan = step.plan if step else StepPlan([])
         expected = self._step_timer.expected_seconds(plan.rows) if plan.rows else 0.0
+        catching_up = 0.0
+        if step and self._draft_planner:
+            spare = self._scheduler.spare_seconds([]) + self._step_timer.cost.step - expected
+            catching_up = self._draft_planner.plan(step, spare)
         slices = self._ranges.plan(self._scheduler.spare_seconds(plan.rows)) if has_slices else []
         if not (step or slices):
             return False
         self._idle = 0.0
         plan.slices = [each.plan for each in slices]
-        expected += sum(each.seconds for each in slices)
+        expected += catching_up + sum(each.seconds for each in slices)
         sample = partial(StepOutput, self._sampler, step, expected) if step else None
         # Tasks start in the order in which they are made, and so do their steps.
         task = asyncio.create_task(self._ranks.run(plan, sample))
@@ -136,7 +140,7 @@ class EngineLoop:
         now = time.monotonic()
         if self._speculator and self._has_just_ended and not self._in_flight:
             self._speculator.note_pause(now - self._last_end)
-        self._in_flight.append(_InFlight(step, slices, expected, now, task))
+        self._in_flight.append(_InFlight(step, slices, expected, catching_up, now, task))
         return True
 
     def _finish(self, ended: _InFlight) -> None:
@@ -152,7 +156,7 @@ class EngineLoop:
         self._metrics.count_rows(zip(step.requests, step.plan.rows, strict=True))
         if not ended.slices:
             made = {index: verdict.drafted for index, verdict in drawn.verdicts.items()}
-            self._step_timer.add(step.plan.rows, seconds, made)
+            self._step_timer.add(step.plan.rows, seconds - ended.catching_up, made)
         if self._draft_planner:
             self._draft_planner.step_ended()
         self._scheduler.step_ended(step, drawn.verdicts)

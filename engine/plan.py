@@ -44,6 +44,12 @@ class Row(Struct, array_like=True, gc=False):
     """How many of the last tokens are only guesses. The logits before each one verify it."""
     draw: Draw | None = None
     """If set, the ranks make the drafts, and `tokens` has zeros in their place."""
+    fell_back: bool = False
+    """It is a stream's, whose recurrent state takes accepted tokens again after a rejection."""
+
+    @property
+    def is_prompt(self) -> bool:
+        return len(self.tokens) - self.drafts > 1 and not self.fell_back
 
     @property
     def first_draft(self) -> int:

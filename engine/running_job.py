@@ -106,7 +106,7 @@ class RunningJob(Owner):
         sequence = self._engine.open_sequence(job.prompt + choice.output, job.cache_salt)
         state = self._engine.sampler.open(sampling, choice, job.prompt, group)
         drafting = None
-        if drafters := self._engine.drafters:
+        if (drafters := self._engine.drafters) is not None:
             drafting = drafters.open(sequence, prompt, sampling, choice.index, state.forced)
         return LiveRequest(
             f"{job.id}/{choice.index}",

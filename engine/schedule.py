@@ -11,7 +11,7 @@ from protocol.wire import Schedule
 
 def schedule_of(scheduler: Scheduler[R], timer: StepTimer, own: list[R], now: float) -> Schedule:
     """`own` are the requests whose KV no other node is computing."""
-    prompts = [request for request in own if request.target - request.planned > 1]
+    prompts = [each for each in own if each.target - each.planned > 1 and not each.fell_back]
     on_time, late = scheduler.backlog(prompts, now)
     streams = context = 0
     counts: Counter[str] = Counter()

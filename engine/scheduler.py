@@ -197,6 +197,7 @@ class Scheduler(Generic[R]):
                         request.drafting, row, verdicts[index], lambda: self.spare_blocks
                     )
                 request.fell_back = end == row.start
+                self.progress += request.fell_back  # Its answer grew, though its state did not.
                 self._gained(request, self.cache.computed(request.sequence, end))
                 self._reach_target(request)
 
@@ -277,7 +278,7 @@ class Scheduler(Generic[R]):
         on_time, late = self._pacer.backlog(streams, prompts, surplus, now)
         # No new prompt can pass the steps in flight. The first is taken to be half done.
         for share, step in zip((0.5, 1.0), self._in_flight, strict=False):
-            rows = (row for row in step.plan.rows if len(row.tokens) > 1)
+            rows = (row for row in step.plan.rows if row.is_prompt)
             on_time += share * sum(self._cost().of_row(r.start, len(r.tokens)) for r in rows)
         return on_time, late
 
@@ -302,7 +303,7 @@ class Scheduler(Generic[R]):
         start, end = request.planned, request.planned + len(tokens)
         tables = [table.blocks.tobytes() for table in request.sequence.tables]
         logits = len(tokens) if request.scores_prompt else int(sampled)
-        row = Row(tokens, start, tables, logits)
+        row = Row(tokens, start, tables, logits, fell_back=request.fell_back)
         if state := request.sequence.state:
             copies = self.cache.states.advance(state, start, end, lambda: self.spare_blocks)
             self._next.plan.copies += copies

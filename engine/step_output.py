@@ -85,5 +85,6 @@ class StepOutput:
             if row.drafts:
                 accepted = [token for token in runs[index][:-1] if isinstance(token, Token)]
                 drawn.accepted[index] = accepted
-                drawn.verdicts[index] = Verdict(len(self._drafts[index]), [t.id for t in accepted])
+                ids, is_open = [t.id for t in accepted], not isinstance(runs[index][-1], Token)
+                drawn.verdicts[index] = Verdict(len(self._drafts[index]), ids, is_open)
         return drawn

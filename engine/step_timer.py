@@ -78,13 +78,16 @@ class StepTimer:
         cost, streams, tokens, passes = self.cost, 0, 0, 0
         stream_context = prompt_context = pairs = drafts = draft_context = 0.0
         for index, row in enumerate(rows):
-            if (count := len(row.tokens) - row.drafts) == 1:
-                streams += 1
+            count, again = len(row.tokens) - row.drafts, 0
+            if not row.is_prompt:
+                streams, again = streams + 1, count - 1
                 stream_context += cost.seen(row.start)
             else:
                 tokens += count
                 prompt_context += cost.seen(row.start + count)
                 pairs += count * cost.seen(row.start + count / 2)
+            drafts += again  # They cost what they did as drafts.
+            draft_context += again * cost.seen(row.start)
             if row.drafts:
                 drafts += drafted[index] * (1 + self._draft_share if row.draw else 1)
                 draft_context += drafted[index] * cost.seen(row.start)

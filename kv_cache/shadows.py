@@ -97,6 +97,12 @@ class Shadows:
         if shadow.entries >= self.entries(block):
             self._held[block] = shadow
 
+    def drop_foreign_entry(self, block: int, next_token: int | None) -> None:
+        """A head's last entry in a shared block may hold a token that only another request has."""
+        shadow = self._held.get(block)
+        if shadow and shadow.entries == self.block_size and shadow.next_token != next_token:
+            self._held[block] = Shadow(shadow.entries - 1, None)
+
     def copy(self, source: int, target: int) -> bool:
         """Note that a block is copied. Returns whether its shadow has anything to copy."""
         if shadow := self._held.get(source):

@@ -29,11 +29,11 @@ def size_buffers(
     settings: EngineSettings, runner: Runner, drafter: RankDrafter | None, max_tokens: int
 ) -> MemoryPlan:
     """All ranks come to the same plan, or the same error: that of the fullest GPU."""
-    parallel, device, seqs = runner.parallel, runner.device, settings.max_num_seqs
+    parallel, device = runner.parallel, runner.device
     steps = profile(runner, max_tokens, settings.most_stream_tokens)
     if drafter:  # It has graphs of its own, and its steps' results stay while the model's run.
         steps += profile(runner, max_tokens, settings.most_stream_tokens, drafter.rehearse)
-    steps += sampling_bytes(runner.vocab_size, seqs)
+    steps += sampling_bytes(runner.vocab_size, settings.most_stream_tokens)
     free, total = torch.cuda.mem_get_info(device)
     held = torch.cuda.memory_reserved(device) + _CONTEXT_BYTES
     table = torch.zeros(parallel.ranks, 4, dtype=torch.int64)

@@ -12,10 +12,15 @@ from protocol.jobs import Sampling
 # Weights become integers, whose running sums are exact: a GPU adds floats in an order that depends
 # on the batch. This scale leaves room for a vocabulary of 2^22 tokens.
 _SCALE = 2.0**40
+ROWS_AT_ONCE = 64
+"""A node keeps working space free for so many."""
 
 
 def draw(scores: Tensor, samplings: Sequence[Sampling | Draw], uniforms: Sequence[float]) -> Tensor:
     """The token that each row's number selects. In `scores` [rows, vocab], -inf rules one out."""
+    if len(scores) > ROWS_AT_ONCE:
+        parts = (slice(at, at + ROWS_AT_ONCE) for at in range(0, len(scores), ROWS_AT_ONCE))
+        return torch.cat([draw(scores[part], samplings[part], uniforms[part]) for part in parts])
     device, vocab = scores.device, scores.shape[1]
     table = [
         (s.temperature, s.min_p, s.top_k if 0 < s.top_k < vocab else vocab, s.top_p, u)

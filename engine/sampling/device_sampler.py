@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from engine.errors import SamplingError
-from engine.sampling.device_draws import draw
+from engine.sampling.device_draws import ROWS_AT_ONCE, draw
 from engine.sampling.draws import GREEDY_BELOW, uniform
 from engine.sampling.sampler import (
     LEAST_LOGPROB,
@@ -32,14 +32,13 @@ from engine.sampling.verification import accepts, first_rows
 from engine.streams import download, take_rows, upload
 from protocol.jobs import Choice, FinishReason, Logprob, Sampling, Token
 
-_ROWS_AT_ONCE = 64
 _WORKING_BYTES_PER_LOGIT = 64  # at its peak, in the sort
 _IN_PROMPT, _IN_OUTPUT = 1, 2
 
 
-def sampling_bytes(vocab_size: int, max_seqs: int) -> int:
-    """Device memory to keep free: working space, and each choice's logits and token counts."""
-    return vocab_size * (min(max_seqs, _ROWS_AT_ONCE) * _WORKING_BYTES_PER_LOGIT + max_seqs * 12)
+def sampling_bytes(vocab_size: int, rows: int) -> int:
+    """Device memory to keep free: working space, and each row's logits and token counts."""
+    return vocab_size * (min(rows, ROWS_AT_ONCE) * _WORKING_BYTES_PER_LOGIT + rows * 12)
 
 
 class DeviceChoice(ChoiceState):
@@ -96,8 +95,8 @@ class DeviceSampler(Sampler):
         if others := [row for row in range(len(states)) if row not in ours]:
             copies = download(take_rows(logits, others))
             parts.append((others, partial(self.sample, [states[r] for r in others], copies)))
-        for start in range(0, len(ours), _ROWS_AT_ONCE):
-            rows = list(ours)[start : start + _ROWS_AT_ONCE]
+        for start in range(0, len(ours), ROWS_AT_ONCE):
+            rows = list(ours)[start : start + ROWS_AT_ONCE]
             places = [_Place(ours[row], ours[row].drawn) for row in rows]
             draws = _Draws(places, take_rows(logits, rows))
             draws.advance()
@@ -132,8 +131,8 @@ class DeviceSampler(Sampler):
         others = [c for c, state in enumerate(states) if not isinstance(state, DeviceChoice)]
         copies = download(take_rows(logits, [r for r in range(len(logits)) if r not in places]))
         parts = []
-        for start in range(0, len(places), _ROWS_AT_ONCE):
-            rows = list(places)[start : start + _ROWS_AT_ONCE]
+        for start in range(0, len(places), ROWS_AT_ONCE):
+            rows = list(places)[start : start + ROWS_AT_ONCE]
             parts.append(_Draws([places[row] for row in rows], take_rows(logits, rows)))
 
         def read() -> list[list[Outcome]]:

@@ -46,7 +46,8 @@ class SpeculativeConfig(BaseModel):
             raise ValueError(f"{unknown[0]!r} is not supported. The fields are {known}")
         fields = {name: value for name, value in given.items() if value is not None}
         if fields.get("model") in ("ngram", "[ngram]"):  # as older versions of vLLM spell it
-            fields["method"] = "ngram"
+            if fields.setdefault("method", "ngram") != "ngram":
+                raise ValueError(f'the model "ngram" contradicts the method {fields["method"]!r}')
             del fields["model"]
         if "model" in fields:
             fields.setdefault("method", "draft_model")
@@ -60,6 +61,10 @@ class SpeculativeConfig(BaseModel):
             raise ValueError('the method "draft_model" needs a "model"')
         if self.model is not None and not self.runs_on_ranks:
             raise ValueError(f'the method "{self.method}" takes no "model"')
+        if self.revision is not None and self.model is None:
+            raise ValueError('"revision" needs a "model"')
+        if self.quantization is not None and self.method != "draft_model":
+            raise ValueError('"quantization" is only for a draft model')
         if self.prompt_lookup_min > (self.prompt_lookup_max or self.prompt_lookup_min):
             raise ValueError("prompt_lookup_min is above prompt_lookup_max")
         return self

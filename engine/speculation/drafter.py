@@ -23,6 +23,8 @@ class Verdict(NamedTuple):
     drafted: int
     """The ranks may make fewer drafts than were planned."""
     accepted: list[int]
+    is_open: bool = False
+    """The next draft was not found wrong: the run ended because a grammar's mask was late."""
 
 
 class Drafter(ABC):
@@ -70,7 +72,7 @@ class Acceptance:
 
     def add_verdict(self, verdict: Verdict) -> None:
         """The drafts after the first wrong one were never tried."""
-        for depth in range(min(len(verdict.accepted) + 1, verdict.drafted)):
+        for depth in range(min(len(verdict.accepted) + (not verdict.is_open), verdict.drafted)):
             self.add(depth < len(verdict.accepted))
 
 

@@ -11,7 +11,7 @@ class Forced(Drafter):
 
     def __init__(self, forced: Callable[[], list[int]]) -> None:
         self._forced = forced
-        # A draft can still go unused, if the mask after it is late.
+        # The model may spell the forced text with other tokens.
         self._acceptance = Acceptance(0.97, weight=16, memory=48)
 
     def propose(self, tokens: list[int], most: int, least_chance: float) -> Draft | None:

@@ -44,8 +44,8 @@ class Table:
         """Like `add` of `hashes_before`, for each end."""
         first = max(0, ends.start - SIZES[-1])
         text = np.array(tokens[first : ends.stop - 1], np.uint32) + np.uint32(1)
-        values = np.zeros(len(ends), np.uint32)
-        positions = np.arange(ends.start, ends.stop, dtype=np.int32)
+        values: np.ndarray = np.zeros(len(ends), np.uint32)
+        positions: np.ndarray = np.arange(ends.start, ends.stop, dtype=np.int32)
         for size in range(1, min(SIZES[-1], len(text)) + 1):
             if size > ends.start:  # The first tokens of the text end no run of this size.
                 values, positions = values[1:], positions[1:]

@@ -25,10 +25,13 @@ class OnRanks(Drafter):
         self._most = most
         self._overall = overall
         self._acceptance = Acceptance(overall.rate, weight=16, memory=64)
+        self._is_resting = False
 
     def propose(self, tokens: list[int], most: int, least_chance: float) -> Draft | None:
         acceptance, sampling = self._acceptance, self._sampling
-        acceptance.rate += _HOPE * max(0.0, PRIOR - acceptance.rate)
+        if self._is_resting:
+            acceptance.rate += _HOPE * max(0.0, PRIOR - acceptance.rate)
+        self._is_resting = True
         chances = run_chances(repeat(acceptance.rate, min(most, self._most)), least_chance)
         if not chances:
             return None
@@ -37,5 +40,6 @@ class OnRanks(Drafter):
         return Draft([0] * len(chances), chances, draw)
 
     def learn(self, verdict: Verdict) -> None:
+        self._is_resting = False
         self._acceptance.add_verdict(verdict)
         self._overall.add_verdict(verdict)

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 import pytest
 import torch
 
+from engine.sampling import device_draws
 from engine.sampling.device_sampler import DeviceSampler
 from engine.sampling.sampler import Sampler
 from engine.streams import Stream
@@ -149,3 +150,12 @@ def test_enqueuing_draws_never_waits_for_the_gpu(samplers):
         torch.cuda.set_stream(torch.cuda.default_stream())
     stream.finish()
     assert [token.id for token in drawing.read()] == drawing.tokens.tolist()
+
+
+def test_rows_beyond_the_working_space_are_drawn_in_parts(monkeypatch):
+    scores = torch.randn(7, 50, generator=torch.Generator().manual_seed(0))
+    rest = [Sampling(seed=0, max_tokens=1, top_p=0.9)] * 7, [row / 7 for row in range(7)]
+    whole, sort, sizes = device_draws.draw(scores, *rest), device_draws._likeliest, []
+    monkeypatch.setattr(device_draws, "ROWS_AT_ONCE", 3)
+    monkeypatch.setattr(device_draws, "_likeliest", lambda *a: sizes.append(len(a[0])) or sort(*a))
+    assert torch.equal(device_draws.draw(scores, *rest), whole) and sizes == [3, 3, 1]

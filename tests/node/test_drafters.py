@@ -222,6 +222,15 @@ async def test_a_sender_gives_only_the_bundles_that_it_has(fleet, transfer):
     assert fleet.d.count("draft_load_failures", source="peer") == failures
 
 
+async def test_no_entry_holds_a_token_of_another_request(fleet):
+    """They part at the end of a block, where a head's entry has the next token in it."""
+    await fleet.ask(fleet.p, PROMPT[:76], salt="parting")
+    first = shadows_of(fleet.p, PROMPT[:65], "parting")
+    await fleet.ask(fleet.p, [*PROMPT[:64], 1, *PROMPT[:11]], salt="parting")
+    first[-1, :, :, -1] *= not fleet.is_head
+    assert torch.equal(shadows_of(fleet.p, PROMPT[:65], "parting"), first)
+
+
 async def test_a_drafter_stops_where_it_is_unsure(monkeypatch):
     """Both ranks must stop at the same draft. When cold, it is sure of nearly every one."""
     choose = speculator.choose_depths

@@ -4,6 +4,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from benchmarks.random_model import write_model
+from engine import draft_planner
 from engine.speculation import speculator
 from engine.speculation.depth import Depths
 from engine.speculation.lookup import LookUp
@@ -21,6 +22,7 @@ def always_draft(monkeypatch):
     monkeypatch.setattr(speculator, "MARGIN", 1e-9)
     monkeypatch.setattr(speculator, "choose_depths", choose)
     monkeypatch.setattr(speculator.Speculator, "wants_next_tokens", lambda *_, **__: True)
+    monkeypatch.setattr(draft_planner, "SAVING", 1e9)
     monkeypatch.setattr(LookUp, "propose", lambda *_: None)
 
 

@@ -32,6 +32,9 @@ def test_the_config_reaches_a_node_through_the_environment(monkeypatch, text, me
         ('{"method": "ngram", "model": "org/small"}', 'takes no "model"'),
         ('{"num_speculative_tokens": 33}', "num_speculative_tokens 33.* 32"),
         ('{"prompt_lookup_min": 3, "prompt_lookup_max": 2}', "above prompt_lookup_max"),
+        ('{"method": "mtp", "model": "ngram"}', "contradicts the method 'mtp'"),
+        ('{"method": "mtp", "quantization": "int8"}', "only for a draft model"),
+        ('{"revision": "v2"}', '"revision" needs a "model"'),
         ('{"tokens": 3}', "'tokens' is not supported"),
     ],
 )
