@@ -17,7 +17,7 @@ def enforceable(schema: Schema, origin: Origin, ignore: Ignore) -> Schema:
     rewriter = Rewriter(problems)
     root = rewriter.rewrite(schema)
     for copy, original in rewriter.parts:
-        if "propertyNames" in copy and not spell_out_names(copy, rewriter.follow):
+        if "propertyNames" in copy and not spell_out_names(copy, rewriter.follow, rewriter.share):
             reason = "keys can be held only to a list, a pattern or a length"
             problems.unenforceable(original, "propertyNames", reason)
     for copy, _ in rewriter.parts:
@@ -25,10 +25,12 @@ def enforceable(schema: Schema, origin: Origin, ignore: Ignore) -> Schema:
             renamed = {"anyOf" if key == "oneOf" else key: value for key, value in copy.items()}
             copy.clear()
             copy.update(renamed)
+    if rewriter.definitions:
+        root["$defs"] = rewriter.definitions
     if isinstance(options := schema.get("x-guidance"), dict):
         root["x-guidance"] = options
     if error := compiler_error(root):
-        drop_what_fails(root, rewriter.parts, problems)
+        drop_what_fails(root, rewriter.parts, problems, origin.strict)
         error = compiler_error(root)
     if error:
         whose = f"The schema of the tool {origin.tool!r}" if origin.tool else "The schema"

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Literal, NamedTuple
 
+import msgspec
 from msgspec import Meta
 
 from api.requests.options import Schema
@@ -45,7 +46,15 @@ SHAPES = {
 """The keywords that a grammar can enforce, at least in their usual forms."""
 
 SUBSCHEMAS = ("additionalProperties", "propertyNames", "additionalItems", "items", "prefixItems")
+NAMED_SUBSCHEMAS = ("properties", "patternProperties")
 COMBINATIONS = ("allOf", "anyOf", "oneOf")
+
+_APPLIES_TO = {
+    **dict.fromkeys((*NAMED_SUBSCHEMAS, "additionalProperties", "propertyNames"), "object"),
+    **dict.fromkeys(("required", "minProperties", "maxProperties"), "object"),
+    **dict.fromkeys(("items", "prefixItems", "additionalItems", "minItems", "maxItems"), "array"),
+    **dict.fromkeys(("pattern", "format", "minLength", "maxLength"), "string"),
+}
 
 _UNENFORCEABLE = {
     "uniqueItems": "array",
@@ -65,6 +74,20 @@ _UNENFORCEABLE = {
 def may_be(schema: Schema, type: str) -> bool:
     given = schema.get("type")
     return type in given if isinstance(given, list) else given in (None, type)
+
+
+def applies(schema: Schema, keyword: str) -> bool:
+    """Whether the schema allows the type that this keyword is about."""
+    type = _APPLIES_TO.get(keyword)
+    return not type or may_be(schema, type) or not has_shape(schema["type"], "type")
+
+
+def has_shape(value: Any, keyword: str) -> bool:
+    try:
+        msgspec.convert(value, SHAPES[keyword].type)
+    except msgspec.ValidationError:
+        return False
+    return True
 
 
 def allows_all(schema: Any) -> bool:
@@ -89,7 +112,9 @@ def is_unenforceable(schema: Schema, keyword: str) -> bool:
         return not all(allows_all(schema.get(branch, True)) for branch in ("then", "else"))
     if keyword.startswith("unevaluated"):
         rest = "items" if type == "array" else "additionalProperties"
-        return not (allows_all(value) or rest in schema)
+        if type == "array" and isinstance(schema.get("items"), list):
+            rest = "additionalItems"
+        return not (allows_all(value) or schema.get(rest) is not None)
     if isinstance(value, dict):  # For each property, the names or the schema that it brings along.
         return not all(needs == [] or allows_all(needs) for needs in value.values())
     return True

@@ -4,7 +4,7 @@ import re
 
 _TOKEN = re.compile(
     r"\\[pPxu]\{[^{}]*\}|\\k<\w+>|\(\?P=\w+\)|\\[1-9]\d*|\\."  # escapes and back-references
-    r"|\[\^\](?=[*+{])|\[\^?\]?(?:\\.|\[:\w+:\]|[^\]\\])*+\]"  # character classes
+    r"|\[\^\](?=[*+{])|\[\^?\]?(?:\\.|\[:\w+:\]|[^\]\\])*+\]?"  # character classes
     r"|\{\d*,\d*\}|\{\d+\}|\(\?<?[=!]|.",
     re.DOTALL,
 )

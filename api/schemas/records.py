@@ -9,10 +9,10 @@ from api.schemas.keywords import Subschema, may_be
 Follow = Callable[[Subschema], Subschema]
 
 
-def spell_out_names(record: Schema, follow: Follow) -> bool:
+def spell_out_names(record: Schema, follow: Follow, share: Follow) -> bool:
     """Remove the record's `propertyNames`. Returns whether its other keywords now say as much."""
     names = follow(record.pop("propertyNames"))
-    if names is True or not may_be(record, "object"):
+    if names is True:
         return True
     names = {"enum": []} if names is False else names
     rules = {key: value for key, value in names.items() if key != "type"}
@@ -25,7 +25,7 @@ def spell_out_names(record: Schema, follow: Follow) -> bool:
     if record.get("properties") or record.get("patternProperties"):
         return False
     if (listed := _listed(rules, follow)) is not None:
-        record["properties"] = dict.fromkeys(listed, values)
+        record["properties"] = dict.fromkeys(listed, share(values))
     elif pattern := _pattern(rules):
         record["patternProperties"] = {pattern: values}
     else:
@@ -35,7 +35,7 @@ def spell_out_names(record: Schema, follow: Follow) -> bool:
 
 
 def _listed(rules: Schema, follow: Follow) -> list[str] | None:
-    options = [follow(option) for option in rules["anyOf"]] if "anyOf" in rules else [rules]
+    options = map(follow, rules["anyOf"]) if rules.keys() == {"anyOf"} else [rules]
     names: list[str] = []
     for option in options:
         if isinstance(option, bool) or option.keys() - {"type"} not in ({"const"}, {"enum"}):

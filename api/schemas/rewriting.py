@@ -5,19 +5,17 @@ The copy may allow fewer values, such as only the usual spelling of a format.
 """
 
 from collections import deque
-from contextlib import suppress
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
-from referencing import Registry
-from referencing.exceptions import Unresolvable
-from referencing.jsonschema import DRAFT202012
 
 from api.requests.options import Schema
-from api.schemas import formats, keywords
-from api.schemas.keywords import SHAPES, Subschema, allows_all, may_be
+from api.schemas import formats, keywords, references
+from api.schemas.keywords import SHAPES, Subschema, allows_all
 from api.schemas.patterns import plain_pattern
 from api.schemas.problems import Problems
+from api.schemas.text import compiler_error
 
 if TYPE_CHECKING:
     from referencing._core import Resolver
@@ -35,34 +33,44 @@ class Part(NamedTuple):
 
 
 class Rewriter:
-    """In the copy, every `$ref` is `#/$defs/N`, and only the root has definitions."""
+    """In the copy, every `$ref` is `#/$defs/N`, where N is a key of `definitions`."""
 
     def __init__(self, problems: Problems) -> None:
         self.parts: list[Part] = []
         self.definitions: dict[str, Subschema] = {}
         self._problems = problems
         self._names: dict[int, str] = {}
+        self._ends: dict[str, Subschema] = {}
+        """Where each reference that was followed leads."""
         self._undefined: deque[tuple[str, Subschema, Resolver[Any]]] = deque()
 
     def rewrite(self, root: Schema) -> Schema:
-        resolver = Registry[Any]().with_resource("", DRAFT202012.create_resource(root)).resolver()
-        copy = self._object(root, _inside(root, resolver))
+        copy = self._object(root, references.resolver_of(root))
         while self._undefined:  # A loop, since a chain of references can be of any length.
             name, target, resolver = self._undefined.popleft()
             if isinstance(target, dict):
                 target = False if allows_all(target.get("not")) else self._object(target, resolver)
             self.definitions[name] = target
-        if self.definitions:
-            copy["$defs"] = self.definitions
         return copy
 
     def follow(self, schema: Subschema) -> Subschema:
         """What a part of the copy stands for, if it is only a reference."""
-        for _ in self.definitions:  # References may go round in a circle.
-            if isinstance(schema, bool) or schema.keys() != {"$ref"}:
+        passed: set[str] = set()  # References may go round in a circle.
+        while isinstance(schema, dict) and schema.keys() == {"$ref"}:
+            if (name := schema["$ref"].removeprefix(DEFINITIONS)) in passed:
                 break
-            schema = self.definitions[schema["$ref"].removeprefix(DEFINITIONS)]
+            passed.add(name)
+            schema = self._ends.get(name, self.definitions[name])
+        self._ends.update(dict.fromkeys(passed, schema))
         return schema
+
+    def share(self, schema: Subschema) -> Subschema:
+        """A reference to a part of the copy, whose text is then written only once."""
+        if isinstance(schema, bool) or schema.keys() <= {"type", "$ref"}:
+            return schema
+        name = str(len(self.definitions))
+        self.definitions[name] = schema
+        return {"$ref": DEFINITIONS + name}
 
     def _subschema(self, schema: Any, resolver: "Resolver[Any]") -> Any:
         if isinstance(schema, list):
@@ -71,7 +79,7 @@ class Rewriter:
             return schema
         if allows_all(schema.get("not")):
             return False
-        return self._object(schema, _inside(schema, resolver))
+        return self._object(schema, references.inside(schema, resolver))
 
     def _object(self, original: Schema, resolver: "Resolver[Any]") -> Schema:
         copy: Schema = {}
@@ -79,13 +87,13 @@ class Rewriter:
         for keyword, value in original.items():  # Their order decides that of the properties.
             if keyword not in SHAPES:
                 self._other_keyword(copy, original, keyword)
-            elif value is None and keyword != "const":
+            elif (value is None and keyword != "const") or not keywords.applies(original, keyword):
                 continue
-            elif not _has_shape(value, keyword):
+            elif not keywords.has_shape(value, keyword):
                 found = msgspec.json.encode(value).decode()[:60]
                 reason = f"it must be {SHAPES[keyword].words}, not {found}"
                 self._problems.invalid(original, keyword, reason)
-            elif keyword in ("properties", "patternProperties"):
+            elif keyword in keywords.NAMED_SUBSCHEMAS:
                 copy[keyword] = {key: self._subschema(v, resolver) for key, v in value.items()}
             elif keyword in keywords.SUBSCHEMAS or keyword in keywords.COMBINATIONS:
                 value = _without_decimal_text(value) if keyword == "anyOf" else value
@@ -106,18 +114,14 @@ class Rewriter:
             return
         is_alone = not original.keys() & {"$ref", *keywords.COMBINATIONS}
         if is_alone and keyword.startswith("unevaluated") and original[keyword] is False:
-            copy["items" if keyword == "unevaluatedItems" else "additionalProperties"] = False
+            rest = "additionalItems" if isinstance(original.get("items"), list) else "items"
+            copy[rest if keyword == "unevaluatedItems" else "additionalProperties"] = False
         else:
             self._problems.unenforceable(original, keyword, "a grammar cannot express it")
 
     def _reference(self, copy: Schema, original: Schema, resolver: "Resolver[Any]") -> None:
         reference = original["$ref"]
-        try:
-            found = resolver.lookup(reference)
-        # The library takes for granted that the schema and the reference are well formed.
-        except (Unresolvable, AttributeError, TypeError, ValueError):
-            found = None
-        if found and isinstance(found.contents, dict | bool):
+        if found := references.look_up(reference, resolver):
             if (key := id(found.contents)) not in self._names:
                 self._names[key] = str(len(self._names))
                 self._undefined.append((self._names[key], found.contents, found.resolver))
@@ -128,39 +132,40 @@ class Rewriter:
             self._problems.unenforceable(original, "$ref", "other documents are not fetched")
 
     def _string_keywords(self, copy: Schema, original: Schema) -> None:
-        pattern, format = copy.pop("pattern", None), copy.pop("format", "")
-        if not may_be(copy, "string"):
-            return
-        if pattern is not None:
-            copy["pattern"], left_out = plain_pattern(pattern)
+        if "pattern" in copy:
+            copy["pattern"], left_out = plain_pattern(copy["pattern"])
             if left_out:
                 self._problems.unenforceable(original, "pattern", f"it has a {left_out}")
+        format = copy.pop("format", "")
+        # zod gives each of its formats a name, and a pattern that defines it.
+        has_pattern = original.keys() & {"pattern", "allOf"}
         if format in formats.NATIVE:
-            copy["format"] = format
-        elif format in formats.FREE or original.keys() & {"pattern", "allOf", "enum", "const"}:
-            return  # zod gives each of its formats a name, and a pattern that defines it.
+            self._add_format(copy, original, {"format": format})
+        elif format in formats.FREE or original.keys() & {"enum", "const"}:
+            return
         elif format in formats.PATTERNS:
-            copy["pattern"] = formats.PATTERNS[format]
+            if not (has_pattern and format == "base64url"):  # zod's has no padding, and ours has.
+                self._add_format(copy, original, {"pattern": formats.PATTERNS[format]})
         elif format in formats.IRREGULAR:
             self._problems.unenforceable(original, "format", f"no pattern describes {format!r}")
-        else:
+        elif not has_pattern:
             self._problems.note(original, "format", f"{format[:60]!r} is not a known format")
 
+    def _add_format(self, copy: Schema, original: Schema, rule: Schema) -> None:
+        """Where a string is optional, llguidance takes a conflict to mean that it never comes."""
+        if "pattern" in copy and _conflicts(copy["pattern"], *rule.items()):
+            reason = "it conflicts with the pattern, which is enforced"  # as a time with no zone
+            self._problems.note(original, "format", reason)
+        elif rule.keys() & copy.keys():
+            copy["allOf"] = [*copy.get("allOf", ()), rule]
+        else:
+            copy.update(rule)
 
-def _inside(schema: Schema, resolver: "Resolver[Any]") -> "Resolver[Any]":
-    """References start from the nearest schema that has an `$id`."""
-    if isinstance(schema.get("$id"), str):
-        with suppress(AttributeError, TypeError, ValueError):
-            return resolver.in_subresource(DRAFT202012.create_resource(schema))
-    return resolver
 
-
-def _has_shape(value: Any, keyword: str) -> bool:
-    try:
-        msgspec.convert(value, SHAPES[keyword].type)
-    except msgspec.ValidationError:
-        return False
-    return True
+@lru_cache(maxsize=64)
+def _conflicts(pattern: str, rule: tuple[str, str]) -> bool:
+    both = {"type": "string", "allOf": [{"pattern": pattern}, dict([rule])]}
+    return "unsatisfiable" in compiler_error(both).lower()
 
 
 def _without_decimal_text(options: list[Subschema]) -> list[Subschema]:

@@ -3,12 +3,29 @@
 llguidance proves this for some options, but not through references, as pydantic writes them.
 """
 
-from itertools import combinations
-from typing import Any
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 from api.requests.options import Schema
-from api.schemas.keywords import Subschema
+from api.schemas.keywords import Subschema, may_be
 from api.schemas.records import Follow
+
+_TYPES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+
+
+class _Alternative(NamedTuple):
+    option: int
+    """Its place in the `oneOf`. An option that is itself a union has several alternatives."""
+    schema: Schema
 
 
 def separate_options(union: Schema, follow: Follow) -> bool:
@@ -16,15 +33,23 @@ def separate_options(union: Schema, follow: Follow) -> bool:
 
     A tag that tells two objects apart may have a default, and so be optional. It becomes required.
     """
-    options = [_alternatives(option, follow) for option in union["oneOf"]]
+    by_type: dict[str, list[_Alternative]] = defaultdict(list)
+    for i, option in enumerate(union["oneOf"]):
+        for schema in _alternatives(option, follow):
+            for type in _types(schema):
+                by_type[type].append(_Alternative(i, schema))
     tags: list[tuple[Schema, str]] = []
-    for first, second in combinations(options, 2):
-        for a, b in ((a, b) for a in first for b in second):
-            if _differ(a, b):
-                continue
-            if (tag := _tag(a, b, follow)) is None:
-                return False
-            tags += [(a, tag), (b, tag)]
+    groups = list(by_type.values())
+    while groups:
+        if not _has_rivals(group := groups.pop()):
+            continue
+        by_value = _split(group, [each.schema for each in group])
+        if by_value and not any(map(_has_rivals, by_value)):
+            continue
+        if not (found := _split_by_tag(group, follow)):
+            return False
+        tags += [(each.schema, found[0]) for each in group]
+        groups += found[1]
     for option, tag in tags:
         if tag not in option.get("required", ()):
             option["required"] = [*option.get("required", ()), tag]
@@ -49,30 +74,42 @@ def _alternatives(option: Subschema, follow: Follow) -> list[Schema]:
     return found
 
 
-def _tag(a: Schema, b: Schema, follow: Follow) -> str | None:
-    if a.get("type") != "object" or b.get("type") != "object":
+def _has_rivals(group: list[_Alternative]) -> bool:
+    return any(each.option != group[0].option for each in group)
+
+
+def _split_by_tag(
+    group: list[_Alternative], follow: Follow
+) -> tuple[str, list[list[_Alternative]]] | None:
+    """A property whose constants divide the objects into smaller groups, and those groups."""
+    if any(each.schema.get("type") != "object" for each in group):
         return None
-    ours, theirs = a.get("properties", {}), b.get("properties", {})
-    tags = (key for key in ours if key in theirs)
-    return next(
-        (key for key in tags if _have_other_values(follow(ours[key]), follow(theirs[key]))), None
-    )
+    properties = [each.schema.get("properties", {}) for each in group]
+    for key in min(properties, key=len):
+        if parts := _split(group, [follow(each.get(key, True)) for each in properties]):
+            is_partition = len(parts) > 1 and sum(map(len, parts)) == len(group)
+            if is_partition or not any(map(_has_rivals, parts)):
+                return key, parts
+    return None
 
 
-def _differ(a: Schema, b: Schema) -> bool:
-    if "type" in a and "type" in b and not _types(a) & _types(b):
-        return True
-    return _have_other_values(a, b)
+def _split(group: list[_Alternative], schemas: list[Any]) -> list[list[_Alternative]]:
+    """For each value, the alternatives whose schema lists it. Empty if one lists no values."""
+    parts: dict[Hashable, list[_Alternative]] = defaultdict(list)
+    for alternative, schema in zip(group, schemas, strict=True):
+        if not (values := _values(schema)):
+            return []
+        for value in {v if isinstance(v, Hashable) else type(v) for v in values}:
+            parts[value].append(alternative)
+    return list(parts.values())
 
 
 def _types(schema: Schema) -> set[str]:
-    types = [schema["type"]] if isinstance(schema["type"], str) else schema["type"]
-    return {"number" if type == "integer" else type for type in types}
-
-
-def _have_other_values(a: Subschema, b: Subschema) -> bool:
-    ours, theirs = _values(a), _values(b)
-    return bool(ours and theirs) and not any(value in theirs for value in ours)
+    """An integer counts as a number."""
+    if values := _values(schema):
+        return {_TYPES[type(value)] for value in values}
+    types = {type for type in _TYPES.values() if may_be(schema, type)}
+    return types | {"number"} if may_be(schema, "integer") else types
 
 
 def _values(schema: Subschema) -> list[Any]:

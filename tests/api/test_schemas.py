@@ -18,9 +18,10 @@ import pydantic
 import pytest
 from llguidance import LLMatcher, LLTokenizer, grammar_from
 from pydantic import BaseModel, Field, create_model
+from referencing import Resource
 from typing_extensions import TypedDict
 
-from api.schemas import patterns
+from api.schemas import patterns, trial, unions
 from api.schemas.enforceable import enforceable
 from api.schemas.problems import Origin
 from api.schemas.text import schema_text
@@ -172,6 +173,11 @@ def fields(**properties):
     return {"type": "object", "properties": properties, "required": list(properties)}
 
 
+def tagged(**tags):
+    return {"type": "object", "properties": {key: {"const": tag} for key, tag in tags.items()}}
+
+
+DRAFT_7 = {"$id": "https://a.example/s", "definitions": {"a": text() | {"$id": "#name"}}}
 EMAIL, DURATION, HOST, EMOJI = patterns._STAND_INS
 DECIMAL = text(pattern=r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$")
 # The forms that zod and other libraries write, and pydantic does not.
@@ -205,6 +211,14 @@ OTHERS = [
     ({"$id": "urn:a", "$ref": "#b", "$defs": {"c": text() | {"$anchor": "b"}}}, "a", 1),
     (fields(a=text()) | {"unevaluatedProperties": False}, {"a": ""}, {"a": "", "b": 1}),
     (fields(format=text(), uniqueItems=text()), {"format": "", "uniqueItems": ""}, {}),
+    (text(required=True, items="string"), "a", 1),
+    (text(format="uuid4", pattern="^1"), ID, "1"),
+    (text(format="base64url", pattern=r"^[\w-]*$"), "YQ", "Y+"),
+    ({"type": "array", "items": [text()], "unevaluatedItems": False}, ["a"], ["a", "b"]),
+    (record(text(enum=["a", "b"]), additionalProperties=fields(n=text())), {}, {"b": {"n": 1}}),
+    (DRAFT_7 | {"items": [{"$ref": "#/definitions/a"}]}, ["a"], [1]),
+    (DRAFT_7 | {"items": {"$id": "#/items", "anyOf": [{"$ref": "#name"}]}}, ["a"], [1]),
+    ({"oneOf": [tagged(a=1, b=1), tagged(a=1, b=2), tagged(a=2)]}, {"a": 1, "b": 2}, {"a": 1}),
 ]
 
 
@@ -257,6 +271,10 @@ OVERLAPPING = {"type": "object", "patternProperties": {"^a": text(), "b$": text(
         (OPTIONAL | {"propertyNames": {"maxLength": 1}}, "propertyNames", {"a": ""}, {"a": 1}),
         (OVERLAPPING | {"additionalProperties": False}, "patternProperties", {"ab": ""}, []),
         ({"oneOf": [text(maxLength=2), text(minLength=1)]}, "oneOf", "a", 1),
+        ({"oneOf": [{"enum": [1, 2]}, {"const": 2.0}]}, "oneOf", 1, 3),
+        ({"oneOf": [tagged(a=1, b=1), tagged(a=1)]}, "oneOf", {"a": 1}, {"a": 2}),
+        (text(format="json-string", pattern="^1"), "format", "1a", "a"),
+        (record({"anyOf": [{"enum": ["ab"]}], "maxLength": 1}), "propertyNames", {}, {"a": ""}),
         ({"$ref": "other.json"}, "$ref", 1, NOTHING),
     ],
     ids=lambda value: str(value)[:30],
@@ -280,7 +298,7 @@ def test_what_cannot_be_enforced_is_named_and_the_rest_holds(
     ("schema", "keyword"),
     [
         ({"type": "text"}, "type"),
-        (text(required=True), "required"),
+        ({"type": "object", "required": True}, "required"),
         (text(maxLength=-1), "maxLength"),
         ({"properties": {"a": "string"}}, "properties"),
         ({"$ref": "#/$defs/missing"}, "$ref"),
@@ -301,9 +319,54 @@ def test_an_unknown_format_is_named_but_refuses_nothing():
     assert "$.format" in ignored and "'phone'" in ignored and allows(matcher, "any")
 
 
-def test_a_pattern_wins_over_a_format_that_it_contradicts():
-    matcher, [ignored] = enforce(text(format="time", pattern=r"^\d\d:\d\d$"))
-    assert "$.format" in ignored and allows(matcher, "12:00") and not allows(matcher, "12")
+@pytest.mark.parametrize("others", [[], [{"type": "null"}]], ids=["required", "nullable"])
+def test_a_pattern_wins_over_a_format_that_it_contradicts(others):
+    matcher, [ignored] = enforce({"anyOf": [text(format="time", pattern=r"^\d\d:\d\d$"), *others]})
+    assert "[0].format" in ignored and allows(matcher, "12:00") and not allows(matcher, "12")
+
+
+def test_records_of_records_repeat_no_schema_for_each_key():
+    schema = text(maxLength=3)
+    for _ in range(4):
+        schema = record(text(enum=list("abcdef")), additionalProperties=schema)
+    copy = enforceable(schema, Origin("field", True), None)
+    assert schema_text(copy).count("maxLength") == 1
+
+
+def many(schema):
+    return fields(**{f"p{i}": json.loads(json.dumps(schema)) for i in range(40)})
+
+
+@pytest.mark.parametrize(
+    ("schema", "owner", "step"),
+    [
+        ({"oneOf": [{"const": i} for i in range(40)]}, unions, "_values"),
+        ({"oneOf": [tagged(kind=i) for i in range(40)]}, unions, "_values"),
+        (DRAFT_7 | many({"$ref": "#/definitions/a"}), Resource, "subresources"),
+    ],
+    ids=["constants", "tags", "references"],
+)
+def test_the_work_grows_with_the_schema_and_not_its_square(monkeypatch, schema, owner, step):
+    calls, original = [], getattr(owner, step)
+    monkeypatch.setattr(owner, step, lambda each: calls.append(each) or original(each))
+    enforce(schema)
+    assert 40 <= len(calls) <= 4 * 40
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [{"oneOf": [text(), text(minLength=1)]}, text(pattern="("), OPTIONAL | {"minProperties": 2}],
+    ids=["oneOf", "pattern", "minProperties"],
+)
+def test_the_whole_schema_is_not_compiled_again_for_each_fault(monkeypatch, fault):
+    tried, original = [], trial.compiler_error
+    monkeypatch.setattr(trial, "compiler_error", lambda s: tried.append(str(s)) or original(s))
+    _, ignored = enforce(many(fault), strict=False, tool="f")
+    assert len(ignored) == 40 and sum("p39" in schema for schema in tried) <= 2
+
+
+def test_a_class_that_never_closes_is_read_once():
+    assert patterns._TOKEN.findall("[a[b[c") == ["[a[b[c"]
 
 
 def bodies(schema, strict):
