@@ -40,10 +40,10 @@ def _anchors_in(specification: Specification[Any], schema: Schema) -> Iterator[A
         names.append(id[1:])
     for name in names:
         if isinstance(name, str):
-            yield Anchor(name, specification.create_resource(schema))
+            yield Anchor(name, specification.create_resource(schema))  # type: ignore[call-arg]
 
 
-_ANY_DRAFT = Specification[Any](
+_ANY_DRAFT = Specification[Any](  # type: ignore[call-arg]
     name="any draft",
     id_of=_id_of,
     subresources_of=_subschemas_of,

@@ -95,7 +95,7 @@ def _split_by_tag(
 
 def _split(group: list[_Alternative], schemas: list[Any]) -> list[list[_Alternative]]:
     """For each value, the alternatives whose schema lists it. Empty if one lists no values."""
-    parts: dict[Hashable, list[_Alternative]] = defaultdict(list)
+    parts: dict[object, list[_Alternative]] = defaultdict(list)
     for alternative, schema in zip(group, schemas, strict=True):
         if not (values := _values(schema)):
             return []
