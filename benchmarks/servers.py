@@ -218,7 +218,8 @@ async def healthy(running: Server) -> None:
         running.process.check()
         try:
             await running.client.get("/health")
-            return await running.client.find_model()
+            await running.client.find_model()
+            return
         except BenchError as error:
             if perf_counter() > deadline:
                 raise running.process.fault(f"did not become healthy: {error}") from None

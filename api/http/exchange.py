@@ -52,10 +52,12 @@ class Exchange:
         self._keep_alive = keep_alive
         self._started = False
         self._wrote = False
+        self._connection: ChunkWriter | None = None
         self._chunks: ChunkWriter | None = None
+        """The connection's writer, once the response's headers have gone out."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._chunks = ChunkWriter.of(scope)
+        self._connection = ChunkWriter.of(scope)
         try:
             async with until_hang_up(receive):
                 last = await (self._stream(send) if self._reply.streamed else self._collect())
@@ -119,7 +121,7 @@ class Exchange:
         return events
 
     def _can_write_now(self) -> bool:
-        return self._started and self._chunks is not None and self._chunks.has_room
+        return self._chunks is not None and self._chunks.has_room
 
     def _write_now(self, changed: list[Output]) -> None:
         assert self._chunks is not None
@@ -132,6 +134,7 @@ class Exchange:
         if not self._started:
             self._started = True
             await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
+            self._chunks = self._connection
         await send({"type": "http.response.body", "body": events, "more_body": more})
 
     async def _keep_stream_alive(self, send: Send) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from benchmarks import machine, peers, servers
 from benchmarks.errors import BenchError
+from benchmarks.load.client import Client
 from benchmarks.options import parse_names
 from benchmarks.peers import Contender
 from benchmarks.report.results import Report, stderr
@@ -87,6 +88,10 @@ def _judge_perplexity(report: Report, scorer: perplexity.Scorer, names: list[str
     report.at_most("fp8 KV: perplexity, above bf16's", rises[FP8_KV][0], 1, "%")
 
 
+def _client_of(server: servers.Server) -> nullcontext[Client]:
+    return nullcontext(server.client)
+
+
 async def _race(
     report: Report,
     options: FormatOptions,
@@ -96,7 +101,7 @@ async def _race(
 ) -> Rates:
     for server in running.values():
         server.process.pin(cores)
-    ours = [Contender(name, "", partial(nullcontext, s.client)) for name, s in running.items()]
+    ours = [Contender(name, "", partial(_client_of, s)) for name, s in running.items()]
     title = f"{options.model.rstrip('/').rpartition('/')[2]} on 1 core"
     wanted, rounds = options.shapes, options.rounds
     return await shapes.measure(
