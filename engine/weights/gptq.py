@@ -9,7 +9,8 @@ g_idx      [inputs]: each input's group. With `desc_act`, a group's inputs are s
 import re
 from functools import partial
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Struct, UnsetType, field
+from torch import Tensor
 
 from engine.errors import StartupError
 from engine.kernels.weights import Scheme
@@ -36,6 +37,15 @@ class _Override(Struct):
     desc_act: bool | UnsetType = UNSET
 
 
+class _Meta(Struct):
+    quantizer: list[str] | str = []
+    """The tools that wrote the checkpoint, each as `name:version`."""
+
+    def names_gptqmodel(self) -> bool:
+        tools = [self.quantizer] if isinstance(self.quantizer, str) else self.quantizer
+        return any(tool.lower().startswith("gptqmodel:") for tool in tools)
+
+
 class Gptq(Format, kw_only=True):
     MARKS = ("qweight",)
     ONLY = {
@@ -55,6 +65,7 @@ class Gptq(Format, kw_only=True):
     format: str = "gptq"
     dynamic: dict[str, _Override] = {}
     """The first pattern that matches a module overrides its settings. `-:` leaves it out."""
+    meta: _Meta = field(default_factory=_Meta)
 
     def __post_init__(self) -> None:
         for pattern in self.dynamic:
@@ -92,7 +103,9 @@ class Gptq(Format, kw_only=True):
         codes = partial(unpack, module.read("qweight").T, scheme.bits)
         words = module.read("qzeros")
         if scheme.zeros and "gptq_v2" not in (self.checkpoint_format, self.format):
-            # The ones were subtracted from whole words, so a 0 borrowed from its neighbour.
+            if not self.meta.names_gptqmodel():
+                _refuse_wrapped_zeros(module, words, scheme.bits)
+            # GPTQModel subtracts the ones from whole words, so a 0 borrowed from its neighbour.
             words = words + _ONES[scheme.bits]
         zeros = unpack(words, scheme.bits, *map(range, scales.shape))
         unused_index = storage.group_index is None and module.has("g_idx")
@@ -110,6 +123,20 @@ class Gptq(Format, kw_only=True):
             if any(re.match(_expression(pattern), name) for name in module.spellings()):
                 return override
         return _Override()
+
+
+def _refuse_wrapped_zeros(module: Module, words: Tensor, bits: int) -> None:
+    """A 0 less one is the largest code. Writers differ in what that does to the rest of its word.
+
+    AutoGPTQ overwrites the rest with ones, so its zero points are lost.
+    """
+    largest = (1 << bits) - 1
+    if any((words >> shift & largest == largest).any() for shift in range(0, 32 - bits, bits)):
+        raise StartupError(
+            f"{module.name}.qzeros holds a zero point of 0, which damages its neighbours in the "
+            "gptq format unless GPTQModel wrote it, and quantization_config's meta.quantizer does "
+            "not name GPTQModel. Use a checkpoint that is symmetric, gptq_v2 or from GPTQModel"
+        )
 
 
 def _expression(pattern: str) -> str:

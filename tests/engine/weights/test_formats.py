@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.quantize import FORMATS
 from engine.checkpoint import Checkpoint
+from engine.errors import StartupError
 from engine.kernels.reference import TorchKernels
 from engine.kernels.weights import Quantized
 from engine.models.decoder import Decoder
@@ -73,7 +74,8 @@ def compressed(model, layout, weights, widened=()):
 
 
 def gptq(**entries):
-    return {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False} | entries
+    usual = {"bits": 4, "group_size": 32, "sym": False, "meta": {"quantizer": ["gptqmodel:7.7.0"]}}
+    return {"quant_method": "gptq"} | usual | entries
 
 
 BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [16, 64]}
@@ -361,6 +363,37 @@ def test_the_small_files_foretell_how_much_act_order_pads(name, written, tmp_pat
     small = shutil.copytree(folder, tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors"))
     foretold, held = (Checkpoint.preview(str(model)).weight_bytes(4) for model in (small, folder))
     assert foretold == pytest.approx(held, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "meta", "word", "zeros"),
+    [
+        ("gptq", {"quantizer": "gptqmodel:0.9.0"}, 0x777776F7, [8, 0, 8, 8, 8, 8, 8, 8]),
+        ("gptq", {"quantizer": ["optimum:1.24", "gptqmodel:2.0"]}, 0x7777776F, [0] + [8] * 7),
+        ("gptq", None, 0x76543210, [1, 2, 3, 4, 5, 6, 7, 8]),
+        ("gptq", None, 0xF7777777, [8] * 7 + [0]),  # no neighbour follows it
+        ("gptq", None, 0x7F777777, None),
+        ("gptq", {"quantizer": ["auto_gptq:0.7.1"]}, 0xFFFFFFF7, None),
+        ("gptq, 8 bits", None, 0xFF7F0F7F, [128, 16, 128, 0]),
+        ("gptq, 8 bits", None, 0x7F7F7FFF, None),
+    ],
+)
+def test_gptqs_zero_point_of_0_is_read_only_if_its_neighbours_are_certain(
+    name, meta, word, zeros, written, tmp_path
+):
+    folder = shutil.copytree(written(name)[0], tmp_path / "model")
+    writers.edit_config(folder, quantization_config=CASES[name].config | {"meta": meta})
+    tensors = load_file(folder / "model.safetensors")
+    for key in [key for key in tensors if key.endswith("qzeros")]:
+        tensors[key] = torch.full(tensors[key].shape, word).int()
+    save_file(tensors, folder / "model.safetensors")
+    checkpoint = Checkpoint.open(str(folder))
+    if zeros is None:
+        with pytest.raises(StartupError, match=r"_proj\.qzeros holds a zero point of 0"):
+            load(checkpoint)
+    else:
+        first = next(part for part in load(checkpoint).kernels.parts if isinstance(part, Quantized))
+        assert first.read(slice(0, len(zeros))).zeros[:, 0].tolist() == zeros
 
 
 def test_a_widened_matrix_is_logged_once(written, caplog):
