@@ -95,7 +95,7 @@ def test_bf16_weights_of_any_size_are_held_exactly(kernels):
     assert torch.equal(rows_of(kernels, kernels.pack(table)), table.float())
 
 
-@pytest.mark.parametrize("tokens", [1, 12, 30])
+@pytest.mark.parametrize("tokens", [1, 12, 30, 50])
 def test_a_product_meets_each_weight_exactly(kernels, tokens):
     w = weight(64, 1100).bfloat16()
     w[torch.rand(w.shape) < 0.004] *= 1e-9  # outside the window, in about two units of five
