@@ -6,6 +6,7 @@ it would on the command line.
 
 import json
 import os
+import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from kvrelay.parsing.words import Given, option_name
 MAX_BYTES = 2**20
 _NULL, _BOOL = "tag:yaml.org,2002:null", "tag:yaml.org,2002:bool"
 _EXAMPLE = "such as `max-model-len: 4096`"
+_QUOTED_NAME = re.compile(r"(alias|tag|handle) '.*")
+"""A key that starts with `*` or `!` is read as such a name."""
 
 
 def read_config(file: str, texts: Collection[str]) -> list[Given]:
@@ -34,8 +37,9 @@ def read_config(file: str, texts: Collection[str]) -> list[Given]:
         mark = error.problem_mark or error.context_mark
         start = error.context_mark
         within = f" ({error.context}, from line {start.line + 1})" if start else ""
+        problem = _QUOTED_NAME.sub(r"\1", error.problem or "")
         raise StartupError(
-            f"{file}, line {mark.line + 1 if mark else 1}: not YAML: {error.problem}{within}"
+            f"{file}, line {mark.line + 1 if mark else 1}: not YAML: {problem}{within}"
         ) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
@@ -74,6 +78,8 @@ def _option(file: str, key: yaml.Node, value: yaml.Node, texts: Collection[str])
 
 
 def _text(node: yaml.Node, place: str) -> str:
+    if node.tag.startswith("!"):
+        raise StartupError(f"{place}: YAML reads `!` as a tag. Put the value in quotes")
     if isinstance(node, yaml.ScalarNode):
         return str(node.value)
     try:

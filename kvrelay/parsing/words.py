@@ -69,6 +69,8 @@ def split(
         if level := re.fullmatch(r"-O(\w+)", word):  # as in -O3
             spelled, equals, value = "-O", "=", level[1]
         name, negated = option_name(spelled)
+        if negated and name in single:
+            raise StartupError(f"{spelled} is no option: --{name} takes a value, so leave it out")
         if negated and equals:
             raise StartupError(f"{spelled} takes no value")
         if equals:

@@ -101,6 +101,11 @@ def test_all_that_is_refused_is_named_at_once_and_no_secret_is(serve):
     assert "hunter" not in message
 
 
+@pytest.mark.parametrize("name", ["api-key", "disk-cache", "chat-template", "served-model-name"])
+def test_an_option_with_a_value_is_never_set_to_the_text_false(serve, name):
+    assert f"--{name} takes a value" in refusal(serve, f"m --no-{name}")
+
+
 FILE = """\
 model: from-file
 port: 9000
@@ -150,6 +155,10 @@ def test_a_file_may_be_saved_by_windows(serve, encoding):
         ("pin-cores: maybe", "c.yaml, line 2: pin-cores 'maybe': expected true or false"),
         ("api-key: hunter2: x", "c.yaml, line 2: not YAML"),
         ("api-key: 'hunter2\n\n", "from line 2"),
+        ("api-key: !hunter2", "c.yaml, line 2: YAML reads `!` as a tag"),
+        ("api-key: !ENV hunter2", "c.yaml, line 2: YAML reads `!` as a tag"),
+        ("api-key: !hunter2!x", "c.yaml, line 2: not YAML: found undefined tag handle"),
+        ("api-key: *hunter2", "c.yaml, line 2: not YAML: found undefined alias"),
         ("\tport: 1", "c.yaml, line 2: not YAML"),
         ("port: \x07", "c.yaml, line 2: not YAML"),
         ("speculative-config: {a: !!python/name:os.system x}", "c.yaml, line 2: not YAML"),

@@ -79,6 +79,22 @@ async def test_only_an_operator_may_reset_and_a_node_resets_only_itself(rig):
     assert [await sources(node, "alone") for node in (rig.first, rig.second)] == [(0, 64), (64, 0)]
 
 
+async def test_resets_during_hand_offs_and_shared_prefixes_change_no_token(rig):
+    prompt, nodes = prompt_of(200), (rig.first, rig.second)
+    await (alone := rig.second.ask(prompt, max_tokens=24))
+    source = rig.first.source
+    asked = [rig.second.ask(prompt, source, salt="busy", max_tokens=24) for _ in range(3)]
+    while any(each.running in rig.second.node.jobs for each in asked):
+        for node in nodes:
+            node.core.engine.forget_cached()
+        await asyncio.sleep(0.001)
+    accounts = [await each for each in asked]
+    assert [each.tokens for each in asked] == [alone.tokens] * 3
+    assert any(account.prompt_tokens.pushed for account in accounts)
+    assert not any(account.load_failures for account in accounts)
+    await until(lambda: all(node.holds_nothing for node in nodes))
+
+
 async def test_a_node_reports_its_load_under_vllms_names(rig):
     node = rig.first
     node.stepping.clear()
