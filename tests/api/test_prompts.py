@@ -12,7 +12,8 @@ from api.model.chat_template import ChatTemplate
 from api.model.vocabulary import Vocabulary
 from api.prompts.conversation import Prompter
 from api.prompts.dialect import Dialect
-from api.requests.messages import Message, Tool, functions_of
+from api.requests.messages import Message
+from api.tools.offer import Function
 from protocol.errors import ApiError
 from tests.support.chat_families import byte_level
 
@@ -135,7 +136,7 @@ def prompter(source):
 def render(source, messages, tools=(), continues=False):
     return prompter(source).render(
         msgspec.convert(messages, list[Message]),
-        functions_of(msgspec.convert(tools, list[Tool])),
+        [msgspec.convert(tool["function"], Function) for tool in tools],
         {},
         limit=1000,
         add_generation_prompt=not continues,

@@ -230,13 +230,17 @@ def check_enforced_in_full(schema, good, bad):
         jsonschema.Draft202012Validator(schema).validate(value)
 
 
-@pytest.mark.parametrize(("type", "good", "bad"), PYDANTIC, ids=lambda value: str(value)[:30])
+@pytest.mark.parametrize(
+    ("type", "good", "bad"), PYDANTIC, ids=lambda value: str(value)[:30].partition(" at 0x")[0]
+)
 def test_pydantics_field_types_are_enforced_in_full(type, good, bad):
     schema = create_model("Answer", field=(type, ...)).model_json_schema()
     check_enforced_in_full(schema, {"field": good}, bad if bad is NOTHING else {"field": bad})
 
 
-@pytest.mark.parametrize(("schema", "good", "bad"), OTHERS, ids=lambda value: str(value)[:30])
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"), OTHERS, ids=lambda value: str(value)[:30].partition(" at 0x")[0]
+)
 def test_the_forms_of_other_libraries_are_enforced_in_full(schema, good, bad):
     matcher, ignored = enforce(schema)
     assert ignored == [] and allows(matcher, good) and not allows(matcher, bad)
@@ -277,7 +281,7 @@ OVERLAPPING = {"type": "object", "patternProperties": {"^a": text(), "b$": text(
         (record({"anyOf": [{"enum": ["ab"]}], "maxLength": 1}), "propertyNames", {}, {"a": ""}),
         ({"$ref": "other.json"}, "$ref", 1, NOTHING),
     ],
-    ids=lambda value: str(value)[:30],
+    ids=lambda value: str(value)[:30].partition(" at 0x")[0],
 )
 def test_what_cannot_be_enforced_is_named_and_the_rest_holds(
     schema, keyword, still_good, still_bad
