@@ -8,6 +8,7 @@ import json
 import os
 import re
 from collections.abc import Collection
+from itertools import islice
 from pathlib import Path
 
 import yaml
@@ -20,13 +21,15 @@ from kvrelay.parsing.words import Given, option_name
 
 MAX_BYTES = 2**20
 _NULL, _BOOL = "tag:yaml.org,2002:null", "tag:yaml.org,2002:bool"
+_SECRET = re.compile(r"(api.key|secret|password)$")
 _EXAMPLE = "such as `max-model-len: 4096`"
 _QUOTED_NAME = re.compile(r"(alias|tag|handle) '.*")
 """A key that starts with `*` or `!` is read as such a name."""
 
 
 def read_config(file: str, texts: Collection[str]) -> list[Given]:
-    """`texts` are the options that are not switches. An entry without a value counts as unset."""
+    """`texts` are the options that are not switches. An entry without a value is unset,
+    unless it is a secret."""
     path = Path(os.path.expanduser(file))
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise StartupError(f"--config {file} is over 1 MiB, so it is no file of options")
@@ -74,6 +77,10 @@ def _option(file: str, key: yaml.Node, value: yaml.Node, texts: Collection[str])
     else:
         items = value.value if isinstance(value, yaml.SequenceNode) else [value]
         values = [_text(item, place) for item in items if item.tag != _NULL]
+        if not values and _SECRET.search(name):  # Left unset, it would leave the service open.
+            raise StartupError(
+                f"{place}: {key.value} has no value. Put the value in quotes, or remove the line"
+            )
     return Given(name, values, key.value, place)
 
 
@@ -83,9 +90,14 @@ def _text(node: yaml.Node, place: str) -> str:
     if isinstance(node, yaml.ScalarNode):
         return str(node.value)
     try:
-        return json.dumps(SafeConstructor().construct_object(node, deep=True), default=str)
+        value = SafeConstructor().construct_object(node, deep=True)
+        pieces = json.JSONEncoder(default=str).iterencode(value)
+        text = "".join(islice(pieces, MAX_BYTES + 1))  # Nested aliases grow exponentially.
     except (TypeError, ValueError) as error:
         raise StartupError(f"{place}: its value cannot be written as JSON: {error}") from None
+    if len(text) > MAX_BYTES:
+        raise StartupError(f"{place}: with its aliases written out, its value is over 1 MiB")
+    return text
 
 
 def _place(file: str, node: yaml.Node) -> str:

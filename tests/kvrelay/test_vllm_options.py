@@ -144,6 +144,9 @@ def test_a_file_may_be_saved_by_windows(serve, encoding):
     assert (got.model, got.port) == ("é", 9000)
 
 
+DOUBLING_ALIASES = ", ".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]" for n in range(40))
+
+
 @pytest.mark.parametrize(
     ("second_line", "message"),
     [
@@ -159,6 +162,9 @@ def test_a_file_may_be_saved_by_windows(serve, encoding):
         ("api-key: !ENV hunter2", "c.yaml, line 2: YAML reads `!` as a tag"),
         ("api-key: !hunter2!x", "c.yaml, line 2: not YAML: found undefined tag handle"),
         ("api-key: *hunter2", "c.yaml, line 2: not YAML: found undefined alias"),
+        ("api-key: #hunter2", "c.yaml, line 2: api-key has no value"),
+        ("cluster_secret: &hunter2", "c.yaml, line 2: cluster_secret has no value"),
+        (f"speculative-config: {{a0: &a0 xxxx, {DOUBLING_ALIASES}}}", "its value is over 1 MiB"),
         ("\tport: 1", "c.yaml, line 2: not YAML"),
         ("port: \x07", "c.yaml, line 2: not YAML"),
         ("speculative-config: {a: !!python/name:os.system x}", "c.yaml, line 2: not YAML"),
