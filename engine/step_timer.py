@@ -79,6 +79,8 @@ class StepTimer:
         stream_context = prompt_context = pairs = drafts = draft_context = 0.0
         for index, row in enumerate(rows):
             count, again = len(row.tokens) - row.drafts, 0
+            if not count:  # The last range of a split prompt may be empty.
+                continue
             if not row.is_prompt:
                 streams, again = streams + 1, count - 1
                 stream_context += cost.seen(row.start)

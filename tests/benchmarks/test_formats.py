@@ -39,7 +39,7 @@ def test_each_format_is_held_to_its_own_targets():
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_next"])
 def test_filled_streams_share_no_block_and_none_is_empty(family):
     bare = BareRunner(str(tiny_model(family)), "fp8", 66)
-    size, blocks = bare.fill(3), bare._runner._blocks
+    size, blocks = bare.fill(3), bare._runner.blocks
     ids = b"".join(b"".join(tables) + state for tables, state in bare._streams)
     assert sorted(memoryview(ids).cast("i")) == list(range(len(blocks)))
     assert size == blocks.numel() and blocks.flatten(1).any(1).all()
@@ -73,7 +73,6 @@ async def test_wrong_options_are_refused_before_any_work(options, message):
 
 
 async def test_a_run_quantizes_once_and_measures_each_set_up(monkeypatch, tmp_path):
-    monkeypatch.setattr(machine, "keep_off", lambda cores: machine.cores())  # it would pin pytest
     model = str(tiny_model(vocab_size=10240))  # made-up prompts have ids up to 9,999
     sizes = {"rounds": 1, "prefill_len": 32, "streams": "1", "context": 16, "steps": 64}
     options = FormatOptions(model, "speed", "int4", cache_dir=tmp_path, **sizes)

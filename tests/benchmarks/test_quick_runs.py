@@ -226,8 +226,7 @@ async def test_models_writes_each_family_and_halves_its_weights_over_two_ranks(m
     assert verdicts(report)["qwen3_moe: a rank's weights at size 2"] == "met"
 
 
-async def test_proxy_carries_every_stream_from_its_stand_ins(monkeypatch, model, report):
-    monkeypatch.setattr(machine, "keep_off", lambda cores: machine.cores())  # it would pin pytest
+async def test_proxy_carries_every_stream_from_its_stand_ins(model, report):
     await proxy.run(report, model, streams=4, pace=20, seconds=1, requests=10, nodes=4)
     quiet, unpaced, paced, decisions = report.tables
     assert list(by_name(quiet)) == ["kvrelay", "none: straight to a stand-in"]

@@ -28,8 +28,7 @@ def model():
     return str(tiny_model(vocab_size=10240))
 
 
-async def test_speed_measures_every_engine_on_every_shape(model, monkeypatch):
-    monkeypatch.setattr(machine, "keep_off", lambda cores: None)  # it would pin pytest
+async def test_speed_measures_every_engine_on_every_shape(model):
     report = Report(benchmark="speed")
     sizes = {"prefill_lens": "64", "streams": "1", "context": 32, "steps": 300, "rounds": 1}
     sizes |= {"long_context": 100, "int8": False, "transformers": "float32"}

@@ -110,7 +110,8 @@ def test_a_head_agrees_with_the_oracle(family, tmp_path, monkeypatch):
     checkpoint = HeadCheckpoint(Checkpoint.open(str(folder)))
     head = DraftHead(checkpoint, bench.runner, bench.runner._kernels)
     head.attach(4)
-    assert head.weight_bytes == pytest.approx(checkpoint.rank_bytes(bench.layout, 1)[0], rel=0.1)
+    # Some kernel sets hold bf16 in twelve bits.
+    assert 0.75 <= head.weight_bytes / checkpoint.rank_bytes(bench.layout, 1)[0] < 1.1
 
     def run(row, *own):
         return head.run(StepPlan([row], drafter=DraftPlan(head_rows=[HeadRow(*own)])), None)[1]

@@ -108,3 +108,10 @@ def test_the_quickest_time_does_not_throttle_prompts_beside_long_streams():
         tokens = timer.cost.when_filled(room).tokens_within(room, 0, 512)
         timer.add([*streams, Row([0] * tokens, 0, [], 0)], 0.06 + true.of_row(0, tokens))
     assert 55 <= tokens <= 60
+
+
+def test_a_row_without_tokens_teaches_nothing():
+    timer = StepTimer(StepCost(step=0.01, stream=0.001, token=0.001))
+    before = timer.cost
+    timer.add([Row([], 299, [], 0)], 0.5)
+    assert timer.cost == before

@@ -117,7 +117,7 @@ async def test_a_stream_is_followed_through_a_failover_a_stop_and_the_proxys_end
         await expect(page.locator("#banner")).to_contain_text("no node is ready")
         await expect(page.get_by_text("No node has joined yet.")).to_be_visible()
         await expect(page.get_by_text("No requests yet.")).to_be_visible()
-        await expect(page.get_by_text("Nothing in this time")).to_have_count(6)
+        await expect(page.get_by_text("Nothing in this time")).to_have_count(7)
 
         first = await front.join("decode-0", 0.02)
         await send(page, "Hello", 60000)

@@ -137,7 +137,7 @@ async def test_the_api_page_describes_and_calls_the_routes_behind_a_path_prefix(
         dashboard(browser, gateway.root, "docs/") as page,
     ):
         await front.join("decode-0")
-        chat = page.locator(".opblock", has_text="Answer a conversation")
+        chat = page.locator(".opblock", has_text="/v1/chat/completions")
         await chat.get_by_text("Answer a conversation").click()
         await chat.get_by_role("button", name="Try it out").click()
         await chat.get_by_role("button", name="Execute").click()

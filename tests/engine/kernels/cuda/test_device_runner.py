@@ -87,7 +87,7 @@ def test_a_graph_verifies_drafts_with_the_arithmetic_of_one_token_at_a_time(devi
 
 def test_the_last_layer_computes_only_the_tokens_that_need_logits(device):
     rig, whole = (Rig(TINY["llama"], device, seqs=2, invariant=True) for _ in range(2))
-    layer, computed = rig.runner._model.last_layer, []
+    layer, computed = rig.runner.model.last_layer, []
     mlp = layer.mlp
     layer.mlp = lambda hidden, **named: computed.append(len(hidden)) or mlp(hidden, **named)
     expected = whole.run(whole.row(0, TOKENS[:5]), whole.row(1, TOKENS[5:14]))
