@@ -4,5 +4,5 @@ from benchmarks import machine
 
 
 @pytest.fixture(autouse=True)
-def pytest_stays_unpinned(monkeypatch):
+def no_suite_pins_the_test_process(monkeypatch):
     monkeypatch.setattr(machine, "keep_off", lambda cores: machine.cores())
