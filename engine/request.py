@@ -91,6 +91,10 @@ class Request:
         return Targets(self.targets.first_token, self.targets.gap, waited, self.started)
 
     @property
+    def is_in_a_step(self) -> bool:
+        return self.planned > self.sequence.computed_tokens
+
+    @property
     def most_in_a_step(self) -> int:
         left, state = self.target - self.planned, self.sequence.state
         if state and (stop := state.next_stop(self.planned)):

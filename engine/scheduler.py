@@ -287,7 +287,7 @@ class Scheduler(Generic[R]):
         sequence, start, end = request.sequence, request.planned, request.planned + tokens
         while not self.cache.grow(sequence, end):
             # The end of its own step may free blocks that have left its window, so it waits.
-            victim = None if _is_in_a_step(request) else self._victim(request)
+            victim = None if request.is_in_a_step else self._victim(request)
             # A load's blocks may still be in use for a moment, which is worth waiting for.
             frees_later = victim is not None and victim.load is not None and self._storing()
             if victim is not None:
@@ -415,7 +415,7 @@ class Scheduler(Generic[R]):
             request.load = None
             self._sources.cancel(load)
             self.cache.pool.release(ref.block for ref in load.refs)
-        if _is_in_a_step(request):  # That step is still writing in its blocks.
+        if request.is_in_a_step:  # That step is still writing in its blocks.
             self._pin(self._in_flight[-1], self.cache.held(request.sequence))
         self.cache.free(request.sequence)
         request.planned, request.fell_back = 0, False
@@ -509,9 +509,5 @@ class Scheduler(Generic[R]):
         return True
 
 
-def _is_in_a_step(request: Request) -> bool:
-    return request.planned > request.sequence.computed_tokens
-
-
 def _last_outside_a_step(requests: list[R]) -> R | None:
-    return next((r for r in reversed(requests) if not _is_in_a_step(r)), None)
+    return next((r for r in reversed(requests) if not r.is_in_a_step), None)

@@ -24,7 +24,7 @@ class BlocksUnderWay:
     def add(self, request: Request) -> None:
         sequence = request.sequence
         # With a recurrent state, a block is no hit unless a snapshot follows it.
-        if request.planned > sequence.computed_tokens and not sequence.state:
+        if request.is_in_a_step and not sequence.state:
             first, end = sequence.computed_tokens // self._size, -(-request.planned // self._size)
             self._owners |= dict.fromkeys(sequence.keys[first:end], request)
 
@@ -32,8 +32,7 @@ class BlocksUnderWay:
         """Whether another request is computing its next block, and shares enough of the rest."""
         keys, depth = request.sequence.keys, request.planned // self._size
         last = depth + WORTH_WAITING_BLOCKS - 1
-        is_in_a_step = request.planned > request.sequence.computed_tokens
-        if is_in_a_step or last >= min(len(keys), request.reusable // self._size):
+        if request.is_in_a_step or last >= min(len(keys), request.reusable // self._size):
             return False
         owner = self._owners.get(keys[depth])
         return owner is not None and owner.sequence.keys[last : last + 1] == [keys[last]]
