@@ -20,6 +20,7 @@ _FOR_NODES = (
     "disk_cache_size",
     "remote_cache_size",
     "remote_cache_ttl",
+    "cache_key_file",
     "cache_staging_size",
 )
 

@@ -21,12 +21,12 @@ class TierSummary(Struct, frozen=True):
 
 def cache_stats(settings: TierSettings) -> list[TierSummary]:
     """What the disk and remote tiers hold, of any model."""
-    return _each_tier(settings, lambda tier: tier.usage())
+    return _each_tier(_without_key(settings), lambda tier: tier.usage())
 
 
 def cache_clear(settings: TierSettings) -> list[TierSummary]:
     """Empty the disk and remote tiers, and report what was removed. Nodes may keep running."""
-    return _each_tier(settings, lambda tier: tier.clear())
+    return _each_tier(_without_key(settings), lambda tier: tier.clear())
 
 
 def remove_entries(settings: TierSettings, names: list[str], entry_bytes: int) -> list[str]:
@@ -42,6 +42,11 @@ def remove_entries(settings: TierSettings, names: list[str], entry_bytes: int) -
 def clear_shared_tiers(settings: TierSettings, entry_bytes: int) -> list[str]:
     """`cache_clear`, inside a node. Returns what went wrong."""
     return _inside_node(settings, lambda tier: tier.clear(), entry_bytes)
+
+
+def _without_key(settings: TierSettings) -> TierSettings:
+    """Counting and clearing cover the entries of every key, and must not make a key file."""
+    return settings.model_copy(update={"cache_key_file": None})
 
 
 def _inside_node(

@@ -144,6 +144,11 @@ class TierSettings(BaseSettings):
     remote_cache_ca: Path | None = Field(
         None, description="A PEM file of the authorities to trust for the remote store's TLS."
     )
+    cache_key_file: Path | None = Field(
+        None,
+        description="A key that seals the entries of the disk and remote tiers, so that the store "
+        "can neither read nor forge them. A missing file is made.",
+    )
     cache_timeout: float = Field(
         3.0, gt=0, le=600, description="Seconds of silence after which a tier counts as down."
     )

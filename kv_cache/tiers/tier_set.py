@@ -12,6 +12,7 @@ from hashlib import sha256
 from kv_cache.keys import BlockRef
 from kv_cache.layout import KVLayout
 from kv_cache.memory import Memory
+from kv_cache.tiers.cache_key import CacheKey
 from kv_cache.tiers.calls import Call, Lane, promise
 from kv_cache.tiers.entry import Entry, entries_of, entry_bytes
 from kv_cache.tiers.health import Health, TierStats
@@ -41,6 +42,8 @@ class TierSet:
         self.names = settings.tier_names
         self._settings = settings
         self._memory = memory
+        key_file = settings.cache_key_file
+        self._key_id = CacheKey.from_file(key_file).id if key_file else ""
         self._tiers = _open_tiers(settings, memory, owners)
         host = self._tiers.get("host")
         self._host = host if isinstance(host, HostTier) else None
@@ -179,7 +182,8 @@ class TierSet:
         if not (isinstance(tier, SharedTier) and self._health[name].readable):
             return None
         address = tier.location, settings.remote_cache_endpoint, settings.remote_cache_prefix
-        return tier.identity or sha256(repr(address).encode()).hexdigest()[:16]
+        # Nodes with different keys share a store's room, but none of its entries.
+        return (tier.identity or sha256(repr(address).encode()).hexdigest()[:16]) + self._key_id
 
     def _store_in_host(self, entries: Sequence[Entry], stamp: int) -> None:
         if self._host is not None:
