@@ -17,6 +17,8 @@ from engine.models.loader import Survey
 from engine.models.preview import AssumedTensors
 from engine.models.tensors import Tensors
 from engine.parallel import Parallel
+from engine.settings import EngineSettings
+from engine.topology import Topology, cut_layers
 from engine.weights.formats import read_format
 from kv_cache.layout import KVLayout, group_layers
 
@@ -90,6 +92,15 @@ class Checkpoint:
         self, block_size: int, quantization: str | None = None, kv_dtype: str = "bfloat16"
     ) -> KVLayout:
         return replace(self.shape(block_size, quantization, kv_dtype), weights=self.weights_digest)
+
+    def topology(self, settings: EngineSettings, hosts: int = 1) -> Topology:
+        """How a node with these settings splits the model. Raises StartupError if it cannot."""
+        config, tensor_size = self.config, settings.tensor_parallel_size
+        self.check_parallel(tensor_size)
+        # A layer that reuses an earlier layer's top-k stays in that layer's stage.
+        joined = config.indexer.shared if config.indexer else ()
+        cuts = cut_layers(len(config.windows), settings.pipeline_parallel_size, joined)
+        return Topology(cuts, tensor_size, settings.enable_expert_parallel, hosts)
 
     def weight_bytes(self, ranks: int, quantization: str | None = None) -> int:
         """What all ranks hold together, before the kernels pad it a little, or compress bf16."""

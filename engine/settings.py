@@ -30,7 +30,13 @@ class EngineSettings(TierSettings):
     inbox_tokens: int | None = Field(
         None, ge=1, description="Size of each node's inbox. Default: a quarter of the paged cache."
     )
-    tensor_parallel_size: int = Field(1, ge=1, description="Ranks per node.")
+    tensor_parallel_size: int = Field(1, ge=1, description="Ranks that split each layer.")
+    pipeline_parallel_size: int = Field(
+        1, ge=1, description="Stages per node, each with a range of layers and its own ranks."
+    )
+    enable_expert_parallel: bool = Field(
+        False, description="Give each rank of a stage whole experts, not a part of every one."
+    )
     device: Literal["auto", "cpu", "cuda"] = Field(
         "auto", description="Where to compute. Default: on NVIDIA GPUs if there are any."
     )
@@ -75,6 +81,11 @@ class EngineSettings(TierSettings):
     @classmethod
     def _tokens(cls, given: object) -> object:
         return parse_count(given)
+
+    @property
+    def ranks(self) -> int:
+        """A node's ranks, over all its stages and hosts."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
     def kv_dtype(self) -> str:

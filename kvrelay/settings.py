@@ -13,6 +13,7 @@ from proxy.settings import ProxySettings
 # `serve` decides the first options itself, and vLLM workers cannot share a fleet with its nodes.
 NOT_FOR_SERVE = (
     *("expect_nodes", "node_id", "proxy", "advertise_url", "nixl_ports"),
+    *("nnodes", "node_rank", "master_addr", "master_port"),
     *(name for name in ProxySettings.model_fields if name.startswith("vllm_")),
 )
 
@@ -59,10 +60,16 @@ class ClusterSettings(_Settings):
     prefill: int = Field(1, ge=0, le=256, description="Prefill nodes; 0 serves colocated.")
     decode: int = Field(1, ge=1, le=256, description="Decode nodes.")
     prefill_tensor_parallel_size: int | None = Field(
-        None, ge=1, description="Ranks per prefill node. Default: --tensor-parallel-size."
+        None, ge=1, description="For prefill nodes. Default: --tensor-parallel-size."
     )
     decode_tensor_parallel_size: int | None = Field(
-        None, ge=1, description="Ranks per decode node. Default: --tensor-parallel-size."
+        None, ge=1, description="For decode nodes. Default: --tensor-parallel-size."
+    )
+    prefill_pipeline_parallel_size: int | None = Field(
+        None, ge=1, description="For prefill nodes. Default: --pipeline-parallel-size."
+    )
+    decode_pipeline_parallel_size: int | None = Field(
+        None, ge=1, description="For decode nodes. Default: --pipeline-parallel-size."
     )
     threads: int | None = Field(
         None, ge=1, description="Compute threads of each node. Default: its share of the cores."
@@ -86,6 +93,11 @@ class ClusterSettings(_Settings):
         if role == "prefill":
             return self.prefill_tensor_parallel_size
         return self.decode_tensor_parallel_size
+
+    def stages(self, role: Role) -> int | None:
+        if role == "prefill":
+            return self.prefill_pipeline_parallel_size
+        return self.decode_pipeline_parallel_size
 
 
 class ControlSettings(_Settings):

@@ -58,7 +58,7 @@ async def start_node(
     if len(gpus) > 1:
         logger.warning(UNPROVEN)
     checkpoint = Checkpoint.open(settings.model, settings.revision)
-    checkpoint.check_parallel(size)
+    topology = checkpoint.topology(settings, settings.nnodes)
     layout = checkpoint.layout(settings.block_size, settings.quantization, settings.kv_dtype)
     config = settings.rank_drafter
     draft = open_drafter(config, checkpoint) if config else None
@@ -77,6 +77,7 @@ async def start_node(
             folder=str(checkpoint.folder),
             base_folder=str(checkpoint.base_folder),
             layout=layout,
+            topology=topology,
             max_model_len=files.max_model_len,
             memory=planned,
             gpus=gpus,
@@ -112,6 +113,9 @@ async def start_node(
         kv_blocks=memory.kv_blocks,
         kernels=ranks.first.kernels,
         tensor_parallel_size=size,
+        pipeline_parallel_size=topology.stages,
+        expert_parallel=topology.expert_parallel,
+        hosts=topology.hosts,
         tiers=settings.tier_names,
         state_tokens=layout.state_tokens,
         snapshot_stride=snapshot_stride(layout.block_size),

@@ -44,6 +44,9 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     kv_blocks: int
     kernels: str
     tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    expert_parallel: bool = False
+    hosts: int = 1
     tiers: list[str] = []
     """Any of "host", "disk" and "remote"."""
     state_tokens: int = 0

@@ -26,6 +26,7 @@ from engine.sampling.drafts import Drafted
 from engine.settings import EngineSettings
 from engine.sizing import MemoryPlan
 from engine.streams import Stream
+from engine.topology import Topology
 from kv_cache.checksum import Unit
 from kv_cache.keys import KEY_BYTES, BlockRef
 from kv_cache.layout import KVLayout
@@ -59,6 +60,7 @@ class RankSetup(Struct, kw_only=True):
     base_folder: str
     """The node resolves both folders once, so a push to the hub cannot give ranks two versions."""
     layout: KVLayout
+    topology: Topology
     max_model_len: int
     memory: MemoryPlan | None
     """None on GPUs, where the ranks size the cache after they have measured a step."""

@@ -11,6 +11,7 @@ TOPICS = {
     "nixl-* require-rdma lease-seconds inbox-tokens",
     "Hardware": "device gpus gpu-* *parallel* threads pin-cores memory-budget kernels "
     "batch-invariant",
+    "A node across machines": "nnodes node-rank master-*",
     "Scheduling": "disaggregate *-target auto-switch routing-policy prefix-entries max-num-* "
     "max-queued-* specul*",
     "KV cache and tiers": "block-size kv-cache-* cpu-cache disk-cache* remote-cache* cache-*",

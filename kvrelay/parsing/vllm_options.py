@@ -119,7 +119,7 @@ _EITHER_WAY = Rule("It takes true or false.", (ON, OFF).__contains__, 0)
 _ANY_VALUE = Rule("", lambda _: True, 1)
 _TEXT_ONLY = "kvrelay reads and writes only text: no images, audio, embeddings or scores."
 _FILES = "kvrelay reads MODEL's own files, as safetensors. To change one, serve an edited copy."
-_ONE_HOST = "A node's ranks share one machine. Use --tensor-parallel-size, and more nodes."
+_RANKS = "Split a model with --tensor-parallel-size and --pipeline-parallel-size, over --nnodes."
 _MORE_NODES = "Use more nodes: --prefill N and --decode N, or more services that join one --proxy."
 _TUNING = "It tunes vLLM's own engine. Leave it out."
 _GRAMMARS = "llguidance enforces every constraint. Leave it out."
@@ -179,11 +179,8 @@ RULES = {
         engine_id=None,
     ),
     "kv-offloading-backend": _only("native", "Use --cpu-cache, --disk-cache or --remote-cache."),
-    "distributed-executor-backend": _only("mp uni", _ONE_HOST),
-    "pipeline-parallel-size": _only("1", _ONE_HOST),
-    "nnodes": _only("1", _ONE_HOST),
-    "node-rank": _only("0", _ONE_HOST),
-    "decode-context-parallel-size": _only("1", _ONE_HOST),
+    "distributed-executor-backend": _only("mp uni", _RANKS),
+    "decode-context-parallel-size": _only("1", _RANKS),
     "prefill-context-parallel-size": _only("1", "Idle nodes share a long prompt with no option."),
     "data-parallel-size": _only("1", _MORE_NODES),
     "api-server-count": _only("1", "Run several of `kvrelay proxy`."),
@@ -199,8 +196,8 @@ _REFUSED = {
         skip-tokenizer-init disable-sliding-window ignore-patterns model-loader-extra-config
         quantization-config allow-deprecated-quantization""",
     _MORE_NODES: "data-parallel-* dp-* headless* aggregate-engine-logging",
-    _ONE_HOST: "master-addr master-port *distributed-timeout-seconds pp-* dcp-* cp-* ray-*",
-    "Experts are split by --tensor-parallel-size.": """enable-expert-parallel *eplb* *elastic-ep*
+    _RANKS: "*distributed-timeout-seconds pp-* dcp-* cp-* ray-*",
+    "--enable-expert-parallel places experts evenly, and for good.": """*eplb* *elastic-ep*
         enable-ep-* all2all-* expert-placement-strategy""",
     "kvrelay has no TLS or path prefix yet. Put a reverse proxy before it.": """ssl-*
         enable-ssl-refresh root-path""",
