@@ -17,10 +17,12 @@ from tests.support.checkpoints import tiny_model
 
 def start_ranks(size, rendezvous):
     folder = str(tiny_model())
+    checkpoint, settings = Checkpoint.open(folder), EngineSettings(tensor_parallel_size=size)
     setup = RankSetup(
         folder=folder,
         base_folder=folder,
-        layout=Checkpoint.open(folder).layout(16),
+        layout=checkpoint.layout(16),
+        topology=checkpoint.topology(settings),
         max_model_len=16,
         memory=MemoryPlan(2, 1),
         gpus=[],
@@ -28,7 +30,6 @@ def start_ranks(size, rendezvous):
         rendezvous=str(rendezvous),
         address="127.0.0.1",
     )
-    settings = EngineSettings(tensor_parallel_size=size)
     with ThreadPoolExecutor(size) as pool:
         return list(pool.map(lambda index: Rank(settings, setup, index), range(size)))
 
