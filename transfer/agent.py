@@ -1,4 +1,4 @@
-"""One rank's NIXL agent. It is not thread-safe: `transfer.mover` gives it a thread."""
+"""One rank's NIXL agent. It is not thread-safe: `transfer.worker` gives it a thread."""
 
 import sys
 import uuid

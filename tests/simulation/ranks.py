@@ -25,8 +25,10 @@ from protocol.peers import RankEndpoint, Region
 from tests.simulation.loop import Promise, require
 from tests.simulation.model import Logits, embed, through_layer, through_state
 from transfer.commands import TransferCommand
+from transfer.connections import Connections
 from transfer.inbox import Inbox
-from transfer.mover import Mover, _advance
+from transfer.mover import Mover
+from transfer.worker import advance
 
 RUBBISH = -7
 VALUE_BYTES = 8
@@ -208,23 +210,13 @@ class Agent:
             self.inbox.values[place] = part
 
 
-class TimedMover(Mover):
-    """The real mover, with timers in place of its thread."""
+class TimedWorker:
+    """Timers in place of the mover's thread."""
 
-    def __init__(self, world, agent, timeout):
-        cache, inbox = self._cache, self._inbox = agent.cache, agent.inbox
-        self._world, self._agent, self._timeout = world, agent, timeout
-        self._connections, self._queue = {}, deque()
-        self.endpoint = RankEndpoint(
-            agent=agent.name,
-            metadata=b"",
-            first_head=cache.heads.start,
-            heads=len(cache.heads),
-            cache=Region(cache.address, cache.blocks),
-            inbox=Region(inbox.address, inbox.blocks),
-        )
+    def __init__(self, world):
+        self._world, self._queue = world, deque()
 
-    def _submit(self, task):
+    def submit(self, task):
         future = Promise()
         self._queue.append((task, future))
         self._world.loop.call_later(self._world.delay(), self._begin_next)
@@ -234,8 +226,25 @@ class TimedMover(Mover):
         self._poll(*self._queue.popleft(), 0.005)
 
     def _poll(self, task, future, pause):
-        if _advance(task, future):
+        if advance(task, future):
             self._world.loop.call_later(pause, self._poll, task, future, min(0.2, pause * 3))
+
+
+class TimedMover(Mover):
+    """The real mover, over a pretend agent."""
+
+    def __init__(self, world, agent, timeout):
+        cache, inbox = self._cache, self._inbox = agent.cache, agent.inbox
+        self._worker = TimedWorker(world)
+        self._connections = Connections(agent, self._worker, timeout)
+        self.endpoint = RankEndpoint(
+            agent=agent.name,
+            metadata=b"",
+            first_head=cache.heads.start,
+            heads=len(cache.heads),
+            cache=Region(cache.address, cache.blocks),
+            inbox=Region(inbox.address, inbox.blocks),
+        )
 
 
 class Tiers:

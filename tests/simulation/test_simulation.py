@@ -25,6 +25,7 @@ from proxy.dispatch.failover import Failover
 from proxy.dispatch.tracked_job import AttemptLog
 from tests.simulation.scenario import EVENTS, HAZARDS
 from tests.simulation.simulator import Simulator
+from transfer.connections import Connections
 from transfer.inbox import Inbox
 from transfer.mover import Mover
 
@@ -190,7 +191,10 @@ PLANTED = {
         (Inbox, "set_aside", Inbox.release),
         "slot written|KeyError",
     ),
-    "a released transfer counts as cancelled": ((Mover, "_under_way", nothing), "slot written"),
+    "a released transfer counts as cancelled": (
+        (Connections, "_under_way", nothing),
+        "slot written",
+    ),
     "a sender whose link is lost counts as dead": (
         (peers, "after_last_write", lambda node, url, sender, release: release()),
         "slot written",

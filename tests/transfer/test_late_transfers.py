@@ -95,9 +95,9 @@ def meet_trouble():
         assert not move(way, peer).result().cause
         inbox[:] = 0
         peer.signal(signal.SIGSTOP)
-        ours._timeout = 0.05
+        ours._connections._timeout = 0.05
         outcome = {"failure": failure_of(move(way, peer)), "the next": failure_of(move(way, peer))}
-        ours._timeout = 30
+        ours._connections._timeout = 30
         ours.handle(Disconnect(peer.ranks)).result()  # as when the link ends
         settled = ours.handle(Settle(peer.ranks))
         time.sleep(0.1)

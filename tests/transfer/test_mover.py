@@ -72,7 +72,7 @@ def meet_trouble(trouble):
             os.kill(peers[0].pid, signal.SIGSTOP if trouble == "frozen" else signal.SIGKILL)
             os.waitid(os.P_PID, peers[0].pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
         gate, descriptors = threading.Event(), len(os.listdir("/proc/self/fd"))
-        ours._submit(gate.wait() for _ in range(1))
+        ours._worker.submit(gate.wait() for _ in range(1))
         doomed = read([2], [bad], [4 if trouble == "outside" else 0])
         queued = [read([3], [bad], [1]) for _ in range(20 if trouble == "killed" else 0)]
         gate.set()

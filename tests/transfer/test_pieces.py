@@ -34,7 +34,7 @@ def move_both_ways():
     from kv_cache.keys import BlockRef
     from kv_cache.memory import BlockMemory
     from tests.support.scheduling import layout_of
-    from transfer import mover
+    from transfer import connections, mover
     from transfer.commands import Connect, Fill, Pull, Unpack, Write
 
     layout = layout_of([None] * 4, block_size=16, width=64)
@@ -78,7 +78,7 @@ def move_both_ways():
         return [sealed == expected, good, bool((cache == sent).all())]
 
     outcomes, transport = {}, receiver.handle(Connect(peers)).result().transports[0]
-    for way, mover._OWN_COPY in (("whole", "another"), ("pieces", transport)):
+    for way, connections._OWN_COPY in (("whole", "another"), ("pieces", transport)):
         cache[:] = inbox[:] = 0
         outcomes[way] = {
             "good": pull().count,
