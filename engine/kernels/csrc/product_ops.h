@@ -47,6 +47,7 @@ struct ExpertsOp {
   View y, x, logits, residual;
   Matrix gate_up, down;
   const float* bias;
+  i64 experts, first;  // of all the experts, the stacks hold those from `first` on
   i64 top_k, sigmoid, groups, top_groups, group_top, normalize;
   double scale;
 };

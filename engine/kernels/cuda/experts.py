@@ -1,6 +1,7 @@
 """Routed experts in five launches. The host never learns where a token went.
 
-Row `token * top_k + rank` of the products belongs to a token's `rank`-th choice.
+Row `token * top_k + rank` of the products belongs to a token's `rank`-th choice. If the stacks
+lack that expert, the row stays unwritten, and its weight is zero.
 """
 
 import torch
@@ -25,9 +26,9 @@ def mix_experts(
     tuning: Tuning,
 ) -> Tensor:
     (tokens, experts), top_k = logits.shape, routing.top_k
-    ranks, weights = route(logits, routing)
-    members, counts = torch.empty_like(ranks), ranks.new_empty(experts)
-    launch(_list_members, (experts,), members, counts, ranks, tokens, TOP_K=top_k, TILE=512)
+    ranks, weights = route(logits, routing, down.count)
+    members, counts = torch.empty_like(ranks), ranks.new_empty(down.count)
+    launch(_list_members, (down.count,), members, counts, ranks, tokens, TOP_K=top_k, TILE=512)
 
     rows = tokens * top_k
     each = ceil_div(rows, experts)
@@ -43,16 +44,18 @@ def mix_experts(
     return out
 
 
-def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-    """Each expert's rank or -1, as `[experts, tokens]`, and the weights, as `[tokens, top_k]`."""
+def route(logits: Tensor, routing: Routing, held: int) -> tuple[Tensor, Tensor]:
+    """Each held expert's rank or -1, as `[held, tokens]`, and the weights, `[tokens, top_k]`."""
     tokens, experts = logits.shape
-    ranks = logits.new_empty(experts, tokens, dtype=torch.int32)
+    ranks = logits.new_empty(held, tokens, dtype=torch.int32)
     weights = logits.new_empty(tokens, routing.top_k, dtype=torch.float32)
     size = experts // routing.groups
     launch(
         _route,
         (tokens,),
         *(ranks, weights, logits, routing.bias, tokens, logits.stride(0), float(routing.scale)),
+        FIRST=routing.first,
+        HELD=held,
         SOFTMAX=routing.scoring == "softmax",
         NORMALIZE=routing.normalize,
         TOP_K=routing.top_k,
@@ -82,7 +85,7 @@ def _rank_best(values, index, free, COUNT: tl.constexpr):
 @triton.jit(do_not_specialize=["tokens"])
 def _route(
     ranks, weights, logits, bias, tokens, stride, scale,
-    SOFTMAX: tl.constexpr, NORMALIZE: tl.constexpr,
+    FIRST: tl.constexpr, HELD: tl.constexpr, SOFTMAX: tl.constexpr, NORMALIZE: tl.constexpr,
     TOP_K: tl.constexpr, TOP_GROUPS: tl.constexpr, GROUP_TOP: tl.constexpr,
     GROUPS: tl.constexpr, SIZE: tl.constexpr, GROUP_TILE: tl.constexpr, SIZE_TILE: tl.constexpr,
 ):  # fmt: skip
@@ -112,8 +115,9 @@ def _route(
     rank = _rank_best(merit, expert, real, TOP_K)
     if NORMALIZE:
         scores = scores / (tl.sum(tl.where(rank >= 0, scores, 0.0)) + 1e-20)
-    tl.store(ranks + expert.to(tl.int64) * tokens + token, rank, real)
-    tl.store(weights + token * TOP_K + rank, scores * scale, rank >= 0)
+    held = real & (expert >= FIRST) & (expert < FIRST + HELD)
+    tl.store(ranks + (expert - FIRST).to(tl.int64) * tokens + token, rank, held)
+    tl.store(weights + token * TOP_K + rank, tl.where(held, scores * scale, 0.0), rank >= 0)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -141,6 +145,7 @@ def _weigh(
         total += tl.load(residual + token * residual_stride + column, live, 0.0).to(tl.float32)
     for rank in tl.static_range(TOP_K):
         row = token * TOP_K + rank
-        product = tl.load(products + row * WIDTH + column, live, 0.0).to(tl.float32)
-        total += product * tl.load(weights + row, token < tokens, 0.0)
+        weight = tl.load(weights + row, token < tokens, 0.0)
+        product = tl.load(products + row * WIDTH + column, live & (weight != 0), 0.0)
+        total += product.to(tl.float32) * weight
     tl.store(out + token * WIDTH + column, total, live)

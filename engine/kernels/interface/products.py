@@ -65,6 +65,8 @@ class Routing:
     normalize: bool = False
     """Whether the chosen weights are divided by their sum, before `scale`."""
     scale: float = 1.0
+    first: int = 0
+    """The expert that comes first in the stacks, which may hold only some of them."""
 
 
 class Products(Backend):
@@ -143,4 +145,7 @@ class Products(Backend):
         *,
         residual: Tensor | None = None,
     ) -> Tensor:
-        """residual + the weighted sum of down(gate_up(x)) over the experts that `logits` choose."""
+        """residual + the weighted sum of down(gate_up(x)) over the experts that `logits` choose.
+
+        A chosen expert that the stacks do not hold adds nothing.
+        """

@@ -26,7 +26,7 @@ EMBED = 0, Struct(f"q{VIEW}{MATRIX}d")
 LINEAR = 1, Struct(f"q{VIEW * 3}{MATRIX}{NORM}")
 LINEAR_HEADS = 2, Struct(f"q{VIEW * 2}{MATRIX}q")
 RMS_NORM = 3, Struct(f"q{VIEW * 3}{NORM}")
-EXPERTS = 5, Struct(f"q{VIEW * 4}{MATRIX * 2}7qd")
+EXPERTS = 5, Struct(f"q{VIEW * 4}{MATRIX * 2}9qd")
 
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "clamped_swiglu": 3}
 ENCODINGS = {"fp8": 1, "int8": 2, "fp4": 3, "int4": 4}
@@ -103,8 +103,9 @@ class NativeProducts(Recorder):
         *,
         residual: Tensor | None = None,
     ) -> Tensor:
-        tokens, count, groups = x.shape[0], down.count, routing.groups
-        require((gate_up.count, gate_up.outputs) == (count, down.inputs), "stacks that match")
+        tokens, count, groups = x.shape[0], logits.shape[1], routing.groups
+        require((gate_up.count, gate_up.outputs) == (down.count, down.inputs), "stacks that match")
+        require(0 <= routing.first <= count - down.count, "a logit for each expert of the stacks")
         require(routing.bias is None or routing.bias.shape == (count,), "a bias per expert")
         require(0 < routing.top_groups <= groups and count % groups == 0, "equal expert groups")
         require(0 < routing.top_k <= count // groups * routing.top_groups, "top_k experts to pick")
@@ -114,7 +115,8 @@ class NativeProducts(Recorder):
             *self._view(residual, tokens, down.outputs),
             *self._matrix(gate_up),
             *self._matrix(down),
-            *(address(routing.bias), routing.top_k, routing.scoring == "sigmoid"),
+            *(address(routing.bias), count, routing.first),
+            *(routing.top_k, routing.scoring == "sigmoid"),
             *(groups, routing.top_groups, routing.group_top, routing.normalize, routing.scale),
         )
         return self._run(EXPERTS, tokens, down.outputs, fields, (routing, gate_up, down))

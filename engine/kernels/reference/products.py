@@ -67,7 +67,8 @@ class TorchProducts(Kernels):
     ) -> Tensor:
         chosen, weights = _route(logits, routing)
         y = x.new_zeros(len(x), down.outputs) if residual is None else residual.clone()
-        for expert in sorted(set(chosen.flatten().tolist())):
+        chosen = chosen - routing.first
+        for expert in sorted(set(chosen.flatten().tolist()).intersection(range(down.count))):
             tokens, ranks = torch.where(chosen == expert)
             product = _multiply(_multiply(x[tokens], gate_up, expert), down, expert)
             y[tokens] += product * weights[tokens, ranks, None]

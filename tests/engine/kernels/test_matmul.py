@@ -176,6 +176,22 @@ def test_biased_and_clamped_experts_are_gpt_oss_s(kernels, quantization):
     assert_agree(kernels, op, quantization)
 
 
+def test_the_parts_from_stacks_with_some_of_the_experts_add_up_to_the_mixture(kernels):
+    gate_ups = [[weight(24, 40), weight(24, 40)] for _ in range(7)]
+    downs = [[weight(40, 24)] for _ in range(7)]
+    x, logits = torch.randn(30, 40), torch.randn(30, 7)
+    logits[:, 6] = -9  # No token goes to the last stack.
+
+    def part(k, first, stop):
+        gate_up = k.pack_stack(gate_ups[first:stop], stop - first, activation="silu")
+        down = k.pack_stack(downs[first:stop], stop - first)
+        return k.experts(x, logits, Routing(top_k=3, normalize=True, first=first), gate_up, down)
+
+    for k in (kernels, REFERENCE):
+        torch.testing.assert_close(part(k, 0, 2) + part(k, 2, 6), part(k, 0, 7))
+        assert not part(k, 6, 7).any()
+
+
 def assert_invariant(build, kernels, threaded, x):
     op = build(kernels)
     whole = op(x)

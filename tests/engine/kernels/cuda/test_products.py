@@ -108,7 +108,7 @@ def test_routing_chooses_the_reference_s_experts_even_in_ties(device, experts, r
     ranks = torch.full(logits.shape, -1).scatter(
         1, chosen, torch.arange(routing.top_k).repeat(7, 1)
     )
-    result = route(logits.to(device), placed)
+    result = route(logits.to(device), placed, experts)
     assert result[0].T.tolist() == ranks.tolist()
     torch.testing.assert_close(result[1].cpu(), shares)
 
@@ -130,6 +130,11 @@ def test_experts_agree_when_one_is_crowded_and_one_is_idle(device, tokens, exper
     logits = torch.randn(tokens, experts)
     logits[:, 0], logits[:, 2] = -9, 4
     assert_agree(device, mixture(experts, Routing(top_k=2), torch.randn(tokens, 72), logits))
+
+
+def test_stacks_that_hold_only_some_experts_add_only_those(device):
+    x, logits = torch.randn(6, 72), torch.randn(6, 7)
+    assert_agree(device, mixture(3, Routing(top_k=2, first=2, normalize=True), x, logits))
 
 
 def test_a_token_of_nans_harms_no_other(device):
