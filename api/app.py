@@ -19,7 +19,6 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from api.endpoints.routes import POSTS
-from api.http.auth import require_api_key, require_api_key_or_cluster_secret
 from api.http.browsers import BrowserGuard
 from api.http.exchange import Exchange, Reply, until_hang_up
 from api.http.failures import error_response, failure_of, speaks_anthropic
@@ -34,6 +33,9 @@ from api.stored.routes import response_routes
 from api.stored.service import ROUTE as RESPONSES
 from api.stored.service import StoredResponses, Turn
 from api.stored.store import Store
+from api.tenants.directory import Tenants
+from api.tenants.guard import LimitHeaders, require_client
+from api.tenants.limits import HEADERS as LIMIT_HEADERS
 from protocol.errors import ApiError, Failure, error_name
 from protocol.jobs import Backend
 from telemetry.tracing import entry_stage
@@ -95,7 +97,9 @@ def create_app(
     )
     preparation = Preparation(preparing, files)
     app.state.sandbox = preparation.sandbox
-    guard = (require_api_key_or_cluster_secret if on_node else require_api_key)(settings)
+    tenants = app.state.tenants = Tenants(settings, on_node=on_node)
+    guard = require_client(tenants, settings.cluster_secret if on_node else None)
+    backend = tenants.metered(backend)
     intake = Intake(settings.max_body_size)
     stored = store and StoredResponses(settings, store, backend, preparation, names, files.digest)
     app.state.responses = stored
@@ -109,8 +113,12 @@ def create_app(
         stage = entry_stage(f"POST {route}", request_id, request.headers)
         try:
             caller = await guard(request)
-            context = RequestContext(request_id, max_model_len(), stage.trace)
-            result = await prepare(route, request, context, caller)
+            if not caller.tenant.may_use(names):
+                raise ApiError(Failure(404, "This key may use no model here.", "model_not_found"))
+            if POSTS[route].plan:
+                tenants.usage.admit(caller.tenant, request.scope)
+            context = RequestContext(request_id, max_model_len(), stage.trace, caller.tenant)
+            result = await prepare(route, request, context, caller.owner)
             if isinstance(result, Turn):
                 return await result.answer(stage)
         except Exception as error:
@@ -122,13 +130,13 @@ def create_app(
         return Exchange(result, backend, settings.sse_keep_alive, stage)
 
     async def prepare(
-        route: str, request: Request, context: RequestContext, caller: str
+        route: str, request: Request, context: RequestContext, owner: str
     ) -> Reply | Turn | bytes:
         async with intake.body(request) as body:
             try:
                 async with until_hang_up(request.receive):
                     if stored and route == RESPONSES:
-                        return await stored.prepare(caller, context, body)
+                        return await stored.prepare(owner, context, body)
                     return await preparation.prepare(route, context, body)
             except Exception:
                 if on_node and on_refused and (params := await preparation.handoff(context, body)):
@@ -136,10 +144,12 @@ def create_app(
                 raise
 
     async def get_models(request: Request) -> Response:
-        await guard(request)
+        allowed = names if (await guard(request)).tenant.may_use(names) else []
         model = partial(Model, created=created, root=settings.model, max_model_len=max_model_len())
-        body: Model | ModelList = ModelList([model(id=name) for name in names])
+        body: Model | ModelList = ModelList([model(id=name) for name in allowed])
         if "model" in request.path_params:
+            if not allowed:
+                raise ApiError(Failure(404, "This key may use no model here.", "model_not_found"))
             body = model(id=preparing.model_name(request.path_params["model"]))
         return Response(msgspec.json.encode(body), media_type="application/json")
 
@@ -155,11 +165,13 @@ def create_app(
     ]
     if stored:
         app.include_router(response_routes(stored, guard))
-    secured = bool(settings.api_key or (on_node and settings.cluster_secret))
+    secured = settings.needs_key or bool(on_node and settings.cluster_secret)
     describe(app, _GETS, secured)
     for kind in (ApiError, HTTPException, RequestValidationError, ClientDisconnect):
         app.add_exception_handler(kind, _handle_error)
     app.add_middleware(BrowserGuard, settings, secured)
+    if settings.tenants:
+        app.add_middleware(LimitHeaders)
     app.add_middleware(_Envelope)
     if settings.allowed_origins:
         app.add_middleware(
@@ -167,7 +179,7 @@ def create_app(
             allow_origins=sorted(settings.origins),
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=["X-Request-Id", "Request-Id", "Retry-After"],
+            expose_headers=["X-Request-Id", "Request-Id", "Retry-After", *LIMIT_HEADERS],
         )
     return app
 

@@ -24,6 +24,7 @@ from api.replies.parser import THINK_TAGS, ReplyShape, Thinking
 from api.requests.bad_words import bad_word_tokens
 from api.requests.messages import Message
 from api.requests.options import Options, fit_prompt, sampling_of
+from api.tenants.tenant import Tenant
 from api.tools.offer import ToolOffer
 from protocol.errors import ApiError, Failure, bad_request, unsupported
 from protocol.jobs import Choice, Grammar, Job
@@ -47,6 +48,7 @@ class RequestContext:
     request_id: str
     max_model_len: int
     trace: Trace | None = None
+    tenant: Tenant = field(default_factory=Tenant)
     has_store: bool = False
     """Whether responses can be stored here."""
     recalled: str = ""
@@ -278,7 +280,10 @@ class Preparer:
                     prompt=prompt,
                     sampling=sampling,
                     choices=[Choice(index) for index in range(options.n or 1)],
-                    cache_salt=options.cache_salt,
+                    cache_salt=context.tenant.salt(options.cache_salt),
+                    tenant=context.tenant.name,
+                    share=context.tenant.share,
+                    priority=options.priority or 0,
                     request_id=context.request_id,
                     trace=context.trace,
                     kv_transfer_params=handoff,

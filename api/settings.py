@@ -1,12 +1,15 @@
 """Options that the proxy and the nodes have in common. Each is also read as KVRELAY_<NAME>."""
 
+import os
 from importlib.util import find_spec
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from pydantic import ByteSize, Field, SecretStr, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from api.counts import parse_count
+from api.keys import listed_keys
 from api.sites import host_name, parse_hosts, parse_origins
 
 
@@ -23,7 +26,16 @@ class ServiceSettings(BaseSettings):
         description="Tokens of prompt plus output; 32k is 32,000 and 32K is 32,768. "
         "Default: the model's.",
     )
-    api_key: SecretStr | None = Field(None, description="The bearer token that clients must send.")
+    api_key: SecretStr | None = Field(
+        None,
+        description="The key that clients must send. For several, repeat the option, or give a "
+        "JSON list. They are all one tenant.",
+    )
+    tenants: Path | None = Field(
+        None,
+        description="A YAML file with each tenant's keys, share, limits and models. The proxy "
+        "reads it again when it changes. A node that is given it takes only the cluster secret.",
+    )
     cluster_secret: SecretStr | None = Field(
         None, description="Guards joining, the hand-off and the control routes."
     )
@@ -59,7 +71,7 @@ class ServiceSettings(BaseSettings):
         None,
         description="Names that clients may call this service by, comma-separated, or *. "
         "localhost and IP addresses always pass. Default: no other name on loopback without "
-        "--api-key, else any.",
+        "--api-key or --tenants, else any.",
     )
     max_body_size: ByteSize = Field(
         ByteSize(16 * 2**20), ge=1024, description="The largest request body, such as 16MiB."
@@ -92,6 +104,19 @@ class ServiceSettings(BaseSettings):
     def _context(cls, given: object) -> object:
         return None if given in ("auto", "-1") else parse_count(given)
 
+    @field_validator("api_key")
+    @classmethod
+    def _no_empty_key(cls, given: SecretStr | None) -> SecretStr | None:
+        keys = listed_keys(given)
+        if given and not (keys and all(map(str.strip, keys))):
+            raise ValueError("a list of keys must not be empty, or hold an empty key")
+        return given
+
+    @field_validator("tenants")
+    @classmethod
+    def _in_home(cls, given: Path | None) -> Path | None:
+        return given and Path(os.path.expanduser(given))
+
     @field_validator("allowed_origins")
     @classmethod
     def _origins_parse(cls, given: str | None) -> str | None:
@@ -107,6 +132,14 @@ class ServiceSettings(BaseSettings):
         """What clients may call the model. The first is its usual name."""
         served = [name.strip() for name in (self.served_model_name or "").split(",")]
         return [name for name in served if name] or [self.model]
+
+    @property
+    def api_keys(self) -> list[str]:
+        return listed_keys(self.api_key)
+
+    @property
+    def needs_key(self) -> bool:
+        return bool(self.api_key or self.tenants)
 
     @property
     def origins(self) -> set[str]:

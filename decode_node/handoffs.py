@@ -9,6 +9,7 @@ from decode_node.reception import receiving
 from engine.errors import LoadFailure
 from engine.live_request import PEER, LiveRequest, PrefillReport
 from engine.request import Load
+from protocol.jobs import Salt
 from protocol.peers import Begin
 from protocol.wire import FromPeer, FromStore
 
@@ -43,7 +44,7 @@ class PeerHandoff:
         self,
         peers: Peers,
         source: FromPeer,
-        cache_salt: str | None,
+        cache_salt: Salt,
         claim: LeaseClaim | None = None,
     ) -> None:
         self.report: PrefillReport | None = None

@@ -14,6 +14,7 @@ from engine.live_request import PEER, LiveRequest, PrefillReport
 from engine.own_range import OwnRange
 from engine.parcels import PackingList
 from engine.request import Load
+from protocol.jobs import Salt
 from protocol.peers import Begin
 from protocol.wire import FromPeer, PromptRange
 
@@ -30,7 +31,7 @@ class RangesHandoff:
         peers: Peers,
         earlier: list[PromptRange],
         push: bool,
-        cache_salt: str | None,
+        cache_salt: Salt,
     ) -> None:
         self._peers = peers
         self._engine = peers.node.engine

@@ -12,6 +12,8 @@ from hashlib import sha256
 
 from msgspec import Struct
 
+from protocol.jobs import Salt, TenantSalt
+
 KEY_BYTES = 16
 _BLOCKS_AT_ONCE = 1024
 """How many blocks are packed in one call, during which no other thread runs."""
@@ -35,9 +37,12 @@ def fingerprint(layout: Mapping[str, object]) -> bytes:
     return sha256(json.dumps(layout, sort_keys=True).encode()).digest()[:KEY_BYTES]
 
 
-def root_key(model_fingerprint: bytes, cache_salt: str | None) -> bytes:
+def root_key(model_fingerprint: bytes, cache_salt: Salt) -> bytes:
     """The parent of a sequence's first block."""
-    salt = b"" if cache_salt is None else b"\x01" + cache_salt.encode(errors="surrogatepass")
+    if isinstance(cache_salt, TenantSalt):
+        salt = b"\x02" + json.dumps([cache_salt.cache, cache_salt.salt]).encode()
+    else:
+        salt = b"" if cache_salt is None else b"\x01" + cache_salt.encode(errors="surrogatepass")
     return sha256(b"root" + model_fingerprint + salt).digest()[:KEY_BYTES]
 
 

@@ -14,6 +14,7 @@ from kv_cache.keys import BlockRef, block_keys, child_key, fingerprint, root_key
 from kv_cache.layout import KVLayout
 from kv_cache.pool import BlockPool
 from kv_cache.states import StateManager, StateTable
+from protocol.jobs import Salt
 
 
 @dataclass
@@ -79,7 +80,7 @@ class CacheManager:
         self._groups = [manager_for(group, self.pool, self.block_size) for group in layout.groups]
         self.states = StateManager(layout, self.pool, holdings)
 
-    def open(self, tokens: list[int], cache_salt: str | None) -> Sequence:
+    def open(self, tokens: list[int], cache_salt: Salt) -> Sequence:
         sequence = Sequence(tokens, root_key(self._fingerprint, cache_salt), len(self._groups))
         if self.states.size:
             sequence.state = self.states.open(tokens)

@@ -12,6 +12,7 @@ from urllib.parse import quote, urlsplit
 import typer
 from pydantic import SecretStr
 
+from api.keys import first_key
 from kvrelay import secret
 from kvrelay.options import with_settings
 from kvrelay.output import AsJson, CommandError, print_table, printable
@@ -94,7 +95,7 @@ class ProxyClient:
         without_password = url._replace(netloc=url.netloc.rpartition("@")[2])
         self.url = without_password.geturl().rstrip("/").removesuffix("/v1")
         key = secret.resolve(settings.cluster_secret, settings.cluster_secret_file, create=False)
-        key = key or _saved_secret(host, port or 80) or settings.api_key
+        key = key or _saved_secret(host, port or 80) or first_key(settings.api_key)
         self._headers = {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}
 
     def cluster(self) -> dict[str, Any]:

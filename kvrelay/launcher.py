@@ -162,7 +162,7 @@ class Launch:
             {"messages": [{"role": "user", "content": text}]} if can_chat else {"prompt": text}
         )
         body = json.dumps({"model": name, "max_tokens": 64, **question})
-        key = ' -H "Authorization: Bearer $KVRELAY_API_KEY"' if self.proxy.api_key else ""
+        key = ' -H "Authorization: Bearer $KVRELAY_API_KEY"' if self.proxy.needs_key else ""
         sys.stdout.write(
             f"\nkvrelay serves {name} at {url}/v1. Try:\n\n"
             f"  curl {url}/v1/{route} -H 'Content-Type: application/json'{key} \\\n"

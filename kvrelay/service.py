@@ -16,6 +16,7 @@ from functools import partial
 
 from api.model.files import ModelError
 from api.settings import ServiceSettings
+from api.tenants.file import TenantsError
 from engine.errors import StartupError
 from kv_cache.tiers.settings import TierError
 from kvrelay.child import SERVING
@@ -24,7 +25,7 @@ from protocol.wire import Role
 from proxy.settings import ProxySettings
 from telemetry.logs import configure_logging
 
-USER_ERRORS = (StartupError, ModelError, TierError)
+USER_ERRORS = (StartupError, ModelError, TenantsError, TierError)
 USER_ERROR_STATUS = 2
 
 

@@ -10,7 +10,7 @@ from engine.parcels import Tables
 from engine.request import State
 from node.core import NodeCore
 from protocol.errors import Failure, error_name
-from protocol.jobs import Targets
+from protocol.jobs import Salt, Targets
 
 
 class Export(Owner):
@@ -21,7 +21,7 @@ class Export(Owner):
         exports: "Exports",
         timeline: RequestTimeline,
         tokens: list[int],
-        cache_salt: str | None,
+        cache_salt: Salt,
         targets: Targets | None,
         source: Handoff | None = None,
     ) -> None:

@@ -13,6 +13,20 @@ from telemetry.tracing import Trace
 
 FinishReason = Literal["stop", "length"]
 
+DEFAULT_TENANT = "(default)"
+"""The tenant of --api-key's keys, and of every client where no key is asked for."""
+
+
+class TenantSalt(Struct, frozen=True, array_like=True):
+    """A request's `cache_salt` within a tenant's cache. No client can send one: it is no string."""
+
+    cache: str
+    salt: str | None
+
+
+Salt = str | TenantSalt | None
+"""What sets a job's block keys apart. The default tenant's is the request's own `cache_salt`."""
+
 
 class Grammar(Struct, frozen=True):
     kind: Literal["json_schema", "regex", "choice", "lark"]
@@ -87,7 +101,12 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompt: list[int]
     sampling: Sampling
     choices: list[Choice]
-    cache_salt: str | None = None
+    cache_salt: Salt = None
+    tenant: str = DEFAULT_TENANT
+    share: float = 1.0
+    """Its tenant's weight against the others."""
+    priority: int = 0
+    """Among its tenant's jobs, the lowest goes first."""
     request_id: str = ""
     """The client's `X-Request-Id`, or ours. For logs and spans only."""
     trace: Trace | None = None

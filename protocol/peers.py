@@ -24,7 +24,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from protocol.jobs import Targets
+from protocol.jobs import Salt, Targets
 from protocol.wire import Beat, Message, NodeInfo, PromptRange, Refused
 from telemetry.tracing import Trace
 
@@ -87,7 +87,7 @@ class Begin(Message):
     """How many of the tokens the receiver already has KV for."""
     state_at: Count | None = None
     """With a recurrent state, how many of those the receiver's state covers."""
-    cache_salt: str | None = None
+    cache_salt: Salt = None
     slots: list[Count] | None = None
     """For a push, the inbox slot of each block. None asks for a pull."""
     leased: bool = False

@@ -16,6 +16,7 @@ from api.model.files import ModelFiles
 from api.stored.memory import MemoryStore
 from api.stored.service import StoredResponses
 from api.stored.store import Store
+from api.tenants.directory import Tenants
 from proxy.backend import ClusterBackend
 from proxy.dispatch.dispatcher import Dispatcher
 from proxy.metrics import Metrics
@@ -41,7 +42,10 @@ class Proxy:
         app = create_app(settings, files, self.backend, foreign_engine=foreign, store=store)
         self._responses: StoredResponses | None = app.state.responses
         chat = files.chat_template is not None
-        app.include_router(cluster_routes(settings, self.backend, chat=chat))
+        self._tenants: Tenants = app.state.tenants
+        if settings.tenants:
+            self.backend.dispatcher.metrics.registry.register(self._tenants.usage)
+        app.include_router(cluster_routes(settings, self.backend, self._tenants, chat=chat))
         self._sandbox: Sandbox = app.state.sandbox
         self._server = Server(app, listener, stall_seconds=settings.slow_client_timeout)
 
@@ -49,6 +53,7 @@ class Proxy:
         self._sandbox.start()
         async with asyncio.TaskGroup() as group:
             chores = [group.create_task(self.backend.keep_time()), group.create_task(self._drain())]
+            chores.append(group.create_task(self._tenants.follow_file()))
             if self._settings.vllm_workers:
                 from proxy.vllm.workers import front_workers  # aiohttp is slow to import
 

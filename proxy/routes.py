@@ -13,7 +13,9 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from api.cache_reset import reset_route
-from api.http.auth import require_api_key_or_cluster_secret, require_operator
+from api.http.auth import require_operator
+from api.tenants.directory import Tenants
+from api.tenants.guard import require_client
 from protocol.errors import ApiError, Failure, bad_request
 from protocol.wire import LINK_PATH, NodeStatus, Role, Switch
 from proxy.backend import ClusterBackend
@@ -41,12 +43,15 @@ _ROLE_SCHEMA = msgspec.json.schema(RoleChange)["$defs"]["RoleChange"]
 _ROLE_BODY = {"required": True, "content": {"application/json": {"schema": _ROLE_SCHEMA}}}
 
 
-def cluster_routes(settings: ProxySettings, backend: ClusterBackend, *, chat: bool) -> APIRouter:
+def cluster_routes(
+    settings: ProxySettings, backend: ClusterBackend, tenants: Tenants, *, chat: bool
+) -> APIRouter:
     """`chat` tells the dashboard whether the model has a chat template."""
     routes = APIRouter(tags=["cluster"])
     dispatcher = backend.dispatcher
     fleet, metrics = dispatcher.fleet, dispatcher.metrics
-    readers = [Depends(require_api_key_or_cluster_secret(settings))] if settings.api_key else []
+    reader = require_client(tenants, settings.cluster_secret) if settings.needs_key else None
+    readers = [Depends(reader)] if reader else []
     operators = [Depends(require_operator(settings))]
     orders = backend.orders
     probes = Probes(orders, through_store=settings.transfer == "store")
@@ -133,7 +138,7 @@ def cluster_routes(settings: ProxySettings, backend: ClusterBackend, *, chat: bo
         return {"health": _health(backend), "chat": chat} | _cluster(settings, backend)
 
     routes.include_router(reset_route(settings, reset))
-    routes.include_router(dashboard_routes(backend.history, overview, readers))
+    routes.include_router(dashboard_routes(backend.history, overview, reader))
     return routes
 
 

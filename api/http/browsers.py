@@ -93,7 +93,7 @@ def _answered_hosts(settings: ServiceSettings) -> set[str]:
     if not settings.allowed_hosts:
         found = socket.getaddrinfo(settings.host, None, type=socket.SOCK_STREAM)
         on_loopback = any(ip_address(address[0]).is_loopback for *_, address in found)
-        if settings.api_key or not on_loopback:
+        if settings.needs_key or not on_loopback:
             return {ANY}
     return settings.host_names
 

@@ -50,7 +50,8 @@ _PROMPT = {
     "plain prompt; false for a conversation, whose template writes them.",
     "truncate_prompt_tokens": "Keep at most this many tokens of the prompt. -1 keeps as many as "
     "leave room for the answer.",
-    "cache_salt": "Requests share cached KV only if they have the same salt.",
+    "cache_salt": "Requests share cached KV only if they have the same tenant and salt.",
+    "priority": "Of a tenant's requests that wait, the lowest goes first. Default: 0.",
     "chat_template_kwargs": "Variables for the chat template, such as enable_thinking.",
     "documents": "Sources for the model to draw on, each usually with a title and a text.",
     "add_generation_prompt": "End the prompt by opening the assistant's turn. Default: true.",

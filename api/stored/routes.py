@@ -6,11 +6,11 @@ from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from msgspec import json
 
 from api.endpoints.response_ids import is_response_id
-from api.http.auth import Guard
 from api.stored.history import Item
 from api.stored.records import body_of, read_one, state_of
 from api.stored.service import ROUTE, StoredResponses
 from api.stored.store import Key, not_found
+from api.tenants.guard import ClientGuard
 from protocol.errors import bad_request
 
 _RESPONSE: dict[int | str, dict[str, Any]] = {
@@ -21,7 +21,7 @@ _OR_EVENTS: dict[int | str, dict[str, Any]] = {
 }
 
 
-def response_routes(responses: StoredResponses, guard: Guard) -> APIRouter:
+def response_routes(responses: StoredResponses, guard: ClientGuard) -> APIRouter:
     routes = APIRouter(prefix=ROUTE + "/{response_id}", tags=["Clients"])
     store, background = responses.store, responses.background
 
@@ -31,7 +31,7 @@ def response_routes(responses: StoredResponses, guard: Guard) -> APIRouter:
         caller = await guard(request)
         if not is_response_id(response_id):
             raise not_found(response_id)
-        return Key(caller, response_id)
+        return Key(caller.owner, response_id)
 
     @routes.get("", summary="Get a stored response, or stream its events", responses=_OR_EVENTS)
     async def get_response(

@@ -15,16 +15,15 @@ import yaml
 from yaml.constructor import SafeConstructor
 
 from api.model.hub import read_text
+from api.yaml_file import NULL, compose, not_yaml, place_of
 from engine.errors import StartupError
 from kvrelay.parsing.vllm_options import OFF, ON
 from kvrelay.parsing.words import Given, option_name
 
 MAX_BYTES = 2**20
-_NULL, _BOOL = "tag:yaml.org,2002:null", "tag:yaml.org,2002:bool"
-_SECRET = re.compile(r"(api.key|secret|password)$")
+_BOOL = "tag:yaml.org,2002:bool"
+_SECRET = re.compile(r"(api.key|secret|password|^tenants)$")
 _EXAMPLE = "such as `max-model-len: 4096`"
-_QUOTED_NAME = re.compile(r"(alias|tag|handle) '.*")
-"""A key that starts with `*` or `!` is read as such a name."""
 
 
 def read_config(file: str, texts: Collection[str]) -> list[Given]:
@@ -36,39 +35,29 @@ def read_config(file: str, texts: Collection[str]) -> list[Given]:
     text = read_text(path, StartupError)
     try:
         options = [_option(file, key, value, texts) for key, value in _entries(file, text)]
-    except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a key.
-        mark = error.problem_mark or error.context_mark
-        start = error.context_mark
-        within = f" ({error.context}, from line {start.line + 1})" if start else ""
-        problem = _QUOTED_NAME.sub(r"\1", error.problem or "")
-        raise StartupError(
-            f"{file}, line {mark.line + 1 if mark else 1}: not YAML: {problem}{within}"
-        ) from None
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise StartupError(f"{file}, line {line}: not YAML: a control character") from None
+    except yaml.MarkedYAMLError as error:
+        raise StartupError(not_yaml(file, error)) from None
     except RecursionError:
         raise StartupError(f"{file} is nested too deeply") from None
     return [option for option in options if option.values]
 
 
 def _entries(file: str, text: str) -> list[tuple[yaml.Node, yaml.Node]]:
-    documents = [each for each in yaml.compose_all(text, yaml.SafeLoader) if each.tag != _NULL]
-    if not documents:
+    if (mapping := compose(file, text, StartupError)) is None:
         return []
-    if len(documents) > 1:
-        raise StartupError(f"{_place(file, documents[1])}: a second document, after `---`")
-    if not isinstance(mapping := documents[0], yaml.MappingNode):
-        raise StartupError(f"{_place(file, mapping)}: expected an option a line, {_EXAMPLE}")
+    if not isinstance(mapping, yaml.MappingNode):
+        raise StartupError(f"{place_of(file, mapping)}: expected an option a line, {_EXAMPLE}")
     SafeConstructor().flatten_mapping(mapping)  # It applies `<<`.
     return list(mapping.value)
 
 
 def _option(file: str, key: yaml.Node, value: yaml.Node, texts: Collection[str]) -> Given:
-    place = _place(file, key)
+    place = place_of(file, key)
     if not isinstance(key, yaml.ScalarNode):
         raise StartupError(f"{place}: expected an option's name, {_EXAMPLE}")
     name, negated = option_name(key.value.strip())
+    if name == "tenants" and isinstance(value, yaml.MappingNode):
+        raise StartupError(f"{place}: tenants need a file of their own, named by --tenants")
     if value.tag == _BOOL and name not in texts:
         is_on = SafeConstructor().construct_object(value) != negated
         values = [ON if is_on else OFF]
@@ -76,7 +65,7 @@ def _option(file: str, key: yaml.Node, value: yaml.Node, texts: Collection[str])
         raise StartupError(f"{place}: {key.value} takes true or false")
     else:
         items = value.value if isinstance(value, yaml.SequenceNode) else [value]
-        values = [_text(item, place) for item in items if item.tag != _NULL]
+        values = [_text(item, place) for item in items if item.tag != NULL]
         if not values and _SECRET.search(name):  # Left unset, it would leave the service open.
             raise StartupError(
                 f"{place}: {key.value} has no value. Put the value in quotes, or remove the line"
@@ -98,7 +87,3 @@ def _text(node: yaml.Node, place: str) -> str:
     if len(text) > MAX_BYTES:
         raise StartupError(f"{place}: with its aliases written out, its value is over 1 MiB")
     return text
-
-
-def _place(file: str, node: yaml.Node) -> str:
-    return f"{file}, line {node.start_mark.line + 1}"

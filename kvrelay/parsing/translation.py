@@ -1,5 +1,8 @@
 """Sorts the options that were given into ours, those that change nothing, and those refused."""
 
+import json
+import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
@@ -8,6 +11,8 @@ from engine.errors import StartupError
 from kvrelay.output import printable
 from kvrelay.parsing.vllm_options import LISTS, OFF, ON, RENAMED, RULES, refusing_rule
 from kvrelay.parsing.words import Given, join_dotted
+
+_MODEL_ID = re.compile(r"[\w.-]+/[\w.-]+")
 
 
 @dataclass
@@ -30,7 +35,8 @@ def translate(
     """
     result, idle, foreign = Translation(), [], []
     refused: dict[str, list[str]] = {}
-    options = _last_of_each(join_dotted(map(_renamed, given)), repeatable, result.notes)
+    named = _with_keys_as_one(join_dotted(map(_renamed, given)))
+    options = _last_of_each(named, repeatable, result.notes)
     for option in options:
         name, rule = option.name, RULES.get(option.name)
         if not (rule or name in own or name in elsewhere):
@@ -66,6 +72,28 @@ def _renamed(option: Given) -> Given:
     return replace(option, name=new.name, values=list(map(new.convert, option.values)))
 
 
+def _with_keys_as_one(options: list[Given]) -> list[Given]:
+    """Each --api-key of the command line adds to those before it. They replace a file's."""
+    result, typed = [], list[str]()
+    for option in options:
+        if option.name == "api-key" and option.values:
+            if not option.place:
+                _refuse_model_as_key(option)
+                typed += option.values
+            keys = option.values if option.place else typed
+            option = replace(option, values=[json.dumps(keys) if len(keys) > 1 else keys[0]])
+        result.append(option)
+    return result
+
+
+def _refuse_model_as_key(option: Given) -> None:
+    if any(_MODEL_ID.fullmatch(word) or os.path.isdir(word) for word in option.values[1:]):
+        raise StartupError(
+            f"a word after {option.spelled} looks like a model, and would become a key. "
+            "Put each MODEL before the options. If it is a key, repeat --api-key for it"
+        )
+
+
 def _last_of_each(
     options: list[Given], repeatable: Collection[str], notes: list[str]
 ) -> list[Given]:
@@ -84,7 +112,7 @@ def _miscounted(option: Given) -> str | None:
         return "It needs a value."
     if len(option.values) == 1 or option.name in LISTS:
         return None
-    return "kvrelay takes one key so far." if option.name == "api-key" else "It takes one value."
+    return "It takes one value."
 
 
 def _unknown(name: str, known: list[str]) -> str:

@@ -26,50 +26,77 @@ _Flows = defaultdict[tuple[str, str, str], Counter[str]]
 
 
 class History:
+    """Each tenant has a view of its own requests, and operators have one of everyone's."""
+
     def __init__(self, now: float) -> None:
+        self._everyone = _View()
+        self._by_tenant = defaultdict[str, _View](_View)
+        self._ticked = now
+        self._numbers = count()
+        self._ends = count()
+
+    def open(self, tracked: TrackedJob, unix_time: float) -> "Entry":
+        views = (self._by_tenant[tracked.job.tenant], self._everyone)
+        entry = Entry(views, next(self._numbers), unix_time, tracked)
+        for view in views:
+            view.running[entry.number] = entry
+        return entry
+
+    def close(self, entry: "Entry", now: float) -> None:
+        """Keep only a timeline of the job, so that its tokens are freed."""
+        if entry.number not in self._everyone.running:
+            return
+        entry.count_attempts(closing=True)
+        timeline = timeline_of(entry.tracked, entry.number, entry.unix_time, now, next(self._ends))
+        entry.views[0].tally.counts[timeline.outcome] += 1
+        for view in entry.views:
+            view.close(timeline)
+
+    def tick(self, now: float) -> None:
+        # A request that has lost its node may get no token for a long time, and must count now.
+        for entry in self._everyone.running_troubled():
+            entry.count_attempts()
+        seconds, self._ticked = now - self._ticked, now
+        for view in self._by_tenant.values():
+            self._everyone.tally.merge(view.tally)
+            view.tick(seconds, now)
+        self._everyone.tick(seconds, now)
+
+    def describe(
+        self, window: int, now: float, follow: Collection[int] = (), tenant: str | None = None
+    ) -> dict[str, Any]:
+        """`follow` has the numbers of the rows that the page still shows as running."""
+        view = self._everyone if tenant is None else self._by_tenant[tenant]
+        return view.describe(window, now, follow)
+
+
+class _View:
+    def __init__(self) -> None:
         self.tally = Tally()
         """What has happened since the last tick."""
         self.flows = Slots[_Flows](_FLOW_STEP, _FLOW_SLOTS, lambda: defaultdict(Counter))
-        self._ticked = now
+        self.running: dict[int, Entry] = {}
         self._series = {window: Slots(window // POINTS, POINTS, Tally) for window in WINDOWS}
-        self._numbers = count()
-        self._ends = count()
-        self._running: dict[int, Entry] = {}
         self._ended: deque[Timeline] = deque(maxlen=MAX_REQUESTS)
         # These are kept apart, or under load healthy requests would push them out within a second.
         self._troubled: deque[Timeline] = deque(maxlen=MAX_REQUESTS)
         # A page that has paused its list must still learn how each of its running rows ended.
         self._followed: deque[Timeline] = deque(maxlen=MAX_FOLLOWED)
 
-    def open(self, tracked: TrackedJob, unix_time: float) -> "Entry":
-        entry = Entry(self, next(self._numbers), unix_time, tracked)
-        self._running[entry.number] = entry
-        return entry
-
-    def close(self, entry: "Entry", now: float) -> None:
-        """Keep only a timeline of the job, so that its tokens are freed."""
-        if self._running.pop(entry.number, None) is None:
-            return
-        entry.count_attempts(closing=True)
-        timeline = timeline_of(entry.tracked, entry.number, entry.unix_time, now, next(self._ends))
-        self.tally.counts[timeline.outcome] += 1
+    def close(self, timeline: Timeline) -> None:
         self._ended.append(timeline)
         if timeline.troubled:
             self._troubled.append(timeline)
-        if entry.shown:
+        if self.running.pop(timeline.number).shown:
             self._followed.append(timeline)
 
-    def tick(self, now: float) -> None:
-        # A request that has lost its node may get no token for a long time, and must count now.
-        for entry in self._running_troubled():
-            entry.count_attempts()
+    def tick(self, seconds: float, now: float) -> None:
         tally, self.tally = self.tally, Tally()
-        tally.seconds, self._ticked = now - self._ticked, now
+        tally.seconds = seconds
         for series in self._series.values():
             series.at(now).merge(tally)
 
-    def describe(self, window: int, now: float, follow: Collection[int] = ()) -> dict[str, Any]:
-        """`follow` has the numbers of the rows that the page still shows as running."""
+    def describe(self, window: int, now: float, follow: Collection[int]) -> dict[str, Any]:
         series, total, points = self._series[window], Tally(), []
         for age, tally in series.recent(now):
             total.merge(tally)
@@ -77,21 +104,21 @@ class History:
             if age or tally.seconds >= 2:
                 points.append({"age": age, **tally.describe()})
         return {
-            "running_requests": len(self._running),
+            "running_requests": len(self.running),
             "plots": {"step": series.step, "slots": POINTS, "points": points},
             "total": total.describe(),
             "flows": self._describe_flows(now),
             "requests": self._describe_requests(now, follow),
         }
 
-    def _running_troubled(self) -> list["Entry"]:
-        return [entry for entry in self._running.values() if entry.tracked.had_incident]
+    def running_troubled(self) -> list["Entry"]:
+        return [entry for entry in self.running.values() if entry.tracked.had_incident]
 
     def _describe_requests(self, now: float, follow: Collection[int]) -> list[Timeline]:
         running = {
-            *islice(reversed(self._running.values()), MAX_RUNNING_SHOWN),
-            *self._running_troubled()[-MAX_REQUESTS:],
-            *(self._running[number] for number in follow if number in self._running),
+            *islice(reversed(self.running.values()), MAX_RUNNING_SHOWN),
+            *self.running_troubled()[-MAX_REQUESTS:],
+            *(self.running[number] for number in follow if number in self.running),
         }
         followed = (timeline for timeline in self._followed if timeline.number in follow)
         requests = {t.number: t for t in (*self._ended, *self._troubled, *followed)}
@@ -117,13 +144,14 @@ class Entry:
     """A running request."""
 
     def __init__(
-        self, history: History, number: int, unix_time: float, tracked: TrackedJob
+        self, views: tuple[_View, _View], number: int, unix_time: float, tracked: TrackedJob
     ) -> None:
         self.number = number
         self.tracked = tracked
         self.shown = False
         """Whether a page has been told that it runs."""
-        self._history = history
+        self.views = views
+        """Its tenant's, and everyone's. It is counted in the first, which each tick adds up."""
         self.unix_time = unix_time
         self._counted_attempts = 0
         self._counted_failovers = 0
@@ -133,7 +161,7 @@ class Entry:
 
     def note_unread(self) -> None:
         """Count the unread tokens. Call it just before they are read."""
-        tracked, tally = self.tracked, self._history.tally
+        tracked, tally = self.tracked, self.views[0].tally
         tally.counts["output"] += len(tracked.unread)
         if tracked.served and tracked.served.account.speculation != self._counted_drafts:
             before, self._counted_drafts = self._counted_drafts, tracked.served.account.speculation
@@ -148,7 +176,7 @@ class Entry:
     def count_attempts(self, *, closing: bool = False) -> None:
         """Add what is new to the tally. An attempt counts at its first token, or at its end."""
         tracked = self.tracked
-        self._history.tally.counts["failovers"] += tracked.log.failovers - self._counted_failovers
+        self.views[0].tally.counts["failovers"] += tracked.log.failovers - self._counted_failovers
         self._counted_failovers = tracked.log.failovers
         for record in tracked.log.records[self._counted_attempts :]:
             if record.first_token_at is None and record.given_up_at is None and not closing:
@@ -158,7 +186,7 @@ class Entry:
                 self._count(record, record.account)
 
     def _count(self, record: AttemptRecord, account: Account) -> None:
-        tracked, tally, sources = self.tracked, self._history.tally, account.prompt_tokens
+        tracked, tally, sources = self.tracked, self.views[0].tally, account.prompt_tokens
         if record.first_token_at is not None and tracked.served and not self._counted_prompt:
             self._counted_prompt = True
             tally.first_token.add(record.first_token_at - tracked.arrived)
@@ -170,5 +198,6 @@ class Entry:
             stored = account.transport == "store"
             tokens = sources.offloaded if stored else sources.pushed + sources.pulled
             key = (account.prefill_node, account.decode_node, account.transport or "")
-            flow = self._history.flows.at(record.first_token_at or record.began)[key]
-            flow.update(tokens=tokens, handoffs=1, load_failures=account.load_failures)
+            for view in self.views:
+                flow = view.flows.at(record.first_token_at or record.began)[key]
+                flow.update(tokens=tokens, handoffs=1, load_failures=account.load_failures)

@@ -8,9 +8,10 @@ from time import monotonic, time
 from typing import Annotated, Any
 
 import msgspec
-from fastapi import APIRouter, Query, Request, Response, params
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
+from api.tenants.guard import ClientGuard
 from protocol.errors import ApiError, Failure, bad_request
 from proxy.dashboard.history import MAX_FOLLOWED, WINDOWS, History
 
@@ -43,7 +44,7 @@ _HEADERS = {
 
 
 def dashboard_routes(
-    history: History, describe: Callable[[], dict[str, Any]], guards: list[params.Depends]
+    history: History, describe: Callable[[], dict[str, Any]], guard: ClientGuard | None
 ) -> APIRouter:
     """`describe` gives the state of the proxy and its fleet."""
     routes = APIRouter(include_in_schema=False)
@@ -54,7 +55,7 @@ def dashboard_routes(
         if (kind := _TYPES.get(PurePath(file.name).suffix))
     }
     html, _ = page.pop("index.html")
-    if guards:
+    if guard:
         # This lets the page ask for the key without first being refused.
         html = html.replace(b"<body>", b"<body data-needs-key>")
 
@@ -74,14 +75,18 @@ def dashboard_routes(
         """The framework's own redirect is absolute, which would lose a path prefix."""
         return RedirectResponse("../dashboard")
 
-    @routes.get("/dashboard/data", dependencies=guards)
+    @routes.get("/dashboard/data")
     async def data(
+        request: Request,
         follow: Annotated[set[int], Query(default_factory=set, max_length=MAX_FOLLOWED)],
         window: int = WINDOWS[0],
     ) -> Response:
+        caller = await guard(request) if guard else None
+        tenant = caller.tenant.name if caller and not caller.is_operator else None
         if window not in WINDOWS:
             raise bad_request(f"window must be one of {', '.join(map(str, WINDOWS))}.", "window")
-        body = {"started": started} | describe() | history.describe(window, monotonic(), follow)
+        past = history.describe(window, monotonic(), follow, tenant)
+        body = {"started": started} | describe() | past
         return Response(msgspec.json.encode(body), headers=_HEADERS, media_type="application/json")
 
     @routes.get("/dashboard/{name}")

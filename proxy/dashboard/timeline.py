@@ -59,6 +59,7 @@ class Timeline(Struct, kw_only=True):
     ended: int | None
     """Its place in the order of ending."""
     request_id: str
+    tenant: str
     unix_time: float
     seconds: float
     first_token: float | None
@@ -88,6 +89,7 @@ def timeline_of(
         number=number,
         ended=ended,
         request_id=tracked.job.request_id,
+        tenant=tracked.job.tenant,
         unix_time=unix_time,
         seconds=now - tracked.arrived,
         first_token=None if first is None else first - tracked.arrived,

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kv_cache.keys import block_keys, fingerprint, mark_depths, root_key
+from protocol.jobs import Salt
 from protocol.wire import OWN_STORE, Changes, WatchHoldings
 from proxy.fleet.member import Member
 
@@ -34,7 +35,7 @@ class Naming(NamedTuple):
 _ANY_NAMING = Naming()
 
 
-def marks_of(prompt: Sequence[int], salt: str | None, naming: Naming = _ANY_NAMING) -> list[Mark]:
+def marks_of(prompt: Sequence[int], salt: Salt, naming: Naming = _ANY_NAMING) -> list[Mark]:
     return extended([], prompt, (), salt, naming)
 
 
@@ -42,7 +43,7 @@ def extended(
     marks: list[Mark],
     prompt: Sequence[int],
     output: Sequence[int],
-    salt: str | None,
+    salt: Salt,
     naming: Naming = _ANY_NAMING,
 ) -> list[Mark]:
     """The marks of prompt plus output, given those of a prefix of the prompt."""

@@ -9,12 +9,15 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from kv_cache.keys import root_key
 from protocol.errors import Failure
-from protocol.jobs import Choice, Grammar, Job, Logprob
+from protocol.jobs import Choice, Grammar, Job, Logprob, Salt
 
 _MAX_ERROR_CHARS = 1000
 _SAMPLE = re.compile(r"^(?:vllm:)?(\w+)(?:\{(.*)\})? (\S+)$", re.MULTILINE)
 _CACHE = re.compile(r"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
+
+_HASHED_SALT = "kvrelay-"
 
 
 class Model(Struct):
@@ -114,12 +117,22 @@ def replays(job: Job) -> bool:
     return job.sampling.grammar is not None
 
 
+def worker_salt(salt: Salt) -> str | None:
+    """vLLM takes only a short string, so a tenant's salt becomes a digest.
+
+    A client's salt that looks like such a digest is hashed too, so it cannot name another's cache.
+    """
+    if salt is None or (isinstance(salt, str) and not salt.startswith(_HASHED_SALT)):
+        return salt
+    return _HASHED_SALT + root_key(b"", salt).hex()
+
+
 def prefill_body(job: Job, choice: Choice, model: str) -> dict[str, Any]:
     """The prefill worker's request. It has no sampling option that could lengthen or fail it."""
     return {
         "model": model,
         "prompt": job.prompt if replays(job) else job.prompt + choice.output,
-        "cache_salt": job.cache_salt,
+        "cache_salt": worker_salt(job.cache_salt),
         "max_tokens": 1,
         "stream": False,
         "kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False},
@@ -138,7 +151,7 @@ def decode_body(job: Job, choice: Choice, model: str, *, echo: bool) -> dict[str
     return {
         "model": model,
         "prompt": job.prompt + done,
-        "cache_salt": job.cache_salt,
+        "cache_salt": worker_salt(job.cache_salt),
         "max_tokens": sampling.max_tokens - len(done),
         "min_tokens": max(0, sampling.min_tokens - len(done)),
         # Adding the index is vLLM's own rule. A resumed choice must not repeat its first draws.

@@ -93,7 +93,7 @@ def test_all_that_is_refused_is_named_at_once_and_no_secret_is(serve):
     )
     assert [line.strip().partition(": ")[0] for line in message.splitlines()[1:]] == [
         *("--dtype float16", "--enable-lora, --lora-modules", "-O, -cc.mode", "-dp 2", "-q fp8"),
-        *("--no-enable-prefix-caching", "--api-key", "--ssl-keyfile", "--tensor-parallel"),
+        *("--no-enable-prefix-caching", "--ssl-keyfile", "--tensor-parallel"),
         *("--apikey", "--node-id", "--port"),
     ]
     for advice in ("--decode N", "mean --tensor-parallel-size?", "Only `prefill` and `decode`"):
