@@ -39,7 +39,8 @@ def page():
     vllm = table(node.registry, VllmScrape("", Occupancy(0, 0, 0, 0, 1, 0), 16, 1))
     head = PAGE.read_text().partition(TABLES)[0]
     return (
-        f"{head}{TABLES}\n\n{proxy}\n\n### The proxy, with --tenants\n\n{table(node.registry, Usage())}\n"
+        f"{head}{TABLES}\n\n{proxy}\n"
+        f"\n### The proxy, with --tenants\n\n{table(node.registry, Usage())}\n"
         f"\n### A node\n\n{table(node.registry, scrape)}\n"
         f"\n### A node, under vLLM's names\n\n{vllm}\n"
     )
