@@ -41,7 +41,7 @@ class DraftLoads:
         self,
         shadows: Shadows,
         io: BlockIO,
-        spare_blocks: Callable[[int], AbstractContextManager[list[int]]],
+        spare_blocks: Callable[[int, int], AbstractContextManager[list[int]]],
         metrics: EngineMetrics,
         has_tiers: bool,
     ) -> None:
@@ -71,7 +71,7 @@ class DraftLoads:
 
         `verified` says how many of the leading blocks were good, if `fill` fails.
         """
-        with self._carriers(runs) as carried:
+        with self._carriers(load.request.sequence, runs) as carried:
             arrived = carried
             try:
                 if carried:
@@ -108,7 +108,7 @@ class DraftLoads:
         if not self._shadows.is_head:  # A draft model cannot do with blanks.
             whole = [self._shadows.is_whole(sequence, run) for run in runs]
             runs = runs[: [*whole, False].index(False)]
-        with self._carriers(runs) as carried:
+        with self._carriers(sequence, runs) as carried:
             await asyncio.shield(self._pack(sequence, carried))
             yield carried
 
@@ -127,7 +127,7 @@ class DraftLoads:
         if not self._has_tiers:
             return
         stack = ExitStack()
-        carried = stack.enter_context(self._carriers([run]))
+        carried = stack.enter_context(self._carriers(request.sequence, [run]))
         if not carried:
             stack.close()
             return
@@ -141,9 +141,9 @@ class DraftLoads:
         _track(asyncio.create_task(then_store()), self._storing)
 
     @contextmanager
-    def _carriers(self, runs: list[Run]) -> Iterator[list[Run]]:
+    def _carriers(self, sequence: Sequence, runs: list[Run]) -> Iterator[list[Run]]:
         """The leading runs for which there are spare blocks, each placed in its own."""
-        with self._spare_blocks(sum(len(run.refs) for run in runs)) as blocks:
+        with self._spare_blocks(sum(len(run.refs) for run in runs), sequence.home) as blocks:
             free, carried = list(blocks), []
             for run in runs:
                 if len(run.refs) > len(free):

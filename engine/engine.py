@@ -199,19 +199,19 @@ class Engine:
     def keep_checksums(self, ref: BlockRef, sums: list[int]) -> None:
         self._cache.pool.keep_checksums(ref.block, ref.key, ref.group, sums)
 
-    def spare_blocks(self, most: int) -> AbstractContextManager[list[int]]:
+    def spare_blocks(self, most: int, home: int = 0) -> AbstractContextManager[list[int]]:
         """Up to `most` blocks, and at most a quarter of those that no running request will need."""
-        return self.io.scratch(max(0, min(most, self._scheduler.spare_blocks // 4)))
+        return self.io.scratch(max(0, min(most, self._scheduler.spare_in(home) // 4)), home)
 
-    def borrow(self, count: int) -> AbstractContextManager[list[int]]:
+    def borrow(self, count: int, home: int = 0) -> AbstractContextManager[list[int]]:
         """Blocks for a split prompt. Raises LoadFailure if a running request may need them."""
-        if count > (spare := max(0, self._scheduler.spare_blocks)):
+        if count > (spare := max(0, self._scheduler.spare_in(home))):
             raise LoadFailure("full", f"a split prompt needs {count} spare blocks, not {spare}")
-        return self.io.scratch(count)
+        return self.io.scratch(count, home)
 
-    def _carriers(self, most: int) -> AbstractContextManager[list[int]]:
+    def _carriers(self, most: int, home: int) -> AbstractContextManager[list[int]]:
         """Bundles hold their blocks only for a moment, so they may have half of the spare ones."""
-        return self.io.scratch(max(0, min(most, -(-self._scheduler.spare_blocks // 2))))
+        return self.io.scratch(max(0, min(most, -(-self._scheduler.spare_in(home) // 2))), home)
 
     async def pack(self, parcels: list[Parcel]) -> None:
         blocks = [block for parcel in parcels for block in (parcel.ref.block, *parcel.contents)]

@@ -31,7 +31,7 @@ class ScheduledSlice(NamedTuple):
 
 
 class Ranges:
-    """`borrow` lends spare blocks, or raises LoadFailure. `changed` wakes the engine's loop."""
+    """`borrow` lends a home's spare blocks, or raises LoadFailure. `changed` wakes the loop."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Ranges:
         hidden_bytes: int,
         pool: BlockPool,
         timer: StepTimer,
-        borrow: Callable[[int], AbstractContextManager[list[int]]],
+        borrow: Callable[[int, int], AbstractContextManager[list[int]]],
         changed: Callable[[], None],
     ) -> None:
         self._timer = timer
@@ -70,7 +70,7 @@ class Ranges:
         ]
         depths = sorted({depth for _, depth in gaps})
         hidden = -(-(load.end - start) * self._hidden_bytes // self._block_bytes)
-        with self._borrow(hidden + parcels + len(depths)) as spare:
+        with self._borrow(hidden + parcels + len(depths), request.sequence.home) as spare:
             stand_ins = dict(zip(depths, spare[hidden + parcels :], strict=True))
             for table, depth in gaps:
                 table[depth] = stand_ins[depth]

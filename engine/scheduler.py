@@ -107,7 +107,9 @@ class Scheduler(Generic[R]):
 
     def hold_cached(self, export: R) -> bool:
         """Complete an export from the paged cache alone, if it can, without a turn in the queue."""
-        self.cache.take_hit(export.sequence, export.target)
+        sequence, no_room = export.sequence, [0] * self.cache.pool.homes
+        sequence.home = self.cache.best_homes(sequence, export.target, no_room)[0]
+        self.cache.take_hit(sequence, export.target)
         export.state, export.planned = State.HELD, export.sequence.computed_tokens
         return export.planned == export.target
 
@@ -322,8 +324,13 @@ class Scheduler(Generic[R]):
 
     @property
     def spare_blocks(self) -> int:
-        """Free, and not needed by an active request. It may be negative."""
-        return self.cache.pool.free - sum(map(self._blocks_to_come, self.active))
+        """What every home can spare."""
+        return min(map(self.spare_in, range(self.cache.pool.homes)))
+
+    def spare_in(self, home: int) -> int:
+        """Free blocks that no active request needs. It may be negative."""
+        at_home = (request for request in self.active if request.sequence.home == home)
+        return self.cache.pool.free_in(home) - sum(map(self._blocks_to_come, at_home))
 
     def _admit(self, may_displace: bool = False) -> None:
         while self.waiting:
@@ -362,20 +369,21 @@ class Scheduler(Generic[R]):
         return sequences <= most
 
     def _has_blocks_for(self, request: R) -> bool:
-        """Whether its KV fits beside what the active requests still need. If so, take its hit."""
-        promised = sum(self._blocks_to_come(active) for active in self.active)
-        spare = self.cache.pool.free - promised
-        if self._refusal and self._refusal.still_applies(request, spare, len(self.active)):
+        """Whether its KV fits into a home's spare blocks. If so, take its hit there."""
+        sequence, pool = request.sequence, self.cache.pool
+        spare = [self.spare_in(home) for home in range(pool.homes)]
+        if self._refusal and self._refusal.still_applies(request, max(spare), len(self.active)):
             return False
-        hit = self.cache.take_hit(request.sequence, request.reusable)
-        if self._blocks_to_come(request) + promised > self.cache.pool.free:
-            self.cache.free(request.sequence)
-            self._refusal = _Refusal(request, spare, len(self.active))
-            return False
-        self._refusal = None
-        request.reused = []
-        self._reused(request, LOCAL, 0, hit)
-        return True
+        for home in self.cache.best_homes(sequence, request.reusable, spare):
+            sequence.home, promised = home, pool.free_in(home) - spare[home]
+            hit = self.cache.take_hit(sequence, request.reusable)
+            if self._blocks_to_come(request) + promised <= pool.free_in(home):
+                self._refusal, request.reused = None, []
+                self._reused(request, LOCAL, 0, hit)
+                return True
+            self.cache.free(sequence)
+        self._refusal = _Refusal(request, max(spare), len(self.active))
+        return False
 
     def _blocks_to_come(self, request: R) -> int:
         """The blocks that it still needs for its tokens, and for the first block of its output."""
@@ -391,7 +399,7 @@ class Scheduler(Generic[R]):
         not give way while stores hold blocks: they end by themselves, and recomputing would only
         start them again.
         """
-        order = self._ranking().in_order()
+        order = [r for r in self._ranking().in_order() if r.sequence.home == needy.sequence.home]
         behind = order if needy.export else order[order.index(needy) + 1 :]
         candidates = [request for request in behind if not request.export]
         if not (candidates or needy.export or self._storing()):

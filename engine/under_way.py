@@ -17,7 +17,8 @@ class BlocksUnderWay:
 
     def __init__(self, block_size: int, requests: Iterable[Request]) -> None:
         self._size = block_size
-        self._owners: dict[bytes, Request] = {}
+        self._owners: dict[tuple[int, bytes], Request] = {}
+        """By home and key."""
         for request in requests:
             self.add(request)
 
@@ -26,7 +27,7 @@ class BlocksUnderWay:
         # With a recurrent state, a block is no hit unless a snapshot follows it.
         if request.is_in_a_step and not sequence.state:
             first, end = sequence.computed_tokens // self._size, -(-request.planned // self._size)
-            self._owners |= dict.fromkeys(sequence.keys[first:end], request)
+            self._owners |= {(sequence.home, key): request for key in sequence.keys[first:end]}
 
     def hold_up(self, request: Request) -> bool:
         """Whether another request is computing its next block, and shares enough of the rest."""
@@ -34,5 +35,5 @@ class BlocksUnderWay:
         last = depth + WORTH_WAITING_BLOCKS - 1
         if request.is_in_a_step or last >= min(len(keys), request.reusable // self._size):
             return False
-        owner = self._owners.get(keys[depth])
+        owner = self._owners.get((request.sequence.home, keys[depth]))
         return owner is not None and owner.sequence.keys[last : last + 1] == [keys[last]]

@@ -50,8 +50,8 @@ class TypeManager(ABC):
     def blocks_needed(self, table: BlockTable, tokens: int) -> int:
         return max(0, self.blocks_for(tokens) - len(table.blocks))
 
-    def grow(self, table: BlockTable, tokens: int) -> None:
-        table.blocks.extend(self.pool.take() for _ in range(self.blocks_needed(table, tokens)))
+    def grow(self, table: BlockTable, tokens: int, home: int) -> None:
+        table.blocks.extend(self.pool.take(home) for _ in range(self.blocks_needed(table, tokens)))
 
     def shrink(self, table: BlockTable, tokens: int) -> None:
         self._truncate(table, self.blocks_for(tokens))

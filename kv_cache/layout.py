@@ -97,6 +97,10 @@ class KVLayout(Struct, frozen=True, kw_only=True):
         """The tokens whose KV takes as much room as one recurrent state."""
         return self.state_blocks * self.block_size // len(self.groups)
 
+    def homes(self, tensor_size: int, expert_parallel: bool) -> int:
+        """Among how many ranks a node divides its blocks. `kv_cache.homes` tells of them."""
+        return tensor_size if expert_parallel and self.planes == 1 and not self.state else 1
+
     def heads_of(self, rank: int, ranks: int) -> range:
         """The KV heads that a rank holds. With fewer heads than ranks, neighbours hold the same."""
         first = rank * self.kv_heads // ranks

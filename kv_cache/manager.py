@@ -41,6 +41,8 @@ class Sequence:
         self.root = root
         self.keys: list[bytes] = []
         self.tables = [BlockTable() for _ in range(groups)]
+        self.home = 0
+        """Of all its blocks. It changes only while the sequence has none."""
         self.state: StateTable | None = None
         self.awaiting_state: list[BlockRef] = []
         """Cached blocks past its computed tokens, which a load of the state will make usable."""
@@ -70,9 +72,15 @@ def blocks_to_serve(layout: KVLayout, tokens: int, chunk: int) -> int:
 
 class CacheManager:
     def __init__(
-        self, layout: KVLayout, blocks: int, max_model_len: int, holdings: Holdings | None = None
+        self,
+        layout: KVLayout,
+        blocks: int,
+        max_model_len: int,
+        holdings: Holdings | None = None,
+        homes: int = 1,
     ) -> None:
-        self.pool = BlockPool(blocks, self._evicted)
+        """Each of the `homes` has so many `blocks`."""
+        self.pool = BlockPool(blocks * homes, self._evicted, homes)
         self._holdings = holdings
         self.block_size = layout.block_size
         self.max_model_len = max_model_len
@@ -129,11 +137,11 @@ class CacheManager:
         pairs = list(zip(self._groups, sequence.tables, strict=True))
         needed = sum(group.blocks_needed(table, tokens) for group, table in pairs)
         for_state = self.states.blocks_needed(sequence.state) if sequence.state else 0
-        if needed + for_state > self.pool.free:
+        if needed + for_state > self.pool.free_in(sequence.home):
             return False
         if needed:
             for group, table in pairs:
-                group.grow(table, tokens)
+                group.grow(table, tokens, sequence.home)
         return True
 
     def shrink(self, sequence: Sequence, tokens: int) -> None:
@@ -181,6 +189,25 @@ class CacheManager:
                 hit = group.longest_hit(partial(has, index), have, hit)
         return max(sequence.computed_tokens, hit * self.block_size)
 
+    def best_homes(self, sequence: Sequence, limit: int, spare: list[int]) -> list[int]:
+        """All homes, first the one with the most `spare` blocks plus blocks of the sequence's hit.
+
+        So a chat returns to its home, but a prefix that many share does not draw them all there.
+        Among equals, it is the one whose cached blocks are oldest.
+        """
+        if len(spare) == 1:
+            return [0]
+
+        def merit(home: int) -> tuple[int, int]:
+            hit = self._hit_by(partial(self.pool.find, home=home), sequence, limit)
+            return spare[home] + hit // self.block_size, -self.pool.turnover(home)
+
+        return sorted(range(len(spare)), key=merit, reverse=True)
+
+    def hit_anywhere(self, sequence: Sequence, limit: int) -> int:
+        """The longest prefix, in tokens, that the blocks of all homes make up."""
+        return self._hit_by(self.pool.find_anywhere, sequence, limit)
+
     def next_block_is_cached(self, sequence: Sequence, limit: int) -> bool:
         depth = sequence.computed_tokens // self.block_size
         return depth < limit // self.block_size and self._find(sequence, 0, depth) is not None
@@ -207,10 +234,10 @@ class CacheManager:
         sources = [table.blocks[last] for table in parent.tables] if partial_tokens else []
         state, position = parent.state, parent.computed_tokens
         for_state = self.states.blocks_to_fork(state, position) if state else 0
-        if len(sources) + for_state > self.pool.free:
+        if len(sources) + for_state > self.pool.free_in(parent.home):
             return None
-        copies = [self.pool.take() for _ in sources]
-        child.keys = parent.keys[:last]
+        copies = [self.pool.take(parent.home) for _ in sources]
+        child.home, child.keys = parent.home, parent.keys[:last]
         self._skip_to(
             child,
             parent.computed_tokens,
@@ -274,10 +301,10 @@ class CacheManager:
         refs = self.lacking(sequence, sequence.computed_tokens, tokens)
         if sequence.state:
             refs = self._await_state(sequence, refs)
-        if len(refs) > self.pool.free:
+        if len(refs) > self.pool.free_in(sequence.home):
             self._stop_awaiting(sequence)
             return None
-        return [_at(ref, self.pool.take()) for ref in refs]
+        return [_at(ref, self.pool.take(sequence.home)) for ref in refs]
 
     def end_load(
         self, sequence: Sequence, tokens: int, refs: list[BlockRef], verified: int
@@ -324,7 +351,7 @@ class CacheManager:
     def _evicted(self, key: bytes, group: int) -> None:
         if group in self.states.groups:
             self.states.snapshots.drop(key)
-        elif self._holdings:
+        elif self._holdings and self.pool.find_anywhere(key, group) is None:
             self._holdings.drop(PAGED, key, group)
 
     def _clamp(self, tokens: int) -> int:
@@ -359,8 +386,14 @@ class CacheManager:
                 self._holdings.gain(PAGED, ref.key, ref.group, ref.depth)
         return [_at(ref, self.pool.publish(ref.block, ref.key, ref.group)) for ref in refs]
 
+    def _hit_by(
+        self, find: Callable[[bytes, int], int | None], sequence: Sequence, limit: int
+    ) -> int:
+        key = partial(self._key, sequence)
+        return self.longest_hit(sequence, limit, lambda g, depth: find(key(depth), g) is not None)
+
     def _find(self, sequence: Sequence, group: int, depth: int) -> int | None:
-        return self.pool.find(self._key(sequence, depth), group)
+        return self.pool.find(self._key(sequence, depth), group, sequence.home)
 
     def _ref(
         self, sequence: Sequence, group: int, depth: int, tokens: int, block: int = NO_BLOCK

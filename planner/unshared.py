@@ -38,8 +38,7 @@ class _Count(BlockPool):
         super().__init__(0)
         self.size = self.left = size
 
-    @property
-    def free(self) -> int:
+    def free_in(self, home: int) -> int:
         return self.left
 
     def hold(self, blocks: Iterable[int]) -> None:

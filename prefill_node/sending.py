@@ -161,7 +161,8 @@ class SendingLink:
         _check_slots(begin, sum(packing.counts))
         await export.leave_queue()  # Blocks that were borrowed earlier could keep it there.
         is_pull = slots is None
-        with engine.borrow(sum(packing.counts) if is_pull else max(packing.counts)) as spare:
+        count = sum(packing.counts) if is_pull else max(packing.counts)
+        with engine.borrow(count, export.request.sequence.home) as spare:
             for layer in range(len(packing.counts)):
                 tables = await export.reach_layer(layer)
                 parcels = packing.parcels(layer, tables, spare[sent:] if is_pull else spare)

@@ -38,9 +38,9 @@ class BlockIO:
         return await asyncio.shield(self.start(command, refs))
 
     @contextmanager
-    def scratch(self, count: int) -> Iterator[list[int]]:
+    def scratch(self, count: int, home: int = 0) -> Iterator[list[int]]:
         """Borrow free blocks. They never get a key, so no request can find what they hold."""
-        blocks = [self._pool.take() for _ in range(count)]
+        blocks = [self._pool.take(home) for _ in range(count)]
         try:
             yield blocks
         finally:

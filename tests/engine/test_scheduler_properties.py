@@ -20,7 +20,7 @@ SHAPES = [(None,), (7,), (1,), (None, 6, 6), (None, None, 9, 5, 5)]
 
 
 class World:
-    def __init__(self, seed, runs_ahead=False, recurrent=False, drafts=False):
+    def __init__(self, seed, runs_ahead=False, recurrent=False, drafts=False, homes=1):
         self.random = pick = random.Random(seed)
         windows, size, chunk = pick.choice(SHAPES), pick.choice([1, 4, 8]), pick.choice([1, 5, 32])
         state = pick.choice([1, 3, 10]) if recurrent else 0
@@ -28,7 +28,7 @@ class World:
         blocks = int(least * pick.choice([1, 1.2, 2, 4]))
         sources = ["host", "peer"][: pick.randrange(3)]
         seqs = pick.choice([1, 3, 8])
-        how = {"state_blocks": state}
+        how = {"state_blocks": state, "homes": homes}
         if drafts:
             how |= {"drafter": Guesser(lambda _: pick.random() < 0.15), "cost": lambda: CHEAP_ROWS}
         self.rig = Rig(blocks, windows, seqs, chunk, sources, size, LENGTH, **how)
@@ -183,6 +183,15 @@ def test_what_a_rejected_draft_wrote_is_never_read_cached_or_stored(monkeypatch,
         world.live_out()
         seen += world.seen
     assert all(seen[kind] > 10 for kind in ("accepted", "rejected", "preemptions", "hits"))
+
+
+def test_with_several_homes_a_sequence_has_its_blocks_in_one_and_every_request_ends():
+    seen = Counter()
+    for seed in range(60):
+        world = World(seed, seed % 2, drafts=seed % 3 == 0, homes=2 + seed // 40)
+        world.live_out()
+        seen += world.seen
+    assert all(seen[kind] > 10 for kind in ("preemptions", "evictions", "short loads", "hits"))
 
 
 @pytest.mark.parametrize("blocks", [64, 12])

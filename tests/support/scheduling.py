@@ -81,10 +81,11 @@ class Rig:
         cost=lambda: UNIT_COST,
         state_blocks=0,
         drafter=None,
+        homes=1,
     ):
         self.layout = layout_of(windows, block_size, state_blocks=state_blocks)
         self.size = block_size
-        self.cache = CacheManager(self.layout, blocks, length)
+        self.cache = CacheManager(self.layout, blocks, length, homes=homes)
         self.preempted = []
         self.now, self.drafter, self.verdicts = 0.0, drafter, []
         self.scheduler = Scheduler(
@@ -187,7 +188,7 @@ class Rig:
         step = self.steps.popleft()
         sources = {source for source, _ in step.plan.copies}
         for source, copy in step.plan.copies:
-            assert copy not in sources
+            assert copy not in sources and (copy - source) % self.cache.pool.homes == 0
             for slot in range(self.size):
                 self.memory[copy, slot] = self.memory.get((source, slot))
         previous, self.samples, verdicts = self.samples, [], {}
@@ -236,7 +237,7 @@ class Rig:
     def _compute(self, tokens, row):
         end = row.start + len(row.tokens)
         assert len(tokens) == end
-        wanted = contents(tokens)
+        wanted, homes = contents(tokens), self.cache.pool.homes
         self.computed_tokens += len(row.tokens)
         for group, block in zip(self.cache.states.groups, array("i", row.state), strict=True):
             for slot in range(self.size):
@@ -247,7 +248,7 @@ class Rig:
             first = max(0, row.start - group.window + 1) if group.window else 0
             for position in range(first, end):
                 place = (table[position // self.size], position % self.size)
-                assert place[0] >= 0
+                assert place[0] >= 0 and (place[0] - table[first // self.size]) % homes == 0
                 if position >= row.start:
                     self.memory[place] = (index, wanted[position])
                 assert self.memory[place] == (index, wanted[position])
