@@ -122,6 +122,8 @@ class PromptScores:
 @dataclass(eq=False, kw_only=True)
 class LiveRequest(Request):
     prompt_len: int
+    longest: int = 0
+    """Its length if it runs to `max_tokens`."""
     owner: Owner
     timeline: RequestTimeline
     handoff: Handoff | None = None

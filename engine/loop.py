@@ -16,6 +16,8 @@ from functools import partial
 from itertools import compress
 from typing import NamedTuple
 
+from torch import Tensor
+
 from engine.draft_planner import DraftPlanner
 from engine.errors import SamplingError
 from engine.live_request import LiveRequest
@@ -23,7 +25,9 @@ from engine.metrics import EngineMetrics
 from engine.plan import StepPlan
 from engine.ranges import Ranges, ScheduledSlice
 from engine.ranks.group import Ranks
+from engine.ranks.rank import Sample
 from engine.request import State
+from engine.sampling.drafts import Drafted
 from engine.sampling.sampler import Sampler
 from engine.scheduler import ScheduledStep, Scheduler
 from engine.speculation.speculator import Speculator
@@ -133,7 +137,7 @@ class EngineLoop:
         self._idle = 0.0
         plan.slices = [each.plan for each in slices]
         expected += catching_up + sum(each.seconds for each in slices)
-        sample = partial(StepOutput, self._sampler, step, expected) if step else None
+        sample = self._sampling_of(step, expected) if step else None
         # Tasks start in the order in which they are made, and so do their steps.
         task = asyncio.create_task(self._ranks.run(plan, sample))
         task.add_done_callback(lambda _: self._wake.set())
@@ -142,6 +146,29 @@ class EngineLoop:
             self._speculator.note_pause(now - self._last_end)
         self._in_flight.append(_InFlight(step, slices, expected, catching_up, now, task))
         return True
+
+    def _sampling_of(self, step: ScheduledStep[LiveRequest], seconds: float) -> Sample[Drawn]:
+        """A mask may come too late for its step, so a request under a grammar runs ahead only once
+        its draw is known to be enqueued."""
+        output = partial(StepOutput, self._sampler, step, seconds)
+        bound = [each for each in step.requests if each.sampling and each.sampling.masker]
+        if not (bound and self._sampler.on_device):
+            return output
+        for request in bound:
+            request.ahead_until = 0
+        on_loop = asyncio.get_running_loop().call_soon_threadsafe
+
+        def sample(logits: Tensor, drafted: Drafted | None) -> StepOutput:
+            enqueued = output(logits, drafted)
+            on_loop(self._let_run_ahead, enqueued.masked)
+            return enqueued
+
+        return sample
+
+    def _let_run_ahead(self, requests: list[LiveRequest]) -> None:
+        for request in requests:
+            request.ahead_until = request.longest
+        self._wake.set()
 
     def _finish(self, ended: _InFlight) -> None:
         step, began, self._last_end = ended.step, self._began(ended), time.monotonic()

@@ -105,7 +105,7 @@ class RunningJob(Owner):
         job, sampling, group = self.job, self.job.sampling, self.job.group or self.job.id
         sequence = self._engine.open_sequence(job.prompt + choice.output, job.cache_salt)
         state = self._engine.sampler.open(sampling, choice, job.prompt, group)
-        drafting = None
+        drafting, longest = None, len(job.prompt) + sampling.max_tokens
         if (drafters := self._engine.drafters) is not None:
             drafting = drafters.open(sequence, prompt, sampling, choice.index, state.forced)
         return LiveRequest(
@@ -113,7 +113,8 @@ class RunningJob(Owner):
             sequence,
             group=group,
             scores_prompt=choice is job.choices[0] and sampling.prompt_logprobs is not None,
-            ahead_until=0 if sampling.constrained else len(job.prompt) + sampling.max_tokens,
+            ahead_until=0 if sampling.constrained else longest,
+            longest=longest,
             drafting=drafting,
             targets=job.targets,
             one_token=sampling.max_tokens - len(choice.output) == 1,

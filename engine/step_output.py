@@ -15,6 +15,8 @@ from protocol.jobs import Token
 
 _MASKS_SHARE = 0.1
 """Verification may wait for grammars' masks for this share of the step's expected time."""
+_IDLE_SHARE = 0.5
+"""While a device runs a step, its masks are waited for this share of the step's time."""
 _FORCED_SHARE = 0.02
 """After a step, the tokens that grammars force next are waited for this share of its time."""
 
@@ -37,7 +39,10 @@ class StepOutput:
         drafted: Drafted | None = None,
     ) -> None:
         self._sampler, self._step, self._seconds = sampler, step, seconds
-        self._choices = [r.sampling for r in compress(step.requests, step.sampled) if r.sampling]
+        sampled = list(compress(step.requests, step.sampled))
+        self._choices = [request.sampling for request in sampled if request.sampling]
+        self.masked: list[LiveRequest] = []
+        """The requests under a grammar whose tokens are being drawn on the device."""
         self._scored: list[tuple[LiveRequest, int, Tensor]] = []
         if step.has_drafts:
             self._drafts = self._drafts_of(drafted)
@@ -46,7 +51,9 @@ class StepOutput:
             )
             self.tokens = logits[:0]  # No step runs ahead of one with drafts.
         else:
-            self.tokens, self._read = sampler.start(self._choices, self._to_sample(logits))
+            drawing = sampler.start(self._choices, self._to_sample(logits), _IDLE_SHARE * seconds)
+            self.tokens, self._read = drawing.tokens, drawing.read
+            self.masked = [sampled[row] for row in drawing.masked]
 
     def read(self) -> Drawn:
         for request, start, logits in self._scored:

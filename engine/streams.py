@@ -1,7 +1,7 @@
 """Queues of work on a device. On the CPU, work ends as it is asked for, so they do nothing."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -16,6 +16,14 @@ class Stream:
         self._stream = None
         if device.type == "cuda":
             self._stream = self._cuda.Stream(device, priority=-1 if urgent else 0)
+
+    @classmethod
+    def current(cls, device: torch.device) -> Self:
+        """The calling thread's stream."""
+        stream = cls(torch.device("cpu"))
+        if device.type == "cuda":
+            stream.device, stream._stream = device, stream._cuda.current_stream(device)
+        return stream
 
     def enter(self) -> None:
         """Make it the calling thread's stream from now on.

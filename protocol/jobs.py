@@ -70,7 +70,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def constrained(self) -> bool:
-        """Only the host's sampler can draw it, and must see each token before the next."""
+        """The host must see each of its tokens before the next can be drawn."""
         return self.grammar is not None or self.restricted or bool(self.logprob_token_ids)
 
 

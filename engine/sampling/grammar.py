@@ -5,6 +5,7 @@ no other request.
 """
 
 import threading
+from collections.abc import Iterable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from itertools import count
@@ -36,10 +37,17 @@ class Mask(NamedTuple):
     def allows(self, token: int) -> bool:
         return token >> 3 < len(self.bits) and bool(self.bits[token >> 3] >> (token & 7) & 1)
 
-    def allowed(self, vocab_size: int) -> NDArray[np.bool_]:
-        """A model's tokens beyond its tokenizer's have no text, so they are never allowed."""
+    def allowed(self, vocab_size: int, barred: Iterable[int] = ()) -> NDArray[np.bool_]:
+        """A model's tokens beyond its tokenizer's have no text, so they are never allowed.
+
+        The grammar outranks `barred` (`min_tokens`, `ignore_eos`) where it leaves no other way on.
+        """
         packed = np.frombuffer(self.bits, np.uint8)
-        return np.unpackbits(packed, count=vocab_size, bitorder="little").view(np.bool_)
+        allowed = np.unpackbits(packed, count=vocab_size, bitorder="little").view(np.bool_)
+        ids = [token for token in barred if 0 <= token < vocab_size]
+        if np.count_nonzero(allowed) > np.count_nonzero(allowed[ids]):
+            allowed[ids] = False
+        return allowed
 
 
 class Masker:

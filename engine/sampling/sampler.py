@@ -10,7 +10,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError, Future
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -46,6 +46,8 @@ class Drawing(NamedTuple):
     """On the logits' device, for the next step. Where an outcome is a future, it means nothing."""
     read: Callable[[], list[Outcome]]
     """Call it once, when the step has ended."""
+    masked: Sequence[int] = ()
+    """The rows under a grammar whose `tokens` the next step may take before they are read."""
 
 
 class Penalties:
@@ -106,6 +108,10 @@ class ChoiceState:
             return None
         return Penalties(self._sampling, self._prompt, self._output)
 
+    @property
+    def has_mask(self) -> bool:
+        return _ready(self.mask) is not None
+
     def request_mask(self) -> Future[Mask] | None:
         """Start the work on its next mask, if it has a grammar. The first includes compiling."""
         if self.masker:
@@ -114,10 +120,8 @@ class ChoiceState:
 
     def forced(self) -> list[int]:
         """The next tokens, as far as its grammar is known by now to force them."""
-        mask = self.mask
-        if mask and mask.done() and not (mask.cancelled() or mask.exception()):
-            return mask.result().forced
-        return self._still_forced
+        mask = _ready(self.mask)
+        return mask.forced if mask else self._still_forced
 
     def close(self) -> None:
         """Stop any work on its grammar. It may be called again."""
@@ -133,22 +137,30 @@ class ChoiceState:
         raw = None if sampling.logprobs is None else logits.copy()
         token = self._choose(logits, best, mask)
 
+        finish = self.follow(token, self._position, mask)
         self._position += 1
+        if not finish and self._penalties:
+            self._penalties.add(token)
         self._output.append(token)
-        finish: FinishReason | None = None
-        if token in self._stops or (mask and token in mask.end_tokens):
-            finish = "stop"
-        elif self._position >= sampling.max_tokens:
-            finish = "length"
-        else:
-            if self._penalties:
-                self._penalties.add(token)
-            if self.masker and mask:
-                self._still_forced = mask.forced[1:] if mask.forced[:1] == [token] else []
-                self.mask = self.masker.ask(self._number, [token])
         top, named = sampling.logprobs or 0, sampling.logprob_token_ids
         logprob = None if raw is None else _logprob(raw, token, top, named)
         return Token(self._index, token, finish, logprob)
+
+    def follow(self, token: int, position: int, mask: Mask | None) -> FinishReason | None:
+        """Say whether this token ends the choice. If not, ask the grammar for the mask after it."""
+        if token in self._stops or (mask and token in mask.end_tokens):
+            return "stop"
+        if position + 1 >= self._sampling.max_tokens:
+            return "length"
+        if self.masker and mask:
+            self._still_forced = mask.forced[1:] if mask.forced[:1] == [token] else []
+            self.mask = self.masker.ask(self._number, [token])
+        return None
+
+    def barred(self, position: int, mask: Mask | None) -> frozenset[int]:
+        """The tokens that would end the choice before the request wants it ended."""
+        ends = frozenset(mask.end_tokens if mask else ())
+        return ends | self._stops if position < self._sampling.min_tokens else ends - self._stops
 
     def _choose(self, scores: Floats, best: int, mask: Mask | None) -> int:
         sampling = self._sampling
@@ -159,25 +171,21 @@ class ChoiceState:
         if sampling.restricted:
             restrict(scores, sampling, self._output)
             best = _best(scores, "allowed_token_ids and bad_words rule out every token.")
-        barred = self._barred(mask)
+        barred = self.barred(self._position, mask)
         if greedy and best not in barred and (mask is None or mask.allows(best)):
             return best
 
-        barred_ids = [token for token in barred if 0 <= token < len(scores)]
         ids = None
         if mask:
-            allowed = mask.allowed(len(scores))
-            # The grammar outranks `min_tokens` and `ignore_eos` where it leaves no other way on.
-            if np.count_nonzero(allowed) > np.count_nonzero(allowed[barred_ids]):
-                allowed[barred_ids] = False
+            allowed = mask.allowed(len(scores), barred)
             if np.count_nonzero(allowed) > len(scores) // 2:
                 scores[(~allowed).nonzero()[0]] = -np.inf
             else:
                 ids = allowed.nonzero()[0]
                 scores = scores[ids]
-        elif barred_ids:
-            scores[barred_ids] = -np.inf
-        if mask or barred_ids:
+        elif barred:
+            scores[[token for token in barred if 0 <= token < len(scores)]] = -np.inf
+        if mask or barred:
             best = _best(scores, "The request's constraints rule out every token.")
         if not greedy:
             u = uniform(sampling.seed, self._index, self._position)
@@ -195,12 +203,6 @@ class ChoiceState:
                 scores[self._bias[0]] += self._bias[1]
             if self._penalties:
                 self._penalties.apply(scores)
-
-    def _barred(self, mask: Mask | None) -> frozenset[int]:
-        """The tokens that would end the choice before the request wants it ended."""
-        ends = frozenset(mask.end_tokens if mask else ())
-        early = self._position < self._sampling.min_tokens
-        return ends | self._stops if early else ends - self._stops
 
 
 class Sampler:
@@ -223,11 +225,15 @@ class Sampler:
 
         The choices of a `group` share one compiled grammar.
         """
-        masker = self._grammars.masker(sampling.grammar, group) if sampling.grammar else None
-        return ChoiceState(sampling, choice, prompt, masker)
+        return ChoiceState(sampling, choice, prompt, self._masker(sampling, group))
 
-    def start(self, states: Sequence[ChoiceState], logits: torch.Tensor) -> Drawing:
-        """Draw for each row of a step. On the CPU, that is done when this returns."""
+    def start(
+        self, states: Sequence[ChoiceState], logits: torch.Tensor, idle: float = 0.0
+    ) -> Drawing:
+        """Draw for each row of a step. On the CPU, that is done when this returns.
+
+        A device is still busy with the step, so its sampler can wait `idle` seconds for free.
+        """
         outcomes = self.sample(states, logits)
         ids = [outcome.id if isinstance(outcome, Token) else 0 for outcome in outcomes]
         return Drawing(torch.from_numpy(np.array(ids, np.int64)), lambda: outcomes)
@@ -238,7 +244,7 @@ class Sampler:
         A row that gets a future must not be sampled again until that is done. A completed grammar
         is followed by an end token, so a choice never stops on a token of its text.
         """
-        return self._sample(states, logits.cpu().numpy(), _MASK_WAIT_SECONDS)
+        return self._sample(states, logits.cpu().numpy(), 0.0)
 
     def verify(
         self,
@@ -251,7 +257,9 @@ class Sampler:
 
         When the step has ended, the result gives each choice's accepted drafts and one outcome.
         """
-        runs = self._verify(states, logits, drafts, patience)
+        known = [each if isinstance(each, list) else each.tolist() for each in drafts]
+        row = logits.cpu().numpy().__getitem__
+        runs = verify_in_turn(self._sample, states, row, known, patience)
         return lambda: runs
 
     def await_forced(self, states: Sequence[ChoiceState], patience: float) -> None:
@@ -266,29 +274,24 @@ class Sampler:
                 return
             time.sleep(_MASK_POLL_SECONDS)
 
-    def _verify(
-        self,
-        states: Sequence[ChoiceState],
-        logits: torch.Tensor,
-        drafts: Sequence[Drafts],
-        patience: float,
-    ) -> list[list[Outcome]]:
-        known = [each if isinstance(each, list) else each.tolist() for each in drafts]
-        row = logits.cpu().numpy().__getitem__
-        return verify_in_turn(self._sample, states, row, known, patience + _MASK_WAIT_SECONDS)
+    def _masker(self, sampling: Sampling, group: str | None) -> Masker | None:
+        return self._grammars.masker(sampling.grammar, group) if sampling.grammar else None
+
+    def _collect_masks(self, states: Iterable[ChoiceState], patience: float) -> None:
+        deadline = time.monotonic() + patience + _MASK_WAIT_SECONDS
+        for state in states:
+            if state.masker and state.mask and not state.mask.done():
+                state.masker.collect(max(0.0, deadline - time.monotonic()))
 
     def _sample(
         self, states: Sequence[ChoiceState], rows: Iterable[Floats], patience: float
     ) -> list[Outcome]:
         results: list[Outcome] = []
+        self._collect_masks(states, patience)
         for state, row in zip(states, rows, strict=True):
-            if state.masker and state.mask and not state.mask.done():
-                began = time.monotonic()
-                state.masker.collect(max(patience, 0))
-                patience -= time.monotonic() - began
-                if not state.mask.done():
-                    results.append(_defer(state, state.mask, row.copy()))
-                    continue
+            if state.mask and not state.mask.done():
+                results.append(defer(state, partial(state.next_token, row.copy())))
+                continue
             try:
                 results.append(state.next_token(row))
             except Exception as error:
@@ -310,24 +313,32 @@ def prompt_logprobs(logits: torch.Tensor, next_tokens: Sequence[int], top: int) 
     return logprobs
 
 
-def _defer(state: ChoiceState, mask: Future[Mask], logits: Floats) -> Future[Token]:
-    """Draw on the thread that finishes the mask."""
+def defer(state: ChoiceState, draw_token: Callable[[], Token]) -> Future[Token]:
+    """Draw on the thread that finishes the state's mask."""
+    assert state.mask is not None
     result: Future[Token] = Future()
     # A future keeps its callbacks for ever, so this one lets go of the state and the logits itself.
-    held = [(state, logits)]
+    held = [(state, draw_token)]
 
-    def finish(_: Future[Mask]) -> None:
-        state, logits = held.pop()
+    def finish(mask: Future[Mask]) -> None:
+        state, draw_token = held.pop()
         try:
-            token = state.next_token(logits)
+            mask.result()
+            token = draw_token()
             state.request_mask()
         except Exception as error:
             result.set_exception(_as_sampling_error(error))
         else:
             result.set_result(token)
 
-    mask.add_done_callback(finish)
+    state.mask.add_done_callback(finish)
     return result
+
+
+def _ready(mask: Future[Mask] | None) -> Mask | None:
+    if mask and mask.done() and not (mask.cancelled() or mask.exception()):
+        return mask.result()
+    return None
 
 
 def _as_sampling_error(error: Exception) -> SamplingError:

@@ -6,8 +6,10 @@ from concurrent.futures import Future
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from engine.sampling import device_draws
+from engine.sampling.device_batch import DeviceChoice
 from engine.sampling.device_sampler import DeviceSampler
 from engine.sampling.sampler import Sampler
 from engine.streams import Stream
@@ -159,3 +161,28 @@ def test_rows_beyond_the_working_space_are_drawn_in_parts(monkeypatch):
     monkeypatch.setattr(device_draws, "ROWS_AT_ONCE", 3)
     monkeypatch.setattr(device_draws, "_likeliest", lambda *a: sizes.append(len(a[0])) or sort(*a))
     assert torch.equal(device_draws.draw(scores, *rest), whole) and sizes == [3, 3, 1]
+
+
+@on_each_device
+@pytest.mark.parametrize("idle", [0, 60])
+def test_rows_under_a_grammar_are_drawn_on_the_device_as_on_the_host(samplers, device, idle):
+    host, ours = samplers
+    grammar = Grammar(kind="regex", text="[a-k ]{3,7}")
+    hows = [
+        (replace(sampling, grammar=grammar), Choice(choice.index), prompt, "one request")
+        for sampling, choice, prompt in random_choices(12)
+    ]
+    pairs = [(host.open(*how), ours.open(*how)) for how in hows]
+    assert all(isinstance(choice, DeviceChoice) for _, choice in pairs)
+    noise, ends = torch.Generator().manual_seed(0), []
+    while pairs:
+        logits = 3 * torch.randn(len(pairs), VOCAB, generator=noise)
+        drawing = ours.start([choice for _, choice in pairs], logits.clone().to(device), idle)
+        wait_for(device)
+        found = list(map(settled, drawing.read()))
+        wanted = list(map(settled, host.sample([state for state, _ in pairs], logits)))
+        assert [(t.id, t.finish) for t in found] == [(t.id, t.finish) for t in wanted]
+        assert all(drawing.tokens[row] == found[row].id for row in drawing.masked)
+        ends += [token.finish for token in found if token.finish]
+        pairs = [pair for pair, token in zip(pairs, found, strict=True) if not token.finish]
+    assert ends == ["stop"] * 12

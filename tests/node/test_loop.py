@@ -1,11 +1,13 @@
 """Overlapped steps, with either sampler, give the tokens of one step at a time."""
 
 import math
+import random
 
 import pytest
 import torch
 
-from engine import loop
+from engine import loop, step_output
+from engine.sampling.device_batch import DeviceChoice
 from engine.sampling.device_sampler import DeviceSampler
 from engine.sampling.sampler import Sampler
 from engine.scheduler import Scheduler
@@ -35,10 +37,10 @@ class Watch:
                 self.rows_ahead += sum(row.tokens[0] < 0 for row in step.plan.rows)
             return step
 
-        def spoil_and_start(sampler, states, logits):
+        def spoil_and_start(sampler, states, logits, idle):
             if self.spoils_next and states:
                 self.spoils_next, logits[0, 0] = False, math.nan
-            return start(sampler, states, logits)
+            return start(sampler, states, logits, idle)
 
         monkeypatch.setattr(Scheduler, "plan", plan_and_count)
         monkeypatch.setattr(sampler, "start", spoil_and_start)
@@ -114,3 +116,20 @@ async def test_on_the_triton_kernels(monkeypatch, device):
     async with local_node("plain", **options) as local:
         assert await answers(local, jobs) == found
     assert list(map(len, found[0])) == [4, 6]
+
+
+@pytest.mark.parametrize("late_share", [0, 0.3])
+async def test_rows_under_a_grammar_run_ahead_unless_their_mask_is_late(monkeypatch, late_share):
+    grammar = {"grammar": Grammar(kind="regex", text="[a-f]{40}"), "max_tokens": 60}
+    jobs = [grammar, HOT | grammar | {"frequency_penalty": 1.0, "choices": 2}]
+    with monkeypatch.context() as patch:
+        one_step_at_a_time(patch)
+        async with local_node("plain", lean=True, speculation=False) as local:
+            wanted = await answers(local, jobs)
+    watch, luck = Watch(monkeypatch, DeviceSampler), random.Random(0)
+    monkeypatch.setattr(step_output, "_IDLE_SHARE", 10**5)
+    has_mask = property(lambda state: state.mask.done() and luck.random() >= late_share)
+    monkeypatch.setattr(DeviceChoice, "has_mask", has_mask)
+    async with local_node("overlapped", lean=True, speculation=False) as local:
+        assert await answers(local, jobs) == wanted
+    assert watch.rows_ahead > (10 if late_share else 80)
