@@ -11,6 +11,8 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from engine.errors import StartupError
+from kv_cache.layout import KVLayout
+from kv_cache.shares import Share, Stage
 
 
 class Place(NamedTuple):
@@ -40,6 +42,12 @@ class Topology(Struct, frozen=True):
     def place(self, rank: int) -> Place:
         stage = self.stages - 1 - rank // self.tensor_size
         return Place(stage, range(*self.cuts[stage : stage + 2]), rank % self.tensor_size)
+
+    def share(self, layout: KVLayout, rank: int) -> Share:
+        """What the rank holds of the KV cache."""
+        _, layers, tensor_rank = self.place(rank)
+        stage = Stage(layers.start, layers.stop, self.cuts[-1]) if self.stages > 1 else None
+        return Share(layout, layout.heads_of(tensor_rank, self.tensor_size), stage)
 
     def ranks_of(self, stage: int) -> range:
         first = (self.stages - 1 - stage) * self.tensor_size

@@ -15,6 +15,9 @@ larger than its latent, so it has a second scale. A row depends on no other toke
 the same however a prompt was chunked.
 """
 
+from collections import Counter
+from itertools import accumulate, pairwise
+
 from msgspec import UNSET, Struct, UnsetType
 
 LAYOUT_VERSION = 1
@@ -80,8 +83,24 @@ class KVLayout(Struct, frozen=True, kw_only=True):
         return vector_bytes(self.width, self.fp8, latent=self.planes == 1) + index
 
     @property
+    def layer_bytes(self) -> int:
+        """One layer's bytes in a unit."""
+        return self.planes * self.block_size * self.row_bytes
+
+    @property
     def unit_bytes(self) -> int:
-        return self.layers_per_group * self.planes * self.block_size * self.row_bytes
+        return self.layers_per_group * self.layer_bytes
+
+    @property
+    def families(self) -> list[range]:
+        """The runs of groups that have the same window."""
+        counts = Counter(group.window for group in self.groups).values()
+        return [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]
+
+    @property
+    def state_groups(self) -> range:
+        """Each block of a state counts as a group of its own."""
+        return range(len(self.groups), len(self.groups) + self.state_blocks)
 
     @property
     def state_blocks(self) -> int:

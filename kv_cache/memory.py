@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from kv_cache.checksum import Bytes, Summing, Unit, checksums
 from kv_cache.keys import BlockRef
-from kv_cache.layout import KVLayout
+from kv_cache.shares import Share
 
 
 def zeroed_rows(count: int, size: int) -> Bytes:
@@ -31,11 +31,13 @@ class Memory(ABC):
     gpu: int | None = None
     """The GPU whose memory it is."""
 
-    def __init__(self, layout: KVLayout, heads: range, blocks: int) -> None:
-        self.layout = layout
-        self.heads = heads
+    def __init__(self, share: Share, blocks: int) -> None:
+        self.share = share
+        self.layout = share.local
+        """On a stage, a unit of this memory is smaller than one of the model."""
+        self.heads = share.heads
         self.blocks = blocks
-        self.block_bytes = len(heads) * layout.unit_bytes
+        self.block_bytes = share.block_bytes
 
     @property
     @abstractmethod
@@ -68,10 +70,12 @@ class Memory(ABC):
 class BlockMemory(Memory):
     """Blocks in host memory."""
 
-    def __init__(self, layout: KVLayout, heads: range, blocks: int) -> None:
-        super().__init__(layout, heads, blocks)
+    def __init__(self, share: Share, blocks: int) -> None:
+        super().__init__(share, blocks)
         # [blocks, local heads, unit_bytes]
-        self.data: Bytes = zeroed_rows(blocks, self.block_bytes).reshape(blocks, len(heads), -1)
+        self.data: Bytes = zeroed_rows(blocks, self.block_bytes).reshape(
+            blocks, len(self.heads), -1
+        )
 
     @property
     def address(self) -> int:

@@ -15,6 +15,7 @@ from engine.parallel import Parallel
 from engine.plan import Row, StepPlan
 from engine.ranks.runner import Runner
 from kv_cache.memory import BlockMemory
+from kv_cache.shares import Share
 
 BLOCK_SIZE = 16
 
@@ -49,7 +50,7 @@ class BareRunner:
             ([table.tobytes() for table in own], state.tobytes())
             for own, state in zip(tables, states, strict=True)
         ]
-        cache = BlockMemory(layout, range(layout.kv_heads), len(ids))
+        cache = BlockMemory(Share(layout, range(layout.kv_heads)), len(ids))
         self._runner.attach(torch.from_numpy(cache.data), streams)
         first, state = self._streams[0]
         self._runner.run(StepPlan([Row(list(range(BLOCK_SIZE)), 0, first, 1, state)]))

@@ -19,6 +19,7 @@ from engine.ranks.shadow_memory import ShadowMemory
 from engine.sampling.drafts import Drafted, draw_drafts, draw_drafts_with_chances
 from engine.streams import take_rows, upload
 from kv_cache.shadows import ShadowLayout
+from kv_cache.shares import Share
 
 _NEXT_CHANCE = 0.7
 """What a draft that is not made yet is taken to be worth. Once made, its own probability is a close
@@ -50,7 +51,7 @@ class RankDrafter(ABC):
 
     def attach(self, max_rows: int) -> None:
         self._memory = self._kernels.allocate(
-            self._layout.kv, self._heads, len(self._served.blocks)
+            Share(self._layout.kv, self._heads), len(self._served.blocks)
         )
         data = torch.as_tensor(self._memory.data)
         self.shadows = ShadowMemory(self._layout, data, self._served)

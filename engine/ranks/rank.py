@@ -189,12 +189,12 @@ class Rank:
             from engine.ranks.gpu_sizing import size_buffers  # it imports Triton, which is an extra
 
             self.memory = size_buffers(settings, self._runner, self._drafter, max_tokens)
-        heads = layout.heads_of(index, ranks)
+        share = setup.topology.share(layout, index)
         try:
-            self.cache = kernels.allocate(layout, heads, self.memory.kv_blocks)
+            self.cache = kernels.allocate(share, self.memory.kv_blocks)
             self.inbox: Memory | None = None
             if index in owners(layout, ranks):
-                self.inbox = kernels.allocate(layout, heads, self.memory.inbox_blocks)
+                self.inbox = kernels.allocate(share, self.memory.inbox_blocks)
             self._runner.attach(torch.as_tensor(self.cache.data), settings.most_stream_tokens)
             if self._drafter:
                 self._drafter.attach(settings.most_stream_tokens)

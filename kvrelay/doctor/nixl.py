@@ -10,6 +10,7 @@ import msgspec
 
 from engine.errors import StartupError
 from kv_cache.memory import BlockMemory, Memory
+from kv_cache.shares import Share
 from kvrelay.doctor.findings import Finding
 from kvrelay.doctor.host import gpus_in_use
 from kvrelay.doctor.tiers import LAYOUT
@@ -63,11 +64,13 @@ def _mover(launch: Launch, which_gpu: int) -> Mover:
 
     def memory() -> Memory:
         if not gpus:
-            return BlockMemory(LAYOUT, heads, len(_BLOCKS))
+            return BlockMemory(Share(LAYOUT, heads), len(_BLOCKS))
         from engine.kernels.cuda import use_device
         from engine.kernels.cuda.memory import DeviceMemory
 
-        return DeviceMemory(LAYOUT, heads, len(_BLOCKS), use_device(f"cuda:{gpus[which_gpu]}"))
+        return DeviceMemory(
+            Share(LAYOUT, heads), len(_BLOCKS), use_device(f"cuda:{gpus[which_gpu]}")
+        )
 
     cache, inbox = memory(), memory()
     address = ucx_settings.LOOPBACK

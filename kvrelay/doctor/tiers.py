@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 
 from kv_cache.layout import KVLayout, group_layers
 from kv_cache.memory import BlockMemory, Memory, zeroed_rows
+from kv_cache.shares import Share
 from kv_cache.tiers.entry import entries_of, entry_bytes, pack, unpack
 from kv_cache.tiers.health import describe
 from kv_cache.tiers.host import HostTier
@@ -36,7 +37,7 @@ _NO_LIMIT = 2**50
 
 
 def check(name: str, settings: TierSettings) -> Iterator[Finding]:
-    memory = BlockMemory(LAYOUT, range(1), 1)
+    memory = BlockMemory(Share(LAYOUT, range(1)), 1)
     with closing(_open(name, settings, memory)) as tier:
         started = time.monotonic()
         try:

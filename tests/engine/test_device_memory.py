@@ -7,6 +7,7 @@ import torch
 from engine.kernels.cuda import use_device
 from kv_cache.keys import BlockRef
 from kv_cache.memory import BlockMemory, zeroed_rows
+from kv_cache.shares import Share
 from kv_cache.tiers.entry import Flaw, entries_of, entry_bytes, pack, unpack
 from tests.support.each_device import on_each_device
 from tests.support.scheduling import layout_of
@@ -25,8 +26,8 @@ def twins(device, monkeypatch):
 
     def make(seed):
         host, ours = (
-            BlockMemory(LAYOUT, HEADS, 5),
-            device_memory.DeviceMemory(LAYOUT, HEADS, 5, place),
+            BlockMemory(Share(LAYOUT, HEADS), 5),
+            device_memory.DeviceMemory(Share(LAYOUT, HEADS), 5, place),
         )
         host.data[:] = np.random.default_rng(seed).integers(256, size=host.data.shape)
         ours.data.copy_(torch.from_numpy(host.data))

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from kv_cache.keys import BlockRef
 from kv_cache.layout import KVLayout, LayerGroup
 from kv_cache.memory import BlockMemory
+from kv_cache.shares import Share
 from kv_cache.tiers import valkey
 from kv_cache.tiers.disk import DiskTier
 from kv_cache.tiers.entry import entries_of, entry_bytes, pack, unpack
@@ -22,7 +23,7 @@ ENTRIES = entries_of(REFS, range(2))
 
 
 def stored():
-    memory = BlockMemory(LAYOUT, range(2), 3)
+    memory = BlockMemory(Share(LAYOUT, range(2)), 3)
     memory.data[:2] = np.random.default_rng(0).integers(1, 256, memory.data[:2].shape)
     slots = np.zeros((len(ENTRIES), SIZE), np.uint8)
     pack(memory, ENTRIES, list(slots))
@@ -39,7 +40,7 @@ def meaning(data, entry):
 
 
 def check(copies):
-    memory = BlockMemory(LAYOUT, range(2), 3)
+    memory = BlockMemory(Share(LAYOUT, range(2)), 3)
     arrays = [None if data is None else np.frombuffer(data, np.uint8) for data in copies]
     flaws = unpack(memory, ENTRIES, arrays)
     for entry, data, good, flaw in zip(ENTRIES, copies, STORED, flaws, strict=True):

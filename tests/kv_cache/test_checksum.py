@@ -6,6 +6,7 @@ import pytest
 from kv_cache.checksum import Unit, checksums, reference_checksum
 from kv_cache.keys import BlockRef
 from kv_cache.memory import BlockMemory
+from kv_cache.shares import Share
 from tests.support.scheduling import layout_of
 
 LAYOUT = layout_of([None] * 3, block_size=4, width=8)
@@ -48,7 +49,7 @@ def test_the_same_bytes_do_not_pass_under_another_name():
 
 
 def test_a_partial_block_is_summed_over_its_tokens_and_leaves_without_the_rest():
-    memory = BlockMemory(LAYOUT, range(1), 1)
+    memory = BlockMemory(Share(LAYOUT, range(1)), 1)
     one = unit(tokens=3)
     memory.data[0, 0] = one.data
     assert memory.seal([one.ref]) == [total(one)]

@@ -12,6 +12,7 @@ from engine.kernels.reference import TorchKernels
 from engine.parallel import Parallel
 from engine.plan import Row, StepPlan
 from engine.ranks.runner import Runner
+from kv_cache.shares import Share
 
 _EXPERTS = {"moe_intermediate_size": 48, "num_experts_per_tok": 4}  # all: there is no tie to tip
 _DEEPSEEK = _EXPERTS | {
@@ -82,7 +83,7 @@ class Rig:
         self.states = np.arange(self.tables.size, blocks, dtype=np.int32).reshape(seqs, -1)
         heads = layout.heads_of(parallel.rank, parallel.ranks)
         kernels = TorchKernels() if device is None else TritonKernels(device, invariant)
-        self.data = torch.as_tensor(kernels.allocate(layout, heads, blocks).data)
+        self.data = torch.as_tensor(kernels.allocate(Share(layout, heads), blocks).data)
         self.runner = Runner(checkpoint, layout, kernels, parallel, self.LENGTH)
         self.runner.attach(self.data, graph_rows or seqs)
 

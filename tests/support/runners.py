@@ -16,6 +16,7 @@ from engine.plan import LayerSlice, Row, StepPlan
 from engine.ranks.runner import Runner
 from kv_cache.keys import BlockRef
 from kv_cache.memory import BlockMemory
+from kv_cache.shares import Share
 
 NATIVE_KERNELS = [name for name in available_kernels() if name != "torch"]
 # Tiny models hold only a piece of their vision tower or multi-token head.
@@ -49,7 +50,7 @@ class Bench:
         blocks = list(range(sequences * (groups * per_table + self.layout.state_blocks)))
         random.Random(0).shuffle(blocks)
         heads = self.layout.heads_of(parallel.rank, parallel.ranks)
-        self.memory = BlockMemory(self.layout, heads, len(blocks))
+        self.memory = BlockMemory(Share(self.layout, heads), len(blocks))
         self.tables = [
             [[blocks.pop() for _ in range(per_table)] for _ in range(groups)]
             for _ in range(sequences)

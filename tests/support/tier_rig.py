@@ -14,6 +14,7 @@ from kv_cache.holdings import Holdings
 from kv_cache.keys import BlockRef
 from kv_cache.layout import KVLayout, LayerGroup
 from kv_cache.memory import BlockMemory
+from kv_cache.shares import Share
 from kv_cache.tiers.entry import entries_of, entry_bytes
 from kv_cache.tiers.settings import TierSettings
 from kv_cache.tiers.tier_set import TierSet
@@ -69,7 +70,7 @@ class Rig:
 
     def __init__(self, layout=LAYOUT, rank=0, ranks=1, blocks=256, **options):
         self.settings = TierSettings(**{"cache_timeout": 20} | options)
-        self.memory = BlockMemory(layout, layout.heads_of(rank, ranks), blocks)
+        self.memory = BlockMemory(Share(layout, layout.heads_of(rank, ranks)), blocks)
         self.tiers = TierSet(self.settings, self.memory, owners=ranks)
         self.tier = self.tiers.names[-1]
 

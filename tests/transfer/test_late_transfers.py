@@ -10,6 +10,7 @@ import time
 import numpy as np
 import pytest
 
+from kv_cache.shares import Share
 from tests.support.namespaces import run_isolated, sh
 from tests.support.transports import ONLY_TCP
 from transfer.commands import Connect, Disconnect, Measure, Settle, Write
@@ -68,7 +69,7 @@ def new_mover(inbox_bytes):
 
     ucx_settings.configure(ucx_settings.LOOPBACK)
     layout = layout_of([None] * 4, block_size=16, width=64)
-    cache, inbox = (BlockMemory(layout, range(2), 2) for _ in range(2))
+    cache, inbox = (BlockMemory(Share(layout, range(2)), 2) for _ in range(2))
     cache.data[:] = 7
     inbox.data = inbox_bytes.reshape(inbox.data.shape)
     return Mover(cache, inbox, timeout=30)

@@ -9,6 +9,7 @@ import sys
 import psutil
 import pytest
 
+from kv_cache.shares import Share
 from tests.support.checkpoints import tiny_model
 from tests.support.cluster import service
 from tests.support.namespaces import run_isolated, sh
@@ -94,7 +95,7 @@ def mover_at(address, devices=None):
 
     ucx_settings.configure(address, devices)
     layout = layout_of([None], block_size=16, width=64)
-    return Mover(*(BlockMemory(layout, range(2), 1) for _ in range(2)), timeout=30)
+    return Mover(*(BlockMemory(Share(layout, range(2)), 1) for _ in range(2)), timeout=30)
 
 
 def open_agent(address, devices=None, inherited=()):

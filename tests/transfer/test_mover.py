@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from kv_cache.shares import Share
 from tests.support.transports import ONLY_TCP
 
 ROOT = Path(__file__).parents[2]
@@ -45,7 +46,7 @@ def meet_trouble(trouble):
     refs = [BlockRef(bytes([block]) * 16, 0, block, 16, block) for block in range(2)]
 
     def mover():
-        cache, inbox = (BlockMemory(layout, range(2), 4) for _ in range(2))
+        cache, inbox = (BlockMemory(Share(layout, range(2)), 4) for _ in range(2))
         cache.data[:] = os.getpid() % 250 + 1
         return Mover(cache, inbox, timeout=3)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from kv_cache.shares import Share
 from tests.support.transports import ONLY_TCP
 
 ROOT = Path(__file__).parents[2]
@@ -45,7 +46,7 @@ def move_both_ways():
         return [BlockRef(bytes([at]) * 16, 0, at, tokens[at], b) for at, b in enumerate(blocks)]
 
     def rank(heads):
-        cache, inbox = (BlockMemory(layout, heads, BLOCKS) for _ in range(2))
+        cache, inbox = (BlockMemory(Share(layout, heads), BLOCKS) for _ in range(2))
         return mover.Mover(cache, inbox, timeout=30), cache.data, inbox.data
 
     senders = [rank(range(head, head + 1)) for head in range(2)]

@@ -11,7 +11,7 @@ from engine.kernels.cuda.graphs import DecodeGraphs
 from engine.kernels.cuda.memory import DeviceMemory
 from engine.kernels.cuda.tiles import Tuning
 from engine.kernels.interface import Kernels
-from kv_cache.layout import KVLayout
+from kv_cache.shares import Share
 
 
 class TritonBackend(Kernels):
@@ -24,8 +24,8 @@ class TritonBackend(Kernels):
         self.device = device
         self.tuning = Tuning.of(device, batch_invariant)
 
-    def allocate(self, layout: KVLayout, heads: range, blocks: int) -> DeviceMemory:
-        return DeviceMemory(layout, heads, blocks, self.device)
+    def allocate(self, share: Share, blocks: int) -> DeviceMemory:
+        return DeviceMemory(share, blocks, self.device)
 
     def prepare(self, batch: Batch, previous: Tensor | None) -> DeviceBatch:
         return to_device(batch, previous)

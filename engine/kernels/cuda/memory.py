@@ -15,25 +15,25 @@ from engine.kernels.cuda import blocks as ops
 from engine.streams import Stream, download, pinned
 from kv_cache.checksum import Unit
 from kv_cache.keys import BlockRef
-from kv_cache.layout import KVLayout
 from kv_cache.memory import Memory
+from kv_cache.shares import Share
 
 BATCH_BYTES = 16 * 2**20
 """The most that one thread stages at a time, in pinned memory and again on the device."""
 
 
 class DeviceMemory(Memory):
-    def __init__(self, layout: KVLayout, heads: range, blocks: int, device: torch.device) -> None:
-        super().__init__(layout, heads, blocks)
+    def __init__(self, share: Share, blocks: int, device: torch.device) -> None:
+        super().__init__(share, blocks)
         self.gpu = device.index if device.type == "cuda" else None
         self._moves = Stream(device, urgent=True)  # a request waits for these
         self._offloads = Stream(device)
         # [blocks, local heads, unit_bytes]
-        shape = (blocks, len(heads), layout.unit_bytes)
+        shape = (blocks, len(self.heads), self.layout.unit_bytes)
         self.data: Tensor = torch.zeros(shape, dtype=torch.uint8, device=device)
         if self.gpu is not None:
             torch.cuda.synchronize(device)  # else the zeroing could overwrite a later copy
-        self._units = self.data.view(-1, 1, layout.unit_bytes)
+        self._units = self.data.view(-1, 1, self.layout.unit_bytes)
 
     @property
     def address(self) -> int:

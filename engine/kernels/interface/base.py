@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from engine.kernels.batch import Batch
-from kv_cache.layout import KVLayout
 from kv_cache.memory import BlockMemory, Memory
+from kv_cache.shares import Share
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,9 +42,9 @@ class Backend(ABC):
     asynchronous = False
     """Whether an op is only enqueued, and ends on the device after the call has returned."""
 
-    def allocate(self, layout: KVLayout, heads: range, blocks: int) -> Memory:
+    def allocate(self, share: Share, blocks: int) -> Memory:
         """Zeroed blocks on the device, for a paged cache or an inbox."""
-        return BlockMemory(layout, heads, blocks)
+        return BlockMemory(share, blocks)
 
     def prepare(self, batch: Batch, previous: Tensor | None) -> Batch:
         """The batch as the ops take it. A token t < 0 becomes `previous[-1 - t]`."""

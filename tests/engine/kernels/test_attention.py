@@ -10,6 +10,7 @@ from engine.kernels.reference import TorchKernels
 from engine.plan import NO_BLOCK, Row
 from kv_cache.layout import KVLayout, LayerGroup
 from kv_cache.memory import BlockMemory
+from kv_cache.shares import Share
 
 LENGTH = 300
 
@@ -85,7 +86,7 @@ class Sequences:
             weights="",
             kv_dtype=case.kv_dtype,
         )
-        self.memory = BlockMemory(layout, range(case.kv_heads), 2 * per_sequence)
+        self.memory = BlockMemory(Share(layout, range(case.kv_heads)), 2 * per_sequence)
         self.memory.data.fill(0xFF)
         self.tables = torch.randperm(2 * per_sequence).int().view(2, -1).numpy()
         cache = paged_cache(self.memory.layout, torch.from_numpy(self.memory.data))

@@ -1,5 +1,6 @@
 from kv_cache.keys import BlockRef
 from kv_cache.memory import BlockMemory
+from kv_cache.shares import Share
 from kv_cache.tiers.entry import Flaw, entries_of
 from kv_cache.tiers.settings import TierSettings
 from kv_cache.tiers.tier_set import TierSet
@@ -7,7 +8,7 @@ from tests.support.scheduling import layout_of
 
 
 def test_a_damaged_copy_that_is_deleted_during_a_look_up_is_not_promised(tmp_path, monkeypatch):
-    memory, refs = BlockMemory(layout_of(), range(1), 1), [BlockRef(b"k" * 16, 0, 0, 4, 0)]
+    memory, refs = BlockMemory(Share(layout_of(), range(1)), 1), [BlockRef(b"k" * 16, 0, 0, 4, 0)]
     tiers = TierSet(TierSettings(disk_cache=tmp_path), memory)
     assert tiers.store_confirmed(refs, 1.0).result() is None
     assert tiers.look_up("disk", refs).result() == [True]

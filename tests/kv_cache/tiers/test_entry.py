@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from kv_cache.keys import BlockRef
 from kv_cache.layout import KVLayout, LayerGroup
 from kv_cache.memory import BlockMemory
+from kv_cache.shares import Share
 from kv_cache.tiers.entry import Flaw, entries_of, unpack
 
 LAYOUT = KVLayout(
@@ -33,7 +34,7 @@ GOLDEN = bytes.fromhex(
 
 
 def parse(data):
-    memory = BlockMemory(LAYOUT, range(3, 4), 2)
+    memory = BlockMemory(Share(LAYOUT, range(3, 4)), 2)
     [flaw] = unpack(memory, entries_of([REF], memory.heads), [np.frombuffer(data, np.uint8)])
     assert not memory.data[1].any()
     return flaw, memory.data[0].tobytes()

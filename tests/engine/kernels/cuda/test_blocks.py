@@ -8,6 +8,7 @@ from engine.kernels.cuda import blocks
 from kv_cache.keys import BlockRef
 from kv_cache.layout import KVLayout, LayerGroup
 from kv_cache.memory import BlockMemory
+from kv_cache.shares import Share
 
 HEADS = range(2, 4)
 
@@ -16,7 +17,7 @@ def filled(width, device, **more):
     groups = (LayerGroup((0, 1)),)
     shape = {"block_size": 17, "kv_heads": 4, "planes": 2, "width": width}
     layout = KVLayout(**shape, **more, groups=groups, config="", weights="")
-    memory = BlockMemory(layout, HEADS, 5)
+    memory = BlockMemory(Share(layout, HEADS), 5)
     memory.data[:] = np.random.default_rng(0).integers(0, 256, memory.data.shape)
     return memory, torch.from_numpy(memory.data).to(device, copy=True)
 
