@@ -100,7 +100,14 @@ class Checkpoint:
         # A layer that reuses an earlier layer's top-k stays in that layer's stage.
         joined = config.indexer.shared if config.indexer else ()
         cuts = cut_layers(len(config.windows), settings.pipeline_parallel_size, joined)
-        return Topology(cuts, tensor_size, settings.enable_expert_parallel, hosts)
+        by_experts = settings.enable_expert_parallel
+        if by_experts and not (config.experts and config.experts.layers):
+            raise StartupError(
+                f"--enable-expert-parallel needs a mixture of experts, but this {config.family} "
+                "model is dense. Leave the option out"
+            )
+        homes = self.shape(1).homes(tensor_size, by_experts)
+        return Topology(cuts, tensor_size, by_experts, hosts, homes)
 
     def weight_bytes(self, ranks: int, quantization: str | None = None) -> int:
         """What all ranks hold together, before the kernels pad it a little, or compress bf16."""

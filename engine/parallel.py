@@ -5,11 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from engine.errors import StartupError
+from engine.topology import Topology
+from kv_cache.homes import ONLY_HOME, Home
 
 
 def share_of(size: int, rank: int, ranks: int) -> range:
@@ -28,6 +30,9 @@ class Parallel:
         self.ranks = ranks
         self.in_rank_order = in_rank_order
         """Whether `sum` must be batch-invariant. On the CPU it always is."""
+        self.whole_experts = False
+        """Whether a rank holds some of the routed experts, rather than a part of each."""
+        self.home = ONLY_HOME
         self._group = group
 
     @classmethod
@@ -67,6 +72,12 @@ class Parallel:
             raise StartupError(
                 f"rank {rank} did not meet the other ranks within {timeout:g} s: {error}"
             ) from error
+
+    def within(self, topology: Topology) -> Self:
+        """Share out the experts and the blocks as this topology does."""
+        self.whole_experts = topology.expert_parallel
+        self.home = Home(self.rank % topology.homes, topology.homes)
+        return self
 
     def close(self) -> None:
         self._group = None

@@ -30,6 +30,8 @@ class Topology(Struct, frozen=True):
     """Ranks in a stage."""
     expert_parallel: bool = False
     hosts: int = 1
+    homes: int = 1
+    """Among how many of a stage's ranks the blocks are divided: all, or with 1, none."""
 
     @property
     def stages(self) -> int:

@@ -20,3 +20,6 @@ class Home(NamedTuple):
     def place(self, block: int) -> int:
         """Where a block lies in its home's memory."""
         return block // self.homes
+
+
+ONLY_HOME = Home()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engine.plan import Row
+from kv_cache.homes import ONLY_HOME, Home
 from kv_cache.layout import KVLayout, vector_bytes
+
+ELSEWHERE = -1
+"""The position of a row whose blocks are in another home. It has no block tables."""
 
 
 def paged_cache(layout: KVLayout, data: Tensor) -> Tensor:
@@ -55,8 +60,8 @@ class Batch:
         return (self.row_bytes - vector_bytes(width, self.fp8)) // self.cache.itemsize
 
     @cached_property
-    def carried(self) -> dict[str, Tensor]:
-        """The activations, beside the hidden states, that a layer leaves for later ones."""
+    def carried(self) -> dict[str, Any]:
+        """What a layer leaves for later ones, beside the hidden states."""
         return {}
 
     @cached_property
@@ -65,27 +70,40 @@ class Batch:
         arrays = self.tokens, self.rows, self.tables, self.table_starts, self.states
         return tuple(array.ctypes.data for array in arrays)
 
+    def own_rows(self) -> tuple["Batch", list[int]]:
+        """The rows that are not ELSEWHERE, without token ids, and where their tokens are here."""
+        is_own = self.rows[:, 1] != ELSEWHERE
+        places = np.flatnonzero(is_own.repeat(self.rows[:, 2])).tolist()
+        rows, tokens = self.rows[is_own], np.zeros(len(places), np.int32)
+        rows[:, 0] = rows[:, 2].cumsum() - rows[:, 2]
+        starts, states = self.table_starts[is_own], self.states[is_own]
+        return Batch(self.cache, tokens, rows, self.tables, starts, states), places
+
     @classmethod
-    def of(cls, rows: Sequence[Row], cache: Tensor) -> "Batch":
+    def of(cls, rows: Sequence[Row], cache: Tensor, home: Home = ONLY_HOME) -> "Batch":
+        """`cache` is this home's, and the rows name blocks by their numbers in the node."""
         block_size = cache.shape[4]
         tokens: list[int] = []
         spans, tables, starts = [], [], []
         entries = 0
         for row in rows:
-            spans.append((len(tokens), row.start, len(row.tokens)))
+            start, needed = row.start, -(-(row.start + len(row.tokens)) // block_size)
+            if home.homes > 1 and not home.holds(memoryview(row.tables[0]).cast("i")[needed - 1]):
+                start, needed = ELSEWHERE, 0
+            spans.append((len(tokens), start, len(row.tokens)))
             tokens += row.tokens
-            needed = -(-(row.start + len(row.tokens)) // block_size)
             for table in row.tables:
                 if len(table) < 4 * needed:
                     raise ValueError(f"a row needs {needed} blocks but has {len(table) // 4}")
                 tables.append(table[: 4 * needed])
                 starts.append(entries)
                 entries += needed
+        blocks = np.frombuffer(b"".join(tables), np.int32)
         return cls(
             cache,
             np.array(tokens, np.int32),
             np.array(spans, np.int64),
-            np.frombuffer(b"".join(tables), np.int32),
+            blocks // home.homes if home.homes > 1 else blocks,
             np.array(starts, np.int64).reshape(len(rows), -1),
             np.frombuffer(b"".join(row.state for row in rows), np.int32).reshape(len(rows), -1),
         )

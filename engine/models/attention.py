@@ -1,4 +1,8 @@
-"""Self-attention over the paged cache, with a rank holding some of the heads."""
+"""Self-attention over the paged cache, with a rank holding some of the heads.
+
+Where the cache has several homes (`kv_cache.homes`), a rank holds all heads instead, and attends
+only for its own sequences.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
@@ -25,7 +29,7 @@ class SelfAttention(ABC):
     def __init__(self, loader: Loader, layer: int, value_dim: int, bias: bool) -> None:
         config = loader.config
         self.kernels = loader.kernels
-        self.parallel = loader.parallel
+        self.parallel, self.by_heads = loader.parallel, loader.by_heads
         self.prefix = f"model.layers.{layer}.self_attn"
         self.norm = loader.norm(f"model.layers.{layer}.input_layernorm")
         output = Slice(
@@ -33,20 +37,34 @@ class SelfAttention(ABC):
             (config.hidden_size, config.heads * value_dim),
             columns=values_of(loader.heads, value_dim),
         )
-        self.output = loader.matrix(output, bias=bias and self.parallel.rank == 0)
+        self.output = loader.matrix(output, bias=bias and self.by_heads.rank == 0)
 
     @abstractmethod
     def attend(self, hidden: Tensor, attention: Attention, batch: Batch) -> Tensor:
         """Write the batch's KV, and return [tokens, this rank's heads * value_dim]."""
 
     def __call__(self, hidden: Tensor, batch: Batch, residual: Tensor | None) -> Tensor:
-        heads = self.attend(hidden, self.attention, batch)
-        part = self.kernels.linear(heads, self.output, residual=self.parallel.once(residual))
-        return self.parallel.sum(part)
+        if self.parallel.home.homes == 1:
+            return self.parallel.sum(self._part(hidden, batch, self.parallel.once(residual)))
+        # All ranks but a token's home add zeros, so its result is the same in every home.
+        total = self.parallel.sum(self.kernels.on_own_rows(self._part, hidden, batch))
+        return total if residual is None else total + residual
 
     def write_kv(self, hidden: Tensor, batch: Batch) -> None:
-        """Only write the batch's KV. A window of one token makes the attention almost free."""
+        """Only write the batch's KV."""
+        if self.parallel.home.homes == 1:
+            self._write(hidden, batch)
+        else:
+            self.kernels.on_own_rows(self._write, hidden, batch)
+
+    def _part(self, hidden: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
+        heads = self.attend(hidden, self.attention, batch)
+        return self.kernels.linear(heads, self.output, residual=residual)
+
+    def _write(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """It leaves `hidden` as it is. A window of one token makes the attention almost free."""
         self.attend(hidden, replace(self.attention, window=1), batch)
+        return hidden
 
 
 class GroupedAttention(SelfAttention):

@@ -38,8 +38,10 @@ class Loader:
         self.config = config
         self.kernels = kernels
         self.parallel = parallel
-        self.heads = self.share(config.heads)
-        self.kv_heads = layout.heads_of(parallel.rank, parallel.ranks)
+        self.by_heads = group = Parallel.single() if parallel.home.homes > 1 else parallel
+        """The ranks that split the heads. A home has them all, for its own sequences."""
+        self.heads = share_of(config.heads, group.rank, group.ranks)
+        self.kv_heads = layout.heads_of(group.rank, group.ranks)
         self.lazy_ropes: list[RopeTable] = []
         """The tables that must be filled for a step's positions before it runs."""
         self.bytes = 0

@@ -60,12 +60,12 @@ class JointlyNormedAttention(GroupedAttention):
         self.q_norm = loader.norm(f"{self.prefix}.q_norm", config.heads * width)
         self.k_norm = loader.norm(f"{self.prefix}.k_norm", config.kv_heads * width)
         self.own_q, self.own_k = values_of(loader.heads, width), values_of(loader.kv_heads, width)
-        self.replicas = max(self.parallel.ranks // config.kv_heads, 1)
+        self.replicas = max(self.by_heads.ranks // config.kv_heads, 1)
 
     def project(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = super().project(hidden)
-        if self.parallel.ranks > 1:
-            parts = self.parallel.gather_all(torch.cat([q, k], dim=1))
+        if self.by_heads.ranks > 1:
+            parts = self.by_heads.gather_all(torch.cat([q, k], dim=1))
             q = torch.cat([part[:, : len(self.own_q)] for part in parts], dim=1)
             k = torch.cat([part[:, len(self.own_q) :] for part in parts[:: self.replicas]], dim=1)
         q = self.kernels.rms_norm(q, self.q_norm)[:, self.own_q.start : self.own_q.stop]

@@ -1,13 +1,16 @@
 """The feed-forward half of a layer: one gated MLP, or a mixture of them.
 
-A rank holds a share of the inner width of every MLP, experts included, so that ranks are
-equally busy wherever tokens are routed.
+A rank holds a share of the inner width of every MLP, so that ranks are equally busy wherever tokens
+are routed. With expert parallelism it holds some of the routed experts instead, each one whole.
+Every rank routes all tokens, and adds its experts in the order in which a token chose them. The
+ranks' parts are then added in rank order.
 """
 
 from typing import NamedTuple
 
 from torch import Tensor
 
+from engine.errors import StartupError
 from engine.kernels.interface import Routing
 from engine.models.config import ExpertConfig
 from engine.models.loader import Loader
@@ -32,11 +35,11 @@ _USUAL = MlpNames()
 
 
 def _slices(
-    loader: Loader, prefix: str, size: int, names: MlpNames = _USUAL
+    loader: Loader, prefix: str, size: int, names: MlpNames = _USUAL, whole: bool = False
 ) -> tuple[list[Slice], Slice]:
     """This rank's share of one MLP: its gate and up projections, and its down projection."""
     gate, up, down = (f"{prefix}.{name}.weight" for name in names.projections)
-    hidden, own = loader.config.hidden_size, loader.inner_share(size)
+    hidden, own = loader.config.hidden_size, range(size) if whole else loader.inner_share(size)
     gate_up = [Slice(name, (size, hidden), own) for name in (gate, up)]
     return gate_up, Slice(down, (hidden, size), columns=own)
 
@@ -80,6 +83,17 @@ class SharedExpert:
         return kernels.gate(part, gates, residual=residual)
 
 
+def _held_experts(loader: Loader, count: int) -> range:
+    if not loader.parallel.whole_experts:
+        return range(count)
+    if (ranks := loader.parallel.ranks) > count:
+        raise StartupError(
+            f"--enable-expert-parallel cannot share {count} experts among {ranks} ranks. "
+            "Lower --tensor-parallel-size, or leave the option out"
+        )
+    return loader.share(count)
+
+
 class Experts:
     """Routed experts, and perhaps a shared one."""
 
@@ -92,6 +106,7 @@ class Experts:
         # The router is not quantized, because a small error picks another expert.
         self.router = loader.matrix(router, bias=names.biases, quantize=False)
         choice_bias = Slice(f"{prefix}.{names.choice_bias}", (experts.count,))
+        whole, held = self.parallel.whole_experts, _held_experts(loader, experts.count)
         self.routing = Routing(
             top_k=experts.top_k,
             scoring=experts.scoring,
@@ -101,15 +116,16 @@ class Experts:
             group_top=experts.group_top,
             normalize=experts.normalize,
             scale=experts.scale,
+            first=held.start,
         )
         mlps = [
-            _slices(loader, f"{prefix}.experts.{expert}", experts.size, names)
-            for expert in range(experts.count)
+            _slices(loader, f"{prefix}.experts.{expert}", experts.size, names, whole)
+            for expert in held
         ]
         gate_ups, downs = [gate_up for gate_up, _ in mlps], [[down] for _, down in mlps]
         self.gate_up = loader.stack(gate_ups, config.activation, bias=names.biases)
-        # The ranks' results are summed, so only one of them adds the output's bias.
-        self.down = loader.stack(downs, bias=names.biases and self.parallel.rank == 0)
+        # The ranks' results are summed, so only one of them adds an expert's output bias.
+        self.down = loader.stack(downs, bias=names.biases and (whole or self.parallel.rank == 0))
         self.shared = None
         if experts.shared_size:
             self.shared = SharedExpert(loader, prefix, experts.shared_size, names)

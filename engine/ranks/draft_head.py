@@ -128,7 +128,7 @@ class DraftHead(RankDrafter):
         for table in self._lazy_ropes:
             for row in rows:
                 table.fill(row.start, row.start + len(row.tokens))
-        return Batch.of(rows, self._cache)
+        return Batch.of(rows, self._cache, self._served.parallel.home)
 
     def _index(self, values: list[int]) -> Tensor:
         return upload(values, torch.int64, self._served.device)

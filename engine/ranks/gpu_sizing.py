@@ -1,6 +1,7 @@
 """Measures how much of a GPU the steps need, so that the KV buffers can have the rest."""
 
 from collections.abc import Callable
+from itertools import permutations
 
 import torch
 
@@ -8,6 +9,7 @@ from engine.errors import StartupError
 from engine.kernels.cuda.graphs import buckets
 from engine.kernels.cuda.memory import BATCH_BYTES
 from engine.ranks.drafter import RankDrafter
+from engine.ranks.home_copies import copy_across
 from engine.ranks.runner import Runner
 from engine.sampling.device_sampler import sampling_bytes
 from engine.settings import EngineSettings
@@ -53,6 +55,8 @@ def profile(
         return 0
     # NCCL takes memory for two ranks at their first send, which must come before the sizing.
     runner.share([torch.zeros(1, device=device)])
+    routes = permutations(range(runner.parallel.home.homes), 2)
+    copy_across(torch.zeros(1, 1, device=device), routes, runner.parallel)
     total = _BYTES_FOR_LATER_KERNELS + _BYTES_PER_GRAPH * len(buckets(max_rows))
     # Graphs keep a memory pool of their own, so the peaks of a prefill and a decode step add up.
     for tokens, per_row in ((max_tokens, runner.max_model_len), (max_rows, 1)):

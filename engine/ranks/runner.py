@@ -13,13 +13,14 @@ from torch import Tensor
 
 from engine.checkpoint import Checkpoint
 from engine.errors import StartupError
-from engine.kernels.batch import Batch, paged_cache
+from engine.kernels.batch import ELSEWHERE, Batch, paged_cache
 from engine.kernels.interface import Kernels
 from engine.models.decoder import Decoder
 from engine.models.loader import Loader
 from engine.parallel import Parallel
 from engine.parcels import Parcel
 from engine.plan import LayerSlice, Row, StepPlan
+from engine.ranks.home_copies import copy_across
 from engine.ranks.spare_blocks import HiddenStates, pack, unpack
 from engine.streams import take_rows
 from kv_cache.layout import KVLayout
@@ -43,7 +44,8 @@ class Runner:
         parallel: Parallel,
         max_model_len: int,
     ) -> None:
-        checkpoint.check_parallel(parallel.ranks)
+        if parallel.home.homes == 1:
+            checkpoint.check_parallel(parallel.ranks)
         self.layout = layout
         self.parallel = parallel
         self.device = kernels.device
@@ -106,10 +108,12 @@ class Runner:
 
     def pack(self, parcels: list[Parcel]) -> None:
         """Only one rank of those with the same heads need call it, and any thread may."""
-        pack(self._cache, parcels)
+        pack(self._cache, parcels, self.parallel.home)
 
     def share(self, tensors: list[Tensor]) -> None:
         """Copy tensors from the rank that owns this rank's KV heads to its replicas."""
+        if self.parallel.home.homes > 1:  # Homes have no replicas.
+            return
         owner, *replicas = self.layout.replicas_of(self.parallel.rank, self.parallel.ranks)
         if self.parallel.rank == owner:
             self.parallel.send(tensors, replicas)
@@ -130,7 +134,10 @@ class Runner:
         return self.model.logits(self.model.forward(batch))
 
     def _copy(self, copies: list[tuple[int, int]]) -> None:
-        if self._kernels.asynchronous:  # A state is hundreds of blocks, so launch only once.
+        copies = copy_across(self.blocks, copies, self.parallel)
+        if (
+            copies and self._kernels.asynchronous
+        ):  # A state is hundreds of blocks, so launch only once.
             from engine.kernels.cuda.blocks import copy_blocks  # it imports Triton, an extra
 
             sources, targets = zip(*copies, strict=True)
@@ -140,14 +147,15 @@ class Runner:
                 self.blocks[target].copy_(self.blocks[source])
 
     def _compute_slice(self, piece: LayerSlice) -> None:
+        home = self.parallel.home
         if piece.parcels:
-            self.share([self.blocks[parcel.ref.block] for parcel in piece.parcels])
-            unpack(self._cache, piece.parcels)
+            self.share([self.blocks[home.place(parcel.ref.block)] for parcel in piece.parcels])
+            unpack(self._cache, piece.parcels, home)
         if not piece.row.tokens:
             return
         batch = self._kernels.prepare(self._batch([piece.row]), None)
         rows = range(piece.offset, piece.offset + len(piece.row.tokens))
-        states = HiddenStates(self.blocks, piece.hidden, rows, self.hidden_size)
+        states = HiddenStates(self.blocks, piece.hidden, rows, self.hidden_size, self.parallel)
         hidden = states.read() if piece.layer else self.model.embed(batch)
         if (result := self.model.forward_layer(piece.layer, hidden, batch)) is not None:
             states.write(result)
@@ -159,7 +167,7 @@ class Runner:
                 raise ValueError(f"a row ends at {end}, past the {self.max_model_len} positions")
             for table in self._lazy_ropes:
                 table.fill(row.start, end)
-        batch = Batch.of(rows, self._cache)
+        batch = Batch.of(rows, self._cache, self.parallel.home)
         if self._kernels.asynchronous:
             self._check(batch)
         return batch
@@ -197,7 +205,7 @@ class Runner:
         hidden = take_rows(hidden, _with_logits(rows))
         if not runs_tails:
             return hidden
-        return layer(hidden, prepare(Batch.of(tails, self._cache), None))
+        return layer(hidden, prepare(Batch.of(tails, self._cache, self.parallel.home), None))
 
     def _check(self, batch: Batch) -> None:
         """A GPU's kernel cannot raise an error, and would follow a wrong plan into any memory."""
@@ -207,11 +215,12 @@ class Runner:
             raise ValueError(f"a row's state must lie in {self.layout.state_blocks} blocks")
         if ((batch.states < 0) | (batch.states >= len(self._cache))).any():
             raise ValueError("a row's state is not in the cache")
-        size, starts = self.layout.block_size, batch.rows[:, 1]
-        ends = starts + batch.rows[:, 2]
+        size, is_own = self.layout.block_size, batch.rows[:, 1] != ELSEWHERE
+        starts = batch.rows[is_own, 1]
+        ends = starts + batch.rows[is_own, 2]
         # For each entry of the block tables, how many earlier entries name no block of the cache.
         wrong = np.append(0, np.cumsum((batch.tables < 0) | (batch.tables >= len(self._cache))))
-        for group, tables in zip(self.layout.groups, batch.table_starts.T, strict=True):
+        for group, tables in zip(self.layout.groups, batch.table_starts[is_own].T, strict=True):
             oldest = np.maximum(starts + 1 - (group.window or self.max_model_len), 0)
             if (wrong[tables + oldest // size] != wrong[tables + (ends - 1) // size + 1]).any():
                 raise ValueError("a row needs a block that is not in the cache")

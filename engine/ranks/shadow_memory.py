@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from engine.draft_plan import Bundle, DraftPlan
+from engine.ranks.home_copies import copy_across
 from engine.ranks.runner import Runner
 from engine.streams import take_rows, upload
 from kv_cache.shadows import ShadowLayout
@@ -20,25 +21,30 @@ class ShadowMemory:
         """`data` is uint8 `[blocks, this rank's KV heads of the drafter, unit_bytes]`."""
         self._layout = layout
         self._served = served
+        self._home = served.parallel.home
         # [blocks, heads, layers * planes, block_size, row_bytes]
         self._data = data.view(*data.shape[:2], -1, layout.kv.block_size, layout.kv.row_bytes)
         self._has_all_heads = data.shape[1] == layout.kv.kv_heads
 
     def prepare(self, plan: DraftPlan) -> None:
         """Do all of a plan that comes before its rows."""
-        data = self._data
+        data, home = self._data, self._home
         for bundle in plan.bundles:
-            self._unpack(bundle)
-        for source, target in plan.copies:
+            if home.holds(bundle.blocks[0]):
+                self._unpack(bundle)
+        for source, target in copy_across(data, plan.copies, self._served.parallel):
             data[target].copy_(data[source])
-        if whole := [block for block, first in plan.blanks if not first]:
+        blanks = [(block, first) for block, first in plan.blanks if home.holds(block)]
+        if whole := [block for block, first in blanks if not first]:
             data.index_fill_(0, self._index(whole), 0)
-        for block, first in plan.blanks:
+        for block, first in blanks:
             if first:
-                data[block, :, :, first:].zero_()
+                data[home.place(block), :, :, first:].zero_()
 
     def pack(self, bundle: Bundle) -> None:
         """It needs no other rank, so any thread may call it."""
+        if not self._home.holds(bundle.blocks[0]):
+            return
         served, model = self._served, self._served.layout
         shadows = self._data.index_select(0, self._index(bundle.blocks))
         for shadow, entries in zip(shadows, bundle.entries, strict=True):
@@ -54,9 +60,9 @@ class ShadowMemory:
         served.blocks.index_copy_(0, self._index(bundle.carriers), units)
 
     def _unpack(self, bundle: Bundle) -> None:
-        """All ranks must call it together."""
+        """All ranks of the bundle's home must call it together."""
         served, model, count = self._served, self._served.layout, len(bundle.blocks)
-        served.share([served.blocks[block] for block in bundle.carriers])
+        served.share([served.blocks[self._home.place(block)] for block in bundle.carriers])
         units = served.blocks.index_select(0, self._index(bundle.carriers))
         shares = units.transpose(0, 1).flatten(1)[:, : self._layout.share(model, count)]
         if self._has_all_heads and len(shares) < model.kv_heads:
@@ -70,4 +76,4 @@ class ShadowMemory:
         self._data.index_copy_(0, blocks, take_rows(shadows, wanted))
 
     def _index(self, blocks: list[int]) -> Tensor:
-        return upload(blocks, torch.int64, self._data.device)
+        return upload(list(map(self._home.place, blocks)), torch.int64, self._data.device)

@@ -81,6 +81,8 @@ class Rig:
         self.tables = np.random.default_rng(0).permutation(np.prod(shape)).reshape(shape)
         blocks = self.tables.size + seqs * layout.state_blocks
         self.states = np.arange(self.tables.size, blocks, dtype=np.int32).reshape(seqs, -1)
+        homes = parallel.home.homes  # The sequences take them in turn.
+        self.tables = self.tables * homes + np.arange(seqs)[:, None, None] % homes
         heads = layout.heads_of(parallel.rank, parallel.ranks)
         kernels = TorchKernels() if device is None else TritonKernels(device, invariant)
         self.data = torch.as_tensor(kernels.allocate(Share(layout, heads), blocks).data)

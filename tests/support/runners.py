@@ -5,6 +5,7 @@ import random
 import re
 from array import array
 
+import numpy as np
 import torch
 
 from engine.checkpoint import Checkpoint
@@ -42,7 +43,9 @@ class Bench:
         threads=1,
         quantization=None,
         kv_dtype="bfloat16",
+        home=None,
     ):
+        """With several homes, the sequences take them in turn, unless all are given one `home`."""
         parallel = parallel or Parallel.single()
         checkpoint = Checkpoint.open(str(model), None)
         self.layout = checkpoint.layout(block_size, quantization, kv_dtype)
@@ -54,6 +57,11 @@ class Bench:
         self.tables = [
             [[blocks.pop() for _ in range(per_table)] for _ in range(groups)]
             for _ in range(sequences)
+        ]
+        self.homes = parallel.home.homes
+        self.tables = [
+            (np.array(tables) * self.homes + (at if home is None else home) % self.homes).tolist()
+            for at, tables in enumerate(self.tables)
         ]
         self.states = [blocks[sequence::sequences] for sequence in range(sequences)]
         ops = select_kernels(kernels, threads)
@@ -76,7 +84,7 @@ class Bench:
 
     def kv(self, sequence):
         """A copy of a sequence's blocks, as bytes [groups, blocks, local heads, unit]."""
-        return torch.from_numpy(self.memory.data[self.tables[sequence]])
+        return torch.from_numpy(self.memory.data[np.array(self.tables[sequence]) // self.homes])
 
     def state(self, sequence):
         """A copy of a sequence's recurrent state, as bytes [blocks, local heads, unit]."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.batch import Batch
-from engine.kernels.cuda.batch import DeviceBatch, to_device
+from engine.kernels.cuda.batch import PADDING, DeviceBatch, to_device
 from engine.kernels.cuda.graphs import DecodeGraphs
 from engine.kernels.cuda.memory import DeviceMemory
 from engine.kernels.cuda.tiles import Tuning
@@ -29,6 +29,15 @@ class TritonBackend(Kernels):
 
     def prepare(self, batch: Batch, previous: Tensor | None) -> DeviceBatch:
         return to_device(batch, previous)
+
+    def on_own_rows(
+        self, mix: Callable[[Tensor, Batch], Tensor], hidden: Tensor, batch: Batch
+    ) -> Tensor:
+        assert isinstance(batch, DeviceBatch)
+        if len(batch.ids) == len(batch.tokens):
+            return super().on_own_rows(mix, hidden, batch)
+        # A graph's shapes are fixed, so other homes' tokens stay in its padded batch as padding.
+        return torch.where(batch.positions[:, None] == PADDING, 0.0, mix(hidden, batch))
 
     def capture_decode(
         self,

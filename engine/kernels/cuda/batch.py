@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.batch import Batch
+from engine.kernels.batch import ELSEWHERE, Batch
 from engine.kernels.cuda.launch import ceil_div, launch, upload
 
-PADDING = -1
+PADDING = ELSEWHERE
 """The position of a token that only fills a bucket. It reads and writes no KV and no state."""
 
 
@@ -51,7 +51,7 @@ def to_device(
     real, given = len(batch.tokens), np.hstack([batch.rows, batch.table_starts, batch.states])
     if is_taken_apart := into is not None and real > len(batch.rows):
         given = given.repeat(batch.rows[:, 2], axis=0)
-        given[:, 1] += np.arange(real) - given[:, 0]
+        given[:, 1] += (np.arange(real) - given[:, 0]) * (given[:, 1] != ELSEWHERE)
         given[:, 0], given[:, 2] = np.arange(real), 1
     extra = max(0, pad_to - real)
     tokens, rows = real + extra, len(given) + extra

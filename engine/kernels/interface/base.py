@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.batch import Batch
+from engine.streams import upload
 from kv_cache.memory import BlockMemory, Memory
 from kv_cache.shares import Share
 
@@ -53,6 +54,20 @@ class Backend(ABC):
         samples = previous.tolist()
         tokens = [samples[-1 - token] if token < 0 else token for token in batch.tokens.tolist()]
         return replace(batch, tokens=np.array(tokens, np.int32))
+
+    def on_own_rows(
+        self, mix: Callable[[Tensor, Batch], Tensor], hidden: Tensor, batch: Batch
+    ) -> Tensor:
+        """`mix(hidden, batch)` for the rows whose blocks are in this home, and zeros for others."""
+        if "own rows" not in batch.carried:
+            own, places = batch.own_rows()
+            index = upload(places, torch.int64, self.device)
+            batch.carried["own rows"] = self.prepare(own, None) if places else None, index
+        own, index = batch.carried["own rows"]
+        result = torch.zeros_like(hidden)
+        if own is not None:
+            result.index_copy_(0, index, mix(hidden.index_select(0, index), own))
+        return result
 
     def capture(
         self, forward: Callable[[Batch], Tensor], max_tokens: int

@@ -208,8 +208,9 @@ class Listener(Loader):
         return super()._pack(matrices, *others)
 
 
-def load(checkpoint, rank=0, ranks=1, kernels=None, quantization=None):
+def load(checkpoint, rank=0, ranks=1, kernels=None, quantization=None, whole_experts=False):
     place, layout = Parallel(rank, ranks, None), checkpoint.shape(16, quantization)
+    place.whole_experts = whole_experts
     loader = Listener(checkpoint.config, checkpoint.tensors, layout, kernels or Witness(), place, 1)
     Decoder(loader, checkpoint.build_layer)
     return loader
