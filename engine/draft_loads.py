@@ -85,6 +85,10 @@ class DraftLoads:
             if arrived:
                 self._unpack(load, arrived)
 
+    def copy(self, copies: list[tuple[int, int]]) -> DraftPlan:
+        """The drafter's part of a plan that copies these (from, to) blocks."""
+        return DraftPlan(copies=[pair for pair in copies if self._shadows.copy(*pair)])
+
     async def from_tier(self, load: Load[LiveRequest]) -> None:
         fetched: list[commands.Result] = []
 

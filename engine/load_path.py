@@ -9,9 +9,10 @@ from engine.draft_loads import DraftLoads
 from engine.errors import LoadFailure
 from engine.live_request import PEER, KVSource, LiveRequest
 from engine.metrics import EngineMetrics
+from engine.other_homes import OtherHomes
 from engine.ranks import commands
 from engine.ranks.block_io import BlockIO, require_all
-from engine.request import Load
+from engine.request import LOCAL, Load
 from engine.scheduler import Scheduler
 from engine.settings import EngineSettings
 from kv_cache.keys import BlockRef
@@ -102,6 +103,7 @@ class LoadPath:
         self._drafts = drafts
         self._tiers = settings.tier_names
         self._tier_source = TierSource(cache, io, drafts)
+        self._other_homes = OtherHomes(cache, io, drafts)
         self._failures_are_final = settings.kv_load_failure_policy == "fail"
         self._metrics = metrics
         self._changed = changed
@@ -109,7 +111,8 @@ class LoadPath:
         self._stores = 0
 
     def order(self, request: LiveRequest) -> list[str]:
-        return request.handoff.order(self._tiers) if request.handoff else list(self._tiers)
+        sources = request.handoff.order(self._tiers) if request.handoff else list(self._tiers)
+        return [LOCAL, *sources] if self._other_homes.have_more_for(request) else sources
 
     def look_up(self, load: Load[LiveRequest]) -> None:
         self._spawn(load, self._look_up(load))
@@ -141,6 +144,8 @@ class LoadPath:
         self._tasks[load] = asyncio.create_task(step)
 
     def _source(self, load: Load[LiveRequest]) -> KVSource:
+        if load.source == LOCAL:
+            return self._other_homes
         handoff = load.request.handoff
         return handoff if handoff and load.source == PEER else self._tier_source
 

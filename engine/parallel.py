@@ -79,6 +79,11 @@ class Parallel:
         self.home = Home(self.rank % topology.homes, topology.homes)
         return self
 
+    @property
+    def by_heads(self) -> "Parallel":
+        """The ranks that split attention's heads. A home has them all, for its own sequences."""
+        return Parallel.single() if self.home.homes > 1 else self
+
     def close(self) -> None:
         self._group = None
 

@@ -29,7 +29,7 @@ class SelfAttention(ABC):
     def __init__(self, loader: Loader, layer: int, value_dim: int, bias: bool) -> None:
         config = loader.config
         self.kernels = loader.kernels
-        self.parallel, self.by_heads = loader.parallel, loader.by_heads
+        self.parallel, self.by_heads = loader.parallel, loader.parallel.by_heads
         self.prefix = f"model.layers.{layer}.self_attn"
         self.norm = loader.norm(f"model.layers.{layer}.input_layernorm")
         output = Slice(

@@ -38,8 +38,7 @@ class Loader:
         self.config = config
         self.kernels = kernels
         self.parallel = parallel
-        self.by_heads = group = Parallel.single() if parallel.home.homes > 1 else parallel
-        """The ranks that split the heads. A home has them all, for its own sequences."""
+        group = parallel.by_heads
         self.heads = share_of(config.heads, group.rank, group.ranks)
         self.kv_heads = layout.heads_of(group.rank, group.ranks)
         self.lazy_ropes: list[RopeTable] = []

@@ -14,8 +14,11 @@ from engine.ranks.runner import Runner
 class DraftModel(RankDrafter):
     def __init__(self, draft: DraftModelCheckpoint, served: Runner, kernels: Kernels) -> None:
         layout = draft.shape(served.layout)
-        place = served.parallel if draft.is_sharded(served.parallel.ranks) else Parallel.single()
-        super().__init__(layout, layout.kv.heads_of(place.rank, place.ranks), served, kernels)
+        place = served.parallel
+        if place.home.homes == 1 and not draft.is_sharded(place.ranks):
+            place = Parallel.single()
+        group = place.by_heads
+        super().__init__(layout, layout.kv.heads_of(group.rank, group.ranks), served, kernels)
         self._runner = Runner(draft.checkpoint, layout.kv, kernels, place, served.max_model_len)
         self.weight_bytes = self._runner.weight_bytes
 

@@ -245,6 +245,17 @@ def test_every_rank_packs_exactly_the_weights_that_the_format_means(name, writte
         assert loader.bytes == pytest.approx(checkpoint.rank_bytes(ranks)[rank], rel=0.01)
 
 
+@pytest.mark.parametrize("name", [name for name in CASES if CASES[name].model in ("moe", "mla")])
+def test_whole_experts_stay_quantized_and_mean_the_same(name, written):
+    folder, meant = written(name)
+    loader = load(Checkpoint.open(str(folder)), 1, 2, whole_experts=True)
+    experts = [(part, packed) for part, packed in parts_of(loader) if ".experts." in part.name]
+    assert experts
+    for part, packed in experts:
+        assert isinstance(packed, Quantized)
+        assert torch.equal(packed.widen().bfloat16(), meant[part.name].bfloat16()), part
+
+
 @pytest.mark.parametrize(
     "name",
     [
