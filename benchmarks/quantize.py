@@ -63,7 +63,10 @@ def _plain(method: str, **entries: Any) -> Callable[[int, list[str]], Config]:
 
 
 _WRITERS = {
-    "fp8": _Writer(rounding.fp8_blocks, _plain("fp8", weight_block_size=[rounding.BLOCK] * 2)),
+    "fp8": _Writer(
+        rounding.fp8_blocks,
+        _plain("fp8", activation_scheme="dynamic", weight_block_size=[rounding.BLOCK] * 2),
+    ),
     "fp8-channel": _Writer(
         rounding.fp8_channels,
         _compressed("float-quantized", type="float", strategy="channel", group_size=None),

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.gpu.shapes import LLAMA_3_8B, TINY_LLAMA, random_checkpoint
+from benchmarks.gpu.shapes import LLAMA_3_8B, TINY_LLAMA
+from engine.checkpoint import Checkpoint
 from engine.kernels.cuda.ops import TritonKernels
 from engine.parallel import Parallel
 from engine.plan import Row, StepPlan
@@ -67,10 +68,11 @@ def device_limits(timer: Timer, side: int) -> tuple[float, float]:
 class Engine:
     """Greedy decoding on the device runner. Samples feed the next step without the host."""
 
-    def __init__(self, load: Sizes, timer: Timer, batch_invariant: bool) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, load: Sizes, timer: Timer, batch_invariant: bool
+    ) -> None:
         self._load, self._timer = load, timer
-        checkpoint = random_checkpoint(load.model, timer.device)
-        self._config, layout = checkpoint.config, checkpoint.layout(_BLOCK)
+        self._config, layout = checkpoint.config, checkpoint.shape(_BLOCK)
         kernels, length = TritonKernels(timer.device, batch_invariant), load.long_prompt
         self._runner = Runner(checkpoint, layout, kernels, Parallel.single(), length)
         self._room = profile(self._runner, length, load.streams)
@@ -81,23 +83,6 @@ class Engine:
         cache = torch.zeros(shape, dtype=torch.uint8, device=timer.device)
         self._free = self._free_bytes()
         self._runner.attach(cache, load.streams)
-        # Of the embedding, a step reads only its tokens' rows.
-        self._table_bytes = 2 * self._config.vocab_size * self._config.hidden_size
-        self._token_bytes = layout.kv_heads * layout.unit_bytes // _BLOCK
-
-    @property
-    def decode_bytes(self) -> float:
-        """What one stream's average step must read."""
-        context = self._load.prompt + self._load.steps / 2
-        return self._runner.weight_bytes - self._table_bytes + context * self._token_bytes
-
-    @property
-    def prefill_operations(self) -> float:
-        """The layers for all tokens, causal attention, and the head for the last token."""
-        config, tokens = self._config, self._load.long_prompt
-        layers = self._runner.weight_bytes - 2 * self._table_bytes  # two bytes, two operations
-        attention = 2 * tokens**2 * config.heads * config.head_dim * len(config.windows)
-        return tokens * layers + attention + self._table_bytes
 
     def prefill_seconds(self) -> float:
         plan = StepPlan([Row(self._tokens(self._load.long_prompt), 0, [self._order.tobytes()], 1)])

@@ -26,6 +26,22 @@ LLAMA_3_8B: dict[str, Any] = {
     "rope_theta": 500_000.0,
     "tie_word_embeddings": False,
 }
+QWEN3_MOE: dict[str, Any] = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151_936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "max_position_embeddings": 8192,
+    "rope_theta": 1_000_000.0,
+}
+"""Qwen3-30B-A3B with a quarter of its layers, so that two nodes fit on one card."""
 TINY_LLAMA = LLAMA_3_8B | {
     "vocab_size": 256,
     "hidden_size": 64,

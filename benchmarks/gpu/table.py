@@ -7,6 +7,8 @@ import torch
 import triton
 
 from benchmarks.gpu import measure
+from benchmarks.gpu.shapes import random_checkpoint
+from benchmarks.needs import needs
 
 
 def print_table(device: str, dry: bool) -> list[str]:
@@ -14,17 +16,18 @@ def print_table(device: str, dry: bool) -> list[str]:
     load = measure.DRY if dry else measure.FULL
     timer = measure.Timer(torch.device(device), load.repeats)
     bandwidth, peak = measure.device_limits(timer, load.probe)
-    rates = []
+    checkpoint, rates = random_checkpoint(load.model, timer.device), []
+    _, read = needs(checkpoint.config, load.prompt, 1, load.steps)
+    operations, _ = needs(checkpoint.config, load.long_prompt, 0, 0)
+    limits = [bandwidth / read, load.long_prompt * peak / operations]
     for invariant in (False, True):
-        engine = measure.Engine(load, timer, invariant)
+        engine = measure.Engine(checkpoint, load, timer, invariant)
         prefill = load.long_prompt / engine.prefill_seconds()
         rates.append((engine.decode_rate(1), prefill, engine.decode_rate(load.streams)))
-        limits = [bandwidth / engine.decode_bytes, peak / engine.prefill_operations]
         taken, room = (size >> 20 for size in engine.step_memory())
         print(f"Steps and graphs took {taken:,} MiB of the {room:,} that profiling set aside.")
         del engine
         gc.collect()  # its weights must go before the next ones come
-    limits[1] *= load.long_prompt
     skipped = []
     if find_spec("transformers") is None:
         skipped.append("the comparison with transformers, which is not installed")

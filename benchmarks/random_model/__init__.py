@@ -54,11 +54,13 @@ def write_model(
     seed: int = 0,
     shards: int = 1,
     head: bool = False,
+    device: torch.device | str = "cpu",
     **overrides: Any,
 ) -> Path:
     """Write a complete model into `folder`. `overrides` replace entries of a tiny config.json.
 
-    With `head`, it has its family's multi-token head.
+    With `head`, it has its family's multi-token head. The values depend on the `device` that
+    draws them.
     """
     model = FAMILIES[family](overrides)
     config = model.config
@@ -69,5 +71,5 @@ def write_model(
         {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id")},
     )
     write_tokenizer(folder, config["vocab_size"])
-    write_weights(folder, model.tensors(torch.Generator().manual_seed(seed), head), shards)
+    write_weights(folder, model.tensors(torch.Generator(device).manual_seed(seed), head), shards)
     return folder

@@ -56,10 +56,11 @@ class Llama:
 
     def tensors(self, generator: torch.Generator, head: bool = False) -> dict[str, Tensor]:
         def draw(name: str, shape: tuple[int, ...]) -> Tensor:
-            values = self.values(name, torch.randn(shape, generator=generator))
+            noise = torch.randn(shape, generator=generator, device=generator.device)
+            values = self.values(name, noise)
             if name.endswith("e_score_correction_bias"):
-                return values  # fp32 in real checkpoints too
-            return values.to(getattr(torch, self.config["torch_dtype"]))
+                return values.cpu()  # fp32 in real checkpoints too
+            return values.to(getattr(torch, self.config["torch_dtype"])).cpu()
 
         used = {self.stored_name(name): draw(name, shape) for name, shape in self.shapes()}
         others = [*self.unused(), *(self.head() if head else ())]

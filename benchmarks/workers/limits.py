@@ -3,28 +3,10 @@
 import json
 import sys
 
+from benchmarks.needs import needs
 from engine.checkpoint import Checkpoint
 from engine.kernels.probes import peak_arithmetic, read_bandwidth
 from engine.kernels.select import resolve_kernels
-from engine.models.config import ModelConfig
-
-BYTES = 2
-
-
-def needs(config: ModelConfig, tokens: int, streams: int, steps: int) -> tuple[float, float]:
-    """The operations and the bytes read that a prefill, or one decode step, cannot do without."""
-    layers, query = len(config.windows), config.heads * config.head_dim
-    kv = 2 * config.kv_heads * config.head_dim
-    layer = config.hidden_size * (2 * query + kv + 3 * config.mlp_size)
-    weights = layers * layer + config.hidden_size * config.vocab_size
-    if streams:
-        context = tokens + steps / 2
-        products = streams * (weights + layers * 2 * query * context)
-        return 2 * products, BYTES * (weights + streams * layers * kv * context)
-    # In the last layer, all tokens but the last one need only their K and V.
-    earlier = (layers - 1) * (layer + query * tokens) + config.hidden_size * kv
-    products = (tokens - 1) * earlier + weights + layers * 2 * query * tokens
-    return 2 * products, BYTES * weights
 
 
 def main(model: str, threads: str) -> None:

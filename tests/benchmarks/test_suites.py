@@ -10,6 +10,7 @@ from benchmarks import machine, servers
 from benchmarks.errors import BenchError
 from benchmarks.load import search, trial
 from benchmarks.load.client import Sample, until
+from benchmarks.needs import needs
 from benchmarks.options import Workload
 from benchmarks.peers import Peers
 from benchmarks.report.results import Report
@@ -17,7 +18,6 @@ from benchmarks.suites import blocks, compare, routing, speed
 from benchmarks.suites.openvino import OpenVino
 from benchmarks.suites.race import Setups
 from benchmarks.suites.shapes import LIMIT
-from benchmarks.workers import limits
 from engine.checkpoint import Checkpoint
 from tests.support.checkpoints import tiny_model
 from tests.support.fake_openai import fake_openai
@@ -64,10 +64,17 @@ async def test_a_window_bounds_what_is_held_and_sent():
 
 def test_a_decode_step_reads_every_weight_but_the_input_embeddings_and_norms(model):
     checkpoint = Checkpoint.open(model)
-    operations, read = limits.needs(checkpoint.config, tokens=0, streams=1, steps=0)
+    operations, read = needs(checkpoint.config, tokens=0, streams=1, steps=0)
     assert (
         operations == read == pytest.approx(checkpoint.weight_bytes(1) - 10240 * 128 * 2, rel=0.002)
     )
+
+
+def test_a_stream_reads_only_its_own_experts_and_fp8_leaves_the_head_whole():
+    config = Checkpoint.open(str(tiny_model("qwen3_moe"))).config
+    attention, router, experts, head = 128 * (2 * 256 + 128), 128 * 8, 2 * 3 * 128 * 128, 512 * 128
+    layers = 2 * (attention + router + experts)
+    assert needs(config, 0, 1, 0, layer_bytes=1) == (2 * (layers + head), layers + 2 * head)
 
 
 def test_an_ideal_cache_computes_the_shared_prefix_and_each_turn_once():

@@ -1,45 +1,52 @@
-"""Measures the engine on one GPU, then runs the GPU tests. It needs no weights."""
+"""Times the bare runner on one GPU, runs the GPU tests, and then times real servers.
+
+It needs no weights. Other options go to `kvrelay bench gpu`, which times the servers.
+"""
 
 import argparse
 import os
+import subprocess
 import sys
-import time
 from importlib.util import find_spec
 
 from engine.errors import StartupError
 from tests.gpu_check.runner import gpu_test_files, run_tests
 
-_SECONDS = 570
+_TEST_SECONDS = 900
+_ONLY = {"benchmark": ("runner", "servers")}
+_FOR_SERVERS = ("fastapi", "nixl", "typer", "uvloop")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("scripts/gpu-check", description=__doc__)
     parser.add_argument("--dry-run", action="store_true", help="at a tiny size, on the CPU")
-    parser.add_argument("--only", choices=["benchmark", "tests"])
-    options = parser.parse_args()
-    deadline = time.monotonic() + _SECONDS
+    parser.add_argument("--only", choices=["runner", "servers", "benchmark", "tests"])
+    options, for_servers = parser.parse_known_args()
     if lacking := [name for name in ("torch", "triton", "numpy") if find_spec(name) is None]:
         raise StartupError(f"{sys.executable} lacks {', '.join(lacking)}. Set PYTHON.")
 
     from engine.kernels.cuda import use_device
 
     device = str(use_device("cpu" if options.dry_run else "cuda"))
-    skipped, failed = [], False
-    if options.only == "tests":
-        skipped.append("the benchmark, as asked")
-    else:
+    every = ("runner", "tests", "servers")
+    parts = _ONLY.get(options.only, (options.only,)) if options.only else every
+    skipped, failed = [f"the {part}, as asked" for part in every if part not in parts], False
+    if "runner" in parts:
         # Triton must be imported after use_device, which turns on its interpreter for a dry run.
         from benchmarks.gpu.table import print_table
 
         skipped += print_table(device, options.dry_run)
-    if options.only == "benchmark":
-        skipped.append("the tests, as asked")
-    else:
+    if "tests" in parts:
         workers = min(8, len(os.sched_getaffinity(0)) // 2)
-        outcomes, skips = run_tests(gpu_test_files(), deadline - time.monotonic(), workers)
+        outcomes, skips = run_tests(gpu_test_files(), _TEST_SECONDS, workers)
         print(f"Tests: {outcomes['passed']} passed, {outcomes['failed']} failed.")
         skipped += [reason + f" ({count} times)" * (count > 1) for reason, count in skips.items()]
         failed = outcomes["failed"] > 0
+    if "servers" in parts and not all(map(find_spec, _FOR_SERVERS)):
+        skipped.append("the servers, which need kvrelay installed with all its dependencies")
+    elif "servers" in parts:
+        command = [sys.executable, "-m", "kvrelay", "bench", "gpu", *for_servers]
+        failed |= subprocess.run(command + ["--dry-run"] * options.dry_run).returncode != 0
     print(*(f"Skipped {what}." for what in skipped or ["nothing"]), sep="\n")
     return int(failed)
 

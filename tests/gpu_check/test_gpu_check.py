@@ -8,6 +8,9 @@ from pathlib import Path
 import torch
 
 from benchmarks.gpu import measure
+from benchmarks.load import search, trial
+from benchmarks.report.results import Report
+from benchmarks.suites import gpu, shapes
 from tests.gpu_check.runner import ROOT, read_report
 
 LACKING = ["transformers", "fastapi", "starlette", "uvloop", "websockets", "nixl", "typer"]
@@ -30,11 +33,29 @@ def test_a_dry_run_needs_only_the_engines_libraries_and_says_what_it_skipped(tmp
         "| decode, 1 stream |",
         "| prefill, 20 tokens |",
         "Skipped the comparison with transformers",
+        "Skipped the servers, which need kvrelay installed",
         "Tests: 0 passed, 0 failed.",
         "Skipped a test that needs an NVIDIA GPU",
     ]:
         assert text in run.stdout
     assert "tests.engine.kernels.cuda" not in run.stdout.partition("Tests: ")[2]
+
+
+async def test_real_servers_are_timed_beside_the_limits_and_the_bare_runner(monkeypatch):
+    monkeypatch.setattr(trial, "LENGTH", 0)
+    monkeypatch.setattr(search, "DOUBLINGS", 0)
+    sizes = gpu.DRY._replace(targets={"ttft": 600_000})
+    monkeypatch.setattr(gpu, "DRY", sizes)
+    monkeypatch.setattr(shapes, "steady_rate", lambda samples: float(len(samples)))
+    await gpu.run(report := Report(benchmark=""), "moe", "fp8", rounds=1, dry_run=True)
+    assert [what.partition(": ")[2] for what, *_ in report.targets] == [
+        *("of the memory limit", "of the matmul peak", "of the bare runner"),
+        *["cost of identical tokens"] * 3,
+        "hand-off, of the first token",
+    ]
+    [[server, first_token, *figures]] = report.tables[-1].rows
+    assert server == "kvrelay, 1 + 1" and first_token.median > 0 and figures[-1] > 0
+    assert any("vLLM is not measured" in warning for warning in report.warnings)
 
 
 def lacking_msgspec(folder, pip):
