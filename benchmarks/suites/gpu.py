@@ -19,7 +19,7 @@ FORMATS = ("bf16", "fp8")
 PARTS = ("limits", "invariance", "cluster", "goodput")
 
 FULL = Sizes(4096, 256, 128, 256, 8192, 2048, {"ttft": 2000, "itl": 50}, range(1000, 10000))
-DRY = Sizes(40, 2, 3, 2, 64, 40, {"ttft": 2000, "itl": 1000}, range(3, 512))
+DRY = Sizes(40, 2, 3, 500, 64, 40, {"ttft": 2000, "itl": 1000}, range(3, 512))
 _TINY = {"vocab_size": 512, "num_hidden_layers": 1, "head_dim": 16, "num_experts": 8}
 _TINY |= {"num_experts_per_tok": 2, "moe_intermediate_size": 128}
 

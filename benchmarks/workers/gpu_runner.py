@@ -38,6 +38,8 @@ class GpuRunner:
 
         self._checkpoint = Checkpoint.open(model)
         load = measure.Sizes._make([{}, *sizes, 1])
+        if self._device.type == "cpu":  # The interpreter takes most of a second for a step.
+            load = load._replace(steps=measure.DRY.steps)
         timer = measure.Timer(self._device, load.repeats)
         self._bandwidth, self._peak = measure.device_limits(timer, load.probe)
         torch.cuda.empty_cache()
