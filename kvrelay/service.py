@@ -21,11 +21,12 @@ from engine.errors import StartupError
 from kv_cache.tiers.settings import TierError
 from kvrelay.child import SERVING
 from node.settings import NodeSettings
+from protocol.cache_key import CacheKeyError
 from protocol.wire import Role
 from proxy.settings import ProxySettings
 from telemetry.logs import configure_logging
 
-USER_ERRORS = (StartupError, ModelError, TenantsError, TierError)
+USER_ERRORS = (StartupError, ModelError, TenantsError, TierError, CacheKeyError)
 USER_ERROR_STATUS = 2
 
 

@@ -14,9 +14,11 @@ from api.app import create_app
 from api.http.server import Server
 from api.model.files import ModelFiles
 from api.stored.memory import MemoryStore
+from api.stored.sealed import SealedStore
 from api.stored.service import StoredResponses
 from api.stored.store import Store
 from api.tenants.directory import Tenants
+from protocol.cache_key import CacheKey
 from proxy.backend import ClusterBackend
 from proxy.dispatch.dispatcher import Dispatcher
 from proxy.metrics import Metrics
@@ -87,13 +89,15 @@ def _response_store(settings: ProxySettings, metrics: Metrics) -> Store | None:
         return MemoryStore(size, lifetime) if size else None
     from api.stored.valkey import ValkeyStore  # Its client is an extra.
 
-    return ValkeyStore(
+    store = ValkeyStore(
         settings.response_store,
         settings.response_store_password,
         lifetime=lifetime,
         timeout=settings.peer_timeout,
         on_failure=metrics.response_store_failures.inc,
     )
+    file = settings.cache_key_file
+    return SealedStore(store, CacheKey.from_file(file)) if file else store
 
 
 def run(settings: ProxySettings, listener: socket.socket, started: Callable[[], object]) -> int:

@@ -1,5 +1,6 @@
 """The proxy's options."""
 
+from pathlib import Path
 from typing import Literal, Self
 from urllib.parse import urlsplit
 
@@ -7,6 +8,7 @@ from pydantic import ByteSize, Field, SecretStr, field_validator, model_validato
 
 from api.settings import ServiceSettings
 from api.stored.url import check_store_url
+from protocol.cache_key import CACHE_KEY_HELP
 from protocol.jobs import Targets
 from protocol.wire import Role
 from proxy.routing import POLICIES
@@ -71,6 +73,7 @@ class ProxySettings(ServiceSettings):
     response_store_password: SecretStr | None = Field(
         None, description="The password of --response-store, if its URL has none."
     )
+    cache_key_file: Path | None = Field(None, description=CACHE_KEY_HELP)
     response_store_size: ByteSize = Field(
         ByteSize(128 * 2**20),
         ge=0,

@@ -18,7 +18,7 @@ NAME_PATTERN = r"[0-9a-f]{32}-[0-9]{1,10}-[0-9]{1,10}-[0-9]{1,10}"
 # The version is followed by its complement, which tells a later format from a damaged header.
 _PREAMBLE = struct.Struct("<4sHH")
 # The preamble, key, group, head, tokens held, unit bytes. The checksum fills the last 8 bytes.
-_IDENTITY = struct.Struct("<8s16sIIIQ12x")
+_IDENTITY = struct.Struct("<4sHH16sIIIQ12x")
 
 
 class Entry(NamedTuple):
@@ -34,10 +34,6 @@ class Flaw(Enum):
     CORRUPT = "corrupt"
     FOREIGN = "foreign"
     """Written in a format that this release does not know."""
-
-
-def preamble(version: int) -> bytes:
-    return _PREAMBLE.pack(MAGIC, version, version ^ 0xFFFF)
 
 
 def entries_of(refs: Sequence[BlockRef], heads: range) -> list[Entry]:
@@ -101,9 +97,8 @@ def unpack(
 
 def _identity(entry: Entry, unit_bytes: int) -> bytes:
     _, ref, head = entry
-    return _IDENTITY.pack(
-        preamble(FORMAT_VERSION), ref.key, ref.group, head, ref.tokens, unit_bytes
-    )
+    preamble = MAGIC, FORMAT_VERSION, FORMAT_VERSION ^ 0xFFFF
+    return _IDENTITY.pack(*preamble, ref.key, ref.group, head, ref.tokens, unit_bytes)
 
 
 def _is_foreign(header: bytes) -> bool:

@@ -3,11 +3,11 @@
 import ssl
 from importlib import import_module
 
-from kv_cache.tiers.cache_key import SEAL_BYTES, CacheKey
 from kv_cache.tiers.process import TierProcess
 from kv_cache.tiers.sealed import SealedTier
 from kv_cache.tiers.settings import OWN_PROCESS, SHARED_TIERS, TierError, TierSettings
 from kv_cache.tiers.tier import SharedTier
+from protocol.cache_key import SEAL_BYTES
 
 
 def open_beside_engine(name: str, settings: TierSettings, entry_bytes: int) -> SharedTier:
@@ -32,10 +32,9 @@ def open_shared_tier(name: str, settings: TierSettings, entry_bytes: int) -> Sha
             ssl.create_default_context(cafile=authorities)
         except OSError as error:
             raise TierError(f"--remote-cache-ca: cannot use {authorities} ({error})") from None
-    if settings.cache_key_file is None:
+    if (key := settings.cache_key()) is None:
         tier: SharedTier = tier_class(settings, entry_bytes)
         return tier
-    key = CacheKey.from_file(settings.cache_key_file)
     return SealedTier(tier_class(settings, entry_bytes + SEAL_BYTES), key)
 
 

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
+import numpy as np
 from msgspec.structs import replace
 
 from kv_cache.checksum import Bytes
 from kv_cache.keys import KEY_BYTES
-from kv_cache.tiers.cache_key import CacheKey
 from kv_cache.tiers.news import MAX_NEWS
 from kv_cache.tiers.tier import SharedTier, Usage
+from protocol.cache_key import PREAMBLE, CacheKey
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,7 +32,7 @@ class SealedTier(SharedTier):
     def read(self, names: Sequence[str], scratch: Bytes) -> Iterator[list[Bytes | None]]:
         with self._store.read(self._hidden(names), scratch) as stored:
             yield [
-                None if data is None else self._key.open(name, data)
+                None if data is None else self._open(name, data)
                 for name, data in zip(names, stored, strict=True)
             ]
 
@@ -39,7 +40,7 @@ class SealedTier(SharedTier):
         return self._change(self._store.touch, self._hidden(names), stamp)
 
     def write(self, entries: Mapping[str, Bytes], stamp: int) -> int:
-        sealed = (self._key.seal(name, entry) for name, entry in entries.items())
+        sealed = (np.frombuffer(self._key.seal(n, e.data), np.uint8) for n, e in entries.items())
         hidden = dict(zip(self._hidden([*entries]), sealed, strict=True))
         return self._change(self._store.write, hidden, stamp)
 
@@ -57,6 +58,13 @@ class SealedTier(SharedTier):
 
     def close(self) -> None:
         self._store.close()
+
+    def _open(self, name: str, sealed: Bytes) -> Bytes:
+        """In place of a forged entry, a stub that fails to load."""
+        if (entry := self._key.open(name, sealed.data)) is not None:
+            return np.frombuffer(entry, np.uint8)
+        preamble = sealed[: len(PREAMBLE)]  # It tells a later format from damage.
+        return sealed[:0] if preamble.tobytes() == PREAMBLE else preamble
 
     def _hidden(self, names: Sequence[str]) -> list[str]:
         keys = self._key.hide(bytes.fromhex("".join(name[:_DIGITS] for name in names))).hex()

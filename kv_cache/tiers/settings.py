@@ -10,6 +10,7 @@ from pydantic import ByteSize, Field, SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from kv_cache.layout import KVLayout
+from protocol.cache_key import CACHE_KEY_HELP, CacheKey, CacheKeyError
 
 HEADER_BYTES = 64
 """The size of an entry's header."""
@@ -144,11 +145,7 @@ class TierSettings(BaseSettings):
     remote_cache_ca: Path | None = Field(
         None, description="A PEM file of the authorities to trust for the remote store's TLS."
     )
-    cache_key_file: Path | None = Field(
-        None,
-        description="A key that seals the entries of the disk and remote tiers, so that the store "
-        "can neither read nor forge them. A missing file is made.",
-    )
+    cache_key_file: Path | None = Field(None, description=CACHE_KEY_HELP)
     cache_timeout: float = Field(
         3.0, gt=0, le=600, description="Seconds of silence after which a tier counts as down."
     )
@@ -168,6 +165,13 @@ class TierSettings(BaseSettings):
     def shared_tier_names(self) -> list[str]:
         """The tiers that other nodes can read."""
         return [name for name in self.tier_names if name != "host"]
+
+    def cache_key(self) -> CacheKey | None:
+        """Reads the file, or makes it."""
+        try:
+            return CacheKey.from_file(self.cache_key_file) if self.cache_key_file else None
+        except CacheKeyError as error:
+            raise TierError(str(error)) from None
 
     def staging_size(self, layout: KVLayout) -> int:
         """A node's memory for blocks on their way to one shared tier."""

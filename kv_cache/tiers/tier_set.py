@@ -12,7 +12,6 @@ from hashlib import sha256
 from kv_cache.keys import BlockRef
 from kv_cache.layout import KVLayout
 from kv_cache.memory import Memory
-from kv_cache.tiers.cache_key import CacheKey
 from kv_cache.tiers.calls import Call, Lane, promise
 from kv_cache.tiers.entry import Entry, entries_of, entry_bytes
 from kv_cache.tiers.health import Health, TierStats
@@ -42,8 +41,7 @@ class TierSet:
         self.names = settings.tier_names
         self._settings = settings
         self._memory = memory
-        key_file = settings.cache_key_file
-        self._key_id = CacheKey.from_file(key_file).id if key_file else ""
+        self._key_id = key.id if (key := settings.cache_key()) else ""
         self._tiers = _open_tiers(settings, memory, owners)
         host = self._tiers.get("host")
         self._host = host if isinstance(host, HostTier) else None

@@ -3,7 +3,9 @@ from types import SimpleNamespace
 import pytest
 from pydantic import SecretStr
 
+from api.stored.sealed import SealedStore
 from api.stored.valkey import ValkeyStore
+from protocol.cache_key import CacheKey
 from tests.support.chat_families import load, write_family
 from tests.support.scripted_api import scripted_api, wait_until
 from tests.support.servers import Valkey
@@ -22,7 +24,7 @@ def _fleet(tmp_path_factory, files):
         store = ValkeyStore(
             SecretStr(url), None, lifetime=600, timeout=2, on_failure=lambda: failures.append(1)
         )
-        return scripted_api(files, store=store, peer_timeout=2)
+        return scripted_api(files, store=SealedStore(store, CacheKey(bytes(32))), peer_timeout=2)
 
     with (
         Valkey(tmp_path_factory.mktemp("valkey"), password="a/b") as valkey,
@@ -36,7 +38,7 @@ def _fleet(tmp_path_factory, files):
 
 @pytest.fixture
 def fleet(_fleet):
-    """Two proxies, `a` and `b`, that share a real Valkey."""
+    """Two proxies, `a` and `b`, that share a real Valkey and a cache key."""
     for api in (_fleet.a, _fleet.b):
         api.backend.reset()
         wait_until(lambda api=api: api.http.get(f"/v1/responses/resp_{0:024}").status_code == 404)

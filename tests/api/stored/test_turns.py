@@ -46,6 +46,19 @@ def test_an_id_or_references_give_the_prompt_of_the_whole_conversation(pair):
         assert b.client.responses.input_items.list(earlier.id).first_id == items[-1].id
 
 
+def test_a_sealed_response_can_be_neither_read_nor_forged_by_the_store(fleet):
+    fleet.a.backend.say("The answer")
+    first, second = (create(fleet.a, f"Question {number}") for number in (1, 2))
+    store = fleet.valkey.client
+    [first_key], [second_key] = (store.keys(f"*{each.id}") for each in (first, second))
+    held = b"".join(store.hvals(first_key))
+    assert len(held) > 500 and b"Question" not in held and b"answer" not in held
+    store.hset(first_key, "output", store.hget(second_key, "output"))
+    with pytest.raises(openai.NotFoundError):
+        fleet.b.client.responses.retrieve(first.id)
+    assert fleet.b.client.responses.retrieve(second.id) == second
+
+
 def test_a_stream_is_stored_by_the_time_its_last_event_arrives(pair):
     a, b = pair
     for event in begin(a.http, background=False):

@@ -10,9 +10,8 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from kv_cache.tiers.admin import cache_clear, cache_stats
-from kv_cache.tiers.cache_key import SEAL_BYTES, CacheKey
-from kv_cache.tiers.entry import preamble
 from kv_cache.tiers.settings import TierError, TierSettings
+from protocol.cache_key import SEAL_BYTES, CacheKey
 from tests.support.tier_rig import BLOCK, ENTRY, Watched, name_of, prompt
 
 SECRET = b"0123456789abcdefghijklmnopqrstuv"
@@ -74,7 +73,7 @@ def test_a_forged_entry_is_a_miss_and_is_replaced(rig, store, key, forgery):
 @on("disk")
 def test_a_later_format_is_left_alone(rig, store, key):
     (node := rig(**store.options() | key)).store(refs := prompt("a", 1))
-    store.put(name := stored_name(refs[0]), later := preamble(3) + bytes(ENTRY))
+    store.put(name := stored_name(refs[0]), later := b"KVRE\x03\x00\xfc\xff" + bytes(ENTRY))
     assert node.load(refs) == (0, "missing")
     node.store(refs)
     assert store.get(name) == later
@@ -121,6 +120,6 @@ def test_an_editor_does_not_change_the_key(tmp_path, saved):
 def test_a_file_that_is_no_key_is_refused(tmp_path, content):
     (file := tmp_path / "key").write_bytes(content)
     with pytest.raises(TierError, match="must hold 32 to 4096 random characters"):
-        CacheKey.from_file(file)
+        TierSettings(cache_key_file=file).cache_key()
     with pytest.raises(TierError, match=r"--cache-key-file .*: Is a directory"):
-        CacheKey.from_file(tmp_path)
+        TierSettings(cache_key_file=tmp_path).cache_key()
