@@ -158,10 +158,26 @@ class CollectiveParallel(Parallel):
     def sum(self, part: torch.Tensor) -> torch.Tensor:
         """It may overwrite `part`."""
         if self.ranks > 2 and self.in_rank_order:  # with two, a + b is b + a
-            return super().sum(part)
+            return self._sum_by_shares(part)
         part = part.contiguous()
         self._group.allreduce([part]).wait()
         return part
+
+    def _sum_by_shares(self, part: torch.Tensor) -> torch.Tensor:
+        """Each rank adds up one share of the values in rank order, and hands it to the others.
+
+        That moves the bytes of a ring all-reduce.
+        """
+        values = part.contiguous().view(-1)
+        if spare := -len(values) % self.ranks:
+            values = torch.nn.functional.pad(values, (0, spare))
+        terms = torch.empty_like(values)
+        self._group.alltoall_base(terms, values, [], []).wait()
+        total, *later = terms.chunk(self.ranks)
+        for term in later:
+            total += term
+        self._group._allgather_base(values, total).wait()
+        return values[: part.numel()].view(part.shape)
 
     def gather_all(self, part: torch.Tensor) -> list[torch.Tensor]:
         parts = part.new_empty(self.ranks, *part.shape)

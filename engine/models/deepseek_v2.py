@@ -81,7 +81,6 @@ class LatentAttention(SelfAttention):
 
     A head's key is K c and its value V c, for the latent c. Since q . (K c) = (K^T q) . c, the
     queries move into the latent space, attend over c itself, and V is applied to the result.
-    Prompts take this path too: expanding their keys instead would round differently from decode.
     """
 
     def __init__(self, loader: Loader, layer: int, latent: LatentConfig) -> None:
@@ -125,9 +124,9 @@ class LatentAttention(SelfAttention):
             query_latent = kernels.linear(hidden, self.query_down, norm=self.norm)
         chosen = self.choose(hidden, query_latent, attention, batch)
         queries = kernels.linear(query_latent, self.query, norm=self.query_norm)
-        queries = kernels.linear_heads(queries, self.into_latent)
-        attended = kernels.attention(queries, latent, None, attention, batch, chosen)
-        return kernels.linear_heads(attended, self.out_of_latent)
+        return kernels.latent_attention(
+            queries, latent, self.into_latent, self.out_of_latent, attention, batch, chosen
+        )
 
     def choose(
         self, hidden: Tensor, query_latent: Tensor, attention: Attention, batch: Batch

@@ -168,6 +168,21 @@ def test_ranks_that_sum_by_collectives_give_one_rank_s_logits(tmp_path, ranks, i
     assert_near(logits, reference.run(reference.row(0, [3, 255, 200])))
 
 
+def test_collectives_add_every_value_in_rank_order_wherever_it_lies(tmp_path):
+    parts = torch.randn(3, 7, 50)  # the ranks cannot share its values evenly
+
+    def run(rank):
+        group = Parallel.join(rank, 3, tmp_path / "meet", 120)._group
+        parallel = CollectiveParallel(rank, 3, group, in_rank_order=True)
+        return [parallel.sum(parts[rank, first:].clone()) for first in (0, 4)]
+
+    expected = parts[0] + parts[1] + parts[2]
+    with ThreadPoolExecutor(3) as pool:
+        for whole, last_rows in pool.map(run, range(3)):
+            assert torch.equal(whole, expected)
+            assert torch.equal(last_rows, expected[4:])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["gemma3_text", "deepseek_v3"])
 def test_no_step_waits_for_the_gpu(family):
