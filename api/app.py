@@ -23,6 +23,7 @@ from api.http.browsers import BrowserGuard
 from api.http.exchange import Exchange, Reply, until_hang_up
 from api.http.failures import error_response, failure_of, speaks_anthropic
 from api.http.intake import Intake
+from api.http.strangers import StrangerGuard
 from api.model.files import ModelFiles
 from api.openapi.description import describe
 from api.openapi.page import app_with_docs
@@ -169,6 +170,8 @@ def create_app(
     describe(app, _GETS, secured)
     for kind in (ApiError, HTTPException, RequestValidationError, ClientDisconnect):
         app.add_exception_handler(kind, _handle_error)
+    reader = require_client(tenants, settings.cluster_secret) if secured else None
+    app.add_middleware(StrangerGuard, settings, guard, reader)
     app.add_middleware(BrowserGuard, settings, secured)
     if settings.tenants:
         app.add_middleware(LimitHeaders)

@@ -37,7 +37,15 @@ class ServiceSettings(BaseSettings):
         "reads it again when it changes. A node that is given it takes only the cluster secret.",
     )
     cluster_secret: SecretStr | None = Field(
-        None, description="Guards joining, the hand-off and the control routes."
+        None,
+        description="Encrypts and guards the links between services, and the control routes. Of "
+        "two, separated by a space, both are accepted and the first is presented.",
+    )
+    ssl_certfile: Path | None = Field(
+        None, description="A PEM file of certificates, with which clients are served over HTTPS."
+    )
+    ssl_keyfile: Path | None = Field(
+        None, description="A PEM file of its private key. Default: the key in --ssl-certfile."
     )
     drain_timeout: float = Field(
         300.0, ge=0, description="Seconds that running requests get to finish after SIGTERM."
@@ -112,7 +120,7 @@ class ServiceSettings(BaseSettings):
             raise ValueError("a list of keys must not be empty, or hold an empty key")
         return given
 
-    @field_validator("tenants")
+    @field_validator("tenants", "ssl_certfile", "ssl_keyfile")
     @classmethod
     def _in_home(cls, given: Path | None) -> Path | None:
         return given and Path(os.path.expanduser(given))

@@ -20,6 +20,7 @@ from typing import Any
 
 import msgspec
 import uvloop
+from pydantic import SecretStr
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
@@ -32,6 +33,7 @@ from api.model.files import ModelFiles
 from api.settings import ServiceSettings
 from protocol import wire
 from protocol.jobs import Account, Logprob, PromptTokens, Served, Token
+from protocol.tls import cluster_tls, tls_url
 
 TOKENS = range(68, 94)
 """In every vocabulary, and neither special nor part of a character in those that we use."""
@@ -89,8 +91,8 @@ class StandIn:
     ) -> None:
         """Join a proxy, and serve until the link closes or the node has drained."""
         async with connect(
-            proxy.replace("http", "ws", 1) + wire.LINK_PATH,
-            additional_headers={"Authorization": f"Bearer {secret}"} if secret else None,
+            tls_url(proxy).replace("http", "ws", 1) + wire.LINK_PATH,
+            **cluster_tls(SecretStr(secret) if secret else None).dialling,
             max_size=wire.MAX_MESSAGE_BYTES,
             compression=None,
             ping_interval=None,

@@ -7,9 +7,9 @@ import typer
 from pydantic import ByteSize
 
 from kv_cache.tiers.settings import TierSettings
-from kvrelay.fleet import ProxyClient
 from kvrelay.options import with_settings
 from kvrelay.output import AsJson, CommandError, print_table, printable
+from kvrelay.proxy_client import ProxyClient
 from kvrelay.settings import ControlSettings
 
 if TYPE_CHECKING:

@@ -9,6 +9,7 @@ from typing import Annotated, TypeVar
 
 import typer
 
+from api.http.https import https_context
 from api.settings import ServiceSettings
 from benchmarks.cli import app as bench
 from kvrelay import cache, fleet, secret, service
@@ -130,6 +131,8 @@ def _begin(ctx: typer.Context, name: str, process: ProcessSettings) -> None:
 
 def _bound(settings: S, process: ProcessSettings) -> tuple[S, socket.socket]:
     key = secret.resolve(settings.cluster_secret, process.cluster_secret_file, create=True)
+    secret.warn_if_weak(key)
+    https_context(settings)  # Find a bad file before the model is loaded.
     listener = listen(settings.host, settings.port, has_secret=key is not None)
     settled = {"cluster_secret": key, "port": listener.getsockname()[1]}
     return settings.model_copy(update=settled), listener

@@ -1,21 +1,16 @@
 """`kvrelay status`, `drain` and `switch`: a running cluster, through its proxy."""
 
-import asyncio
 import json
-import socket
 import sys
 import time
-from contextlib import suppress
 from typing import Annotated, Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 import typer
-from pydantic import SecretStr
 
-from api.keys import first_key
-from kvrelay import secret
 from kvrelay.options import with_settings
-from kvrelay.output import AsJson, CommandError, print_table, printable
+from kvrelay.output import AsJson, print_table, printable
+from kvrelay.proxy_client import ProxyClient
 from kvrelay.settings import ControlSettings
 from protocol.wire import Role
 
@@ -73,84 +68,6 @@ def switch(
         "POST", f"/cluster/nodes/{quote(node, safe='')}/role", {"role": role}
     )
     print(f"{node} is now a {role} node.")
-
-
-class NoProxy(CommandError):
-    """Nothing listens at the proxy's URL."""
-
-
-class Refusal(CommandError):
-    def __init__(self, message: str, code: object) -> None:
-        super().__init__(message)
-        self.code = code
-
-
-class ProxyClient:
-    def __init__(self, settings: ControlSettings) -> None:
-        try:
-            url = urlsplit(settings.url)
-            host, port = url.hostname, url.port
-        except ValueError as error:
-            raise CommandError(f"--url is not valid: {error}") from error
-        without_password = url._replace(netloc=url.netloc.rpartition("@")[2])
-        self.url = without_password.geturl().rstrip("/").removesuffix("/v1")
-        key = secret.resolve(settings.cluster_secret, settings.cluster_secret_file, create=False)
-        key = key or _saved_secret(host, port or 80) or first_key(settings.api_key)
-        self._headers = {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}
-
-    def cluster(self) -> dict[str, Any]:
-        answer = self.call("GET", "/cluster")
-        if "nodes" not in answer:
-            raise CommandError(f"{self.url} is no kvrelay proxy")
-        return answer
-
-    def call(
-        self, method: str, path: str, body: object = None, seconds: float = 30
-    ) -> dict[str, Any]:
-        status, content = asyncio.run(self._request(method, path, body, seconds))
-        if status == 401:
-            raise CommandError(
-                f"{self.url} wants its cluster secret: "
-                "set KVRELAY_CLUSTER_SECRET, or give --cluster-secret-file"
-            )
-        with suppress(ValueError, KeyError, TypeError):
-            answer = dict(json.loads(content))
-            if 200 <= status < 300:
-                return answer
-            raise Refusal(f"{self.url}: {answer['error']['message']}", answer["error"].get("code"))
-        raise CommandError(f"{self.url} is no kvrelay proxy: it answered {status}")
-
-    async def _request(
-        self, method: str, path: str, body: object, seconds: float
-    ) -> tuple[int, bytes]:
-        import aiohttp  # It is slow to import, and most commands do not need it.
-
-        url, timeout = self.url + path, aiohttp.ClientTimeout(seconds)
-        try:
-            async with aiohttp.request(
-                method,
-                url,
-                json=body,
-                headers=self._headers,
-                timeout=timeout,
-                allow_redirects=False,
-            ) as response:
-                return response.status, await response.read()
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            cause = str(error) or "timed out"
-            raise (NoProxy if isinstance(error, aiohttp.ClientConnectorError) else CommandError)(
-                f"no proxy answers at {self.url} ({cause}): start one, or give its --url"
-            ) from error
-
-
-def _saved_secret(host: str | None, port: int) -> SecretStr | None:
-    """The secret that `serve` saved for this port. It is never sent to another machine."""
-    with suppress(OSError, UnicodeError, OverflowError):
-        for family, _, _, _, address in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM):
-            with socket.socket(family) as probe:
-                probe.bind(address)  # This fails unless the address is this machine's.
-        return SecretStr(secret.saved_for(port).read_text().strip())
-    return None
 
 
 def _row(node: dict[str, Any]) -> list[object]:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from pydantic import SecretStr
 
+from api.http.https import https_context
 from api.model.files import ModelFiles
 from engine.errors import StartupError
 from engine.models.files import WeightFiles
@@ -30,6 +31,7 @@ from node.cgroups import usable_cores
 from node.devices import usable_gpus
 from node.memory_claims import unclaimed_memory
 from node.settings import NodeSettings
+from protocol import secret_files
 from protocol.wire import Role
 from proxy.settings import ProxySettings
 
@@ -68,10 +70,11 @@ class Launch:
         key = secret.resolve(
             self.proxy.cluster_secret, self.process.cluster_secret_file, create=True
         )
-        key = key or secret.fresh()
+        secret.warn_if_weak(key)
+        key = key or secret_files.fresh()
         with listen(self.proxy.host, self.proxy.port, has_secret=True) as listener:
             can_chat = self._fetch_model()
-            url = local_url(listener)
+            url = local_url(listener, https=bool(self.proxy.ssl_certfile))
             proxy, nodes = self.children(listener, key)
             log.info("Starting the proxy on %s, and %s", url, ", ".join(map(_placed, nodes)))
             timeouts = (self.proxy.drain_timeout, self.cluster.restart_timeout)
@@ -125,6 +128,7 @@ class Launch:
         return options
 
     def check_options(self) -> None:
+        https_context(self.proxy)
         if self.node.device == "cuda":  # Find a missing GPU before the model is downloaded.
             usable_gpus(self.node, 1)
         if self.proxy.transfer == "store" and not self.node.shared_tier_names:
@@ -174,7 +178,7 @@ class Launch:
 @contextmanager
 def _saved(key: SecretStr, file: Path) -> Iterator[None]:
     file.unlink(missing_ok=True)  # A launcher that was killed may have left one.
-    secret.write(file, key)
+    secret_files.write(file, key)
     try:
         yield
     finally:

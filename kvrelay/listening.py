@@ -35,8 +35,9 @@ def listen(host: str, port: int, *, has_secret: bool) -> socket.socket:
     return listener
 
 
-def local_url(listener: socket.socket) -> str:
+def local_url(listener: socket.socket, *, https: bool = False) -> str:
     """Where this machine reaches the listener."""
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    scheme = "https" if https else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

@@ -1,47 +1,53 @@
 """Where the cluster secret comes from, and where `serve` leaves it for other commands."""
 
-import os
-import secrets
-import tempfile
-from contextlib import suppress
+import logging
 from pathlib import Path
 
 from pydantic import SecretStr
 
 from engine.errors import StartupError
+from protocol.secret_files import make_if_missing
 
+logger = logging.getLogger(__name__)
 
-def fresh() -> SecretStr:
-    return SecretStr(secrets.token_urlsafe(32))
+_SHORTEST_SAFE = 16
 
 
 def resolve(given: SecretStr | None, file: Path | None, *, create: bool) -> SecretStr | None:
-    """The secret that was given, or else the file's."""
-    if given is None and file is not None:
-        try:
-            if create and not file.exists():
-                file.parent.mkdir(parents=True, exist_ok=True)
-                # Services start together, and all must read the secret of the one that was first.
-                with suppress(FileExistsError):
-                    write(file, fresh())
-            given = SecretStr(file.read_text(errors="replace").strip())
-        except OSError as error:
-            raise StartupError(f"--cluster-secret-file {file}: {error.strerror}") from error
-        if not given:
-            raise StartupError(f"--cluster-secret-file {file} is empty")
+    """The secrets that were given, or else the file's, with a space between each two."""
     if given is not None:
-        text = given.get_secret_value()
-        if not text or not all("!" <= character <= "~" for character in text):
-            raise StartupError("the cluster secret must be printable ASCII without spaces")
-    return given
+        source, text = "the cluster secret", given.get_secret_value()
+    elif file is not None:
+        source = f"--cluster-secret-file {file}"
+        try:
+            if create:
+                make_if_missing(file)
+            text = file.read_text(encoding="utf-8-sig", errors="replace")
+        except OSError as error:
+            raise StartupError(f"{source}: {error.strerror}") from error
+    else:
+        return None
+    secrets = text.split()
+    if not secrets:
+        raise StartupError(f"{source} is empty")
+    if not all("!" <= character <= "~" for character in "".join(secrets)):
+        raise StartupError(f"{source} must be printable ASCII")
+    # Each word of a phrase or a comment would open the cluster by itself.
+    if len(secrets) > 2 or (len(secrets) == 2 and max(map(len, secrets)) < _SHORTEST_SAFE):
+        raise StartupError(
+            f"{source} has {len(secrets)} words. A secret has no spaces. To replace one, give it "
+            f"together with a new one of at least {_SHORTEST_SAFE} characters"
+        )
+    return SecretStr(" ".join(secrets))
 
 
-def write(file: Path, secret: SecretStr) -> None:
-    """Make a file that only its owner can read, and that is never seen half written."""
-    with tempfile.NamedTemporaryFile("w", dir=file.parent) as draft:
-        draft.write(secret.get_secret_value() + "\n")
-        draft.flush()
-        os.link(draft.name, file)
+def warn_if_weak(secrets: SecretStr | None) -> None:
+    if secrets and min(map(len, secrets.get_secret_value().split())) < _SHORTEST_SAFE:
+        logger.warning(
+            "A cluster secret of under %d characters can be guessed from captured traffic. "
+            "Use one such as the output of `openssl rand -hex 32`.",
+            _SHORTEST_SAFE,
+        )
 
 
 def saved_for(port: int) -> Path:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from api.http.https import CertificateError
 from api.model.files import ModelError
 from api.settings import ServiceSettings
 from api.tenants.file import TenantsError
@@ -26,7 +27,7 @@ from protocol.wire import Role
 from proxy.settings import ProxySettings
 from telemetry.logs import configure_logging
 
-USER_ERRORS = (StartupError, ModelError, TenantsError, TierError, CacheKeyError)
+USER_ERRORS = (StartupError, CacheKeyError, CertificateError, ModelError, TenantsError, TierError)
 USER_ERROR_STATUS = 2
 
 

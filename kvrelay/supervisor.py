@@ -16,6 +16,7 @@ from engine.errors import StartupError
 from kvrelay.child import Child
 from kvrelay.liveness import until_hung
 from kvrelay.options import variable
+from protocol.tls import cluster_tls, tls_url
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +46,8 @@ class Supervisor:
     ) -> None:
         self._proxy = proxy
         self._nodes = nodes
-        self._url = url
-        self._auth = {"Authorization": f"Bearer {key.get_secret_value()}"}
+        self._url = tls_url(url)
+        self._tls = cluster_tls(key)
         self._drain_seconds = drain_seconds
         self._restart_seconds = restart_seconds
         self._started = False
@@ -137,7 +138,7 @@ class Supervisor:
 
     async def _ask_proxy(self, path: str) -> dict[str, Any]:
         """The result is empty if the proxy gives an error, or no answer."""
-        request = aiohttp.request("GET", self._url + path, headers=self._auth)
+        request = aiohttp.request("GET", self._url + path, **self._tls.dialling)
         with suppress(aiohttp.ClientError, TimeoutError):
             async with asyncio.timeout(2), request as answer:
                 return dict(await answer.json()) if answer.ok else {}

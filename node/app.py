@@ -6,7 +6,6 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from api.app import create_app
 from api.cache_reset import reset_route
-from api.http.auth import bearer_matches
 from api.model.files import ModelFiles
 from engine.ranks.commands import GetTierStats
 from node.backend import LocalBackend
@@ -47,19 +46,15 @@ def create_node_app(node: Node, files: ModelFiles) -> FastAPI:
 
     app.include_router(reset_route(core.settings, reset))
 
-    async def admitted(websocket: WebSocket) -> bool:
-        known = bearer_matches(websocket.headers, core.settings.cluster_secret)
-        await (websocket.accept() if known else websocket.close())
-        return known
-
+    # Only members of the cluster get past `StrangerGuard` with a WebSocket.
     @app.websocket(PEER_PATH)
     async def peer(websocket: WebSocket) -> None:
-        if await admitted(websocket):
-            await node.prefill.serve_peer(Accepted(websocket))
+        await websocket.accept()
+        await node.prefill.serve_peer(Accepted(websocket))
 
     @app.websocket(PROBE_PATH)
     async def probe(websocket: WebSocket) -> None:
-        if await admitted(websocket):
-            await node.prefill.serve_probe(Accepted(websocket))
+        await websocket.accept()
+        await node.prefill.serve_probe(Accepted(websocket))
 
     return app

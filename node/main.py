@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import uvloop
 
+from api.http.https import https_context
 from api.http.server import Server
 from api.model.files import ModelFiles
 from engine.errors import StartupError
@@ -56,7 +57,8 @@ async def _serve(
     files = ModelFiles.load(settings)
     node, ranks = await start_node(settings, role, listener, files, roles)
     start_tracing(settings, role, node.core.info.id)
-    server = Server(create_node_app(node, files), listener)
+    app = create_node_app(node, files)
+    server = Server(app, listener, settings.cluster_secret, https_context(settings))
     gc.freeze()  # a full collection over torch's modules would pause every stream
 
     def end(status: int) -> NoReturn:

@@ -5,6 +5,7 @@ import logging
 import socket
 import time
 from contextlib import suppress
+from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from engine.errors import StartupError
@@ -198,13 +199,14 @@ async def _dial(node: Node, url: str, address: str, addresses: set[str]) -> None
     while address in addresses:
         trouble = None
         try:
+            if secret is None and not ip_address(address).is_loopback:
+                raise LinkError("joining beyond loopback needs a cluster secret")
             connection = await Dialled.open(url + wire.LINK_PATH, secret, timeout, address)
             link = Link(connection, wire.ToNode, timeout)
             answer = await _join(node, link)
         except LinkError as error:
-            hint = " (is the cluster secret the same on both?)" if "403" in str(error) else ""
             if time.monotonic() > excused_until:
-                trouble = f"Waiting for the proxy at {url}: {error}{hint}"
+                trouble = f"Waiting for the proxy at {url}: {error}"
             pause = min(longest, pause * 1.5)
         else:
             if isinstance(answer, wire.Refused):

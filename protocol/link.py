@@ -1,9 +1,10 @@
-"""Typed messages over a WebSocket, with heartbeats in both directions."""
+"""Typed messages over a WebSocket inside the cluster's TLS, with heartbeats in both directions."""
 
 import asyncio
 import math
+import socket
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import msgspec
 from pydantic import SecretStr
@@ -12,6 +13,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 from websockets.frames import CloseCode
 
+from protocol.tls import address_of, cluster_tls, explain, tls_url
 from protocol.wire import BEAT_SECONDS, MAX_MESSAGE_BYTES, Beat, Message
 
 GIVE_UP_SECONDS = 30.0
@@ -51,34 +53,27 @@ class Dialled:
         cls, url: str, secret: SecretStr | None, seconds: float, address: str | None = None
     ) -> "Dialled":
         """`url` is http or https. `address` picks one of the addresses of its host name."""
-        headers = {"Authorization": f"Bearer {secret.get_secret_value()}"} if secret else {}
-        pinned: dict[str, Any] = {"host": address} if address else {}
-        connected = asyncio.Event()
-
-        class Connection(ClientConnection):
-            def connection_made(self, transport: asyncio.BaseTransport) -> None:
-                super().connection_made(transport)
-                connected.set()
-
+        tls, connected = cluster_tls(secret), None
         try:
-            connection = await connect(
-                "ws" + url.removeprefix("http"),
-                additional_headers=headers,
-                open_timeout=seconds,
-                max_size=MAX_MESSAGE_BYTES,
-                compression=None,
-                ping_interval=None,
-                proxy=None,
-                create_connection=Connection,
-                **pinned,
-            )
-        except (OSError, WebSocketException) as error:
-            reason = str(error) or type(error).__name__
-            if isinstance(error, ConnectionRefusedError):
-                raise PortClosed(reason) from error
-            if isinstance(error, TimeoutError) and connected.is_set():
-                raise PeerFrozen(reason) from error
-            raise LinkError(reason) from error
+            host, port = address_of(url)
+            async with asyncio.timeout(seconds):
+                connected = await _connect(address or host, port)
+                connection = await connect(
+                    "wss" + tls_url(url).removeprefix("https"),
+                    sock=connected,
+                    open_timeout=None,
+                    max_size=MAX_MESSAGE_BYTES,
+                    compression=None,
+                    ping_interval=None,
+                    proxy=None,
+                    **tls.dialling,
+                )
+        except ConnectionRefusedError as error:
+            raise PortClosed(explain(error)) from error
+        except TimeoutError as error:
+            raise (PeerFrozen if connected else LinkError)(f"no answer in {seconds:g} s") from error
+        except (OSError, ValueError, WebSocketException) as error:
+            raise LinkError(explain(error)) from error
         return cls(connection)
 
     async def send(self, data: bytes) -> None:
@@ -100,6 +95,15 @@ class Dialled:
     def server_shut_down(self) -> bool:
         """Whether the server closed the connection because it is ending."""
         return self._connection.close_code == CloseCode.SERVICE_RESTART
+
+
+async def _connect(host: str, port: int) -> socket.socket:
+    """Connect apart from the TLS handshake, to tell a frozen process from a host out of reach."""
+    transport, _ = await asyncio.get_running_loop().create_connection(asyncio.Protocol, host, port)
+    try:
+        return cast(socket.socket, transport.get_extra_info("socket").dup())
+    finally:
+        transport.abort()
 
 
 class Accepted:

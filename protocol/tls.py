@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import cache
+from typing import Any
+from urllib.parse import urlsplit
 
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -44,6 +46,11 @@ class ClusterTls:
         self.server = _Identity(os.urandom(32)).context(ssl.PROTOCOL_TLS_SERVER)
         self.server.sni_callback = self._choose
 
+    @property
+    def dialling(self) -> dict[str, Any]:
+        """The arguments with which asyncio, aiohttp and websockets dial a member."""
+        return {"ssl": self.client, "server_hostname": self.server_name}
+
     def _choose(
         self, connection: ssl.SSLSocket | ssl.SSLObject, name: str | None, _: object
     ) -> None:
@@ -64,6 +71,19 @@ def cluster_tls(given: SecretStr | None) -> ClusterTls:
     return ClusterTls(secrets_in(given) or [""])
 
 
+def address_of(url: str) -> tuple[str, int]:
+    """The host and port of an http or https URL. Raises ValueError."""
+    parts = urlsplit(url)
+    return parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
+
+
+def tls_url(url: str) -> str:
+    """The URL for a library that speaks TLS only to https. A service's one port takes both."""
+    host, port = address_of(url)
+    netloc = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return urlsplit(url)._replace(scheme="https", netloc=netloc).geturl()
+
+
 def explain(error: BaseException) -> str:
     """Why a connection could not be opened, for the end that dialled."""
     if isinstance(error, ssl.SSLCertVerificationError):
@@ -73,8 +93,8 @@ def explain(error: BaseException) -> str:
         )
     if isinstance(error, ssl.SSLError):
         return (
-            f"it does not speak the cluster's TLS ({error.reason or error}): is it an older "
-            "release, or is an HTTP gateway in between?"
+            f"it does not speak the cluster's TLS ({error.reason or error}), so it is of an older "
+            "release, or an HTTP gateway is in between"
         )
     return str(error) or type(error).__name__
 

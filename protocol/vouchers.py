@@ -1,7 +1,7 @@
 """vLLM's `kv_transfer_params`, by which another router arranges a pull between our nodes.
 
-The object passes through the router and may come from any client, so it is signed with the
-cluster secret: a node dials only the peers that the cluster vouches for.
+The object passes through the router and may come from any client, so it is signed with a key
+from the cluster secret: a node dials only the peers that the cluster vouches for.
 """
 
 import hmac
@@ -15,6 +15,7 @@ import msgspec
 from pydantic import SecretStr
 
 from protocol.errors import bad_request
+from protocol.tls import cluster_tls
 from protocol.wire import FromPeer
 
 _PARAM = "kv_transfer_params"
@@ -44,7 +45,7 @@ def issue(source: FromPeer, ranks: int, secret: SecretStr | None) -> dict[str, A
         "remote_block_ids": [],  # our nodes name blocks by their content
         "tp_size": ranks,
         "kvrelay_url": source.url,
-        "kvrelay_signature": _signature(source, secret),
+        "kvrelay_signature": _signature(source, cluster_tls(secret).signing_keys[0]),
     }
 
 
@@ -67,7 +68,8 @@ def redeem(params: dict[str, Any], secret: SecretStr | None) -> FromPeer | None:
         lease=voucher.remote_request_id,
     )
     given = voucher.kvrelay_signature.encode(errors="replace")
-    signed = hmac.compare_digest(given, _signature(source, secret).encode())
+    keys = cluster_tls(secret).signing_keys
+    signed = any(hmac.compare_digest(given, _signature(source, key).encode()) for key in keys)
     # Without a secret anyone can sign, but the whole cluster is then on this machine.
     if not signed or (secret is None and not _is_loopback(source.url)):
         raise bad_request(f"{_PARAM} was not issued by a node of this cluster.", _PARAM)
@@ -84,8 +86,7 @@ def _flags(params: dict[str, Any]) -> _Flags:
     return flags
 
 
-def _signature(source: FromPeer, secret: SecretStr | None) -> str:
-    key = secret.get_secret_value().encode() if secret else b""
+def _signature(source: FromPeer, key: bytes) -> str:
     message = json.dumps(["lease", source.id, source.url, source.lease])
     return hmac.digest(key, message.encode(), "sha256").hex()
 

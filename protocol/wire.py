@@ -1,6 +1,6 @@
 """The link between a node and a proxy: one WebSocket, one MessagePack message per frame.
 
-The node dials `LINK_PATH` with the cluster secret as its bearer token and sends `Join`. The proxy
+The node dials `LINK_PATH` over the cluster's TLS (`protocol.tls`) and sends `Join`. The proxy
 answers `Welcome` or `Refused`. From then on each side sends something at least every
 `BEAT_SECONDS`, and a node's jobs end with the link that brought them. Unknown fields are ignored,
 so that a fleet can upgrade node by node.
@@ -14,7 +14,7 @@ from protocol.errors import Failure
 from protocol.jobs import Job, Served, Speculation, Token
 from protocol.step_cost import StepCost
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 LINK_PATH = "/cluster/link"
 BEAT_SECONDS = 0.5
 MAX_MESSAGE_BYTES = 256 * 2**20

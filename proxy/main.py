@@ -11,6 +11,7 @@ from contextlib import closing, nullcontext
 import uvloop
 
 from api.app import create_app
+from api.http.https import https_context
 from api.http.server import Server
 from api.model.files import ModelFiles
 from api.stored.memory import MemoryStore
@@ -49,7 +50,14 @@ class Proxy:
             self.backend.dispatcher.metrics.registry.register(self._tenants.usage)
         app.include_router(cluster_routes(settings, self.backend, self._tenants, chat=chat))
         self._sandbox: Sandbox = app.state.sandbox
-        self._server = Server(app, listener, stall_seconds=settings.slow_client_timeout)
+        self._server = Server(
+            app,
+            listener,
+            settings.cluster_secret,
+            https_context(settings),
+            stall_seconds=settings.slow_client_timeout,
+            on_wrong_secret=self.backend.dispatcher.metrics.refused_joins.inc,
+        )
 
     async def serve(self) -> None:
         self._sandbox.start()

@@ -8,7 +8,6 @@ from time import monotonic
 import msgspec
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from api.http.auth import bearer_matches
 from protocol.link import CLOSED, LAST_WRITE_SECONDS, Accepted, Link, LinkError
 from protocol.wire import PROTOCOL_VERSION, Frame, Join, Refused, ToProxy, Welcome
 from proxy.dispatch.dispatcher import Dispatcher
@@ -39,7 +38,7 @@ class NodeLinks:
         # Starlette raises RuntimeError on a closed socket, and a TimeoutError is an OSError.
         with suppress(LinkError, WebSocketDisconnect, RuntimeError, OSError):
             await websocket.accept()
-            join = self._check(websocket, await asyncio.wait_for(socket.receive(), 3 * timeout))
+            join = self._check(await asyncio.wait_for(socket.receive(), 3 * timeout))
             if isinstance(join, Join):
                 await self._run(socket, link, join)
             else:
@@ -49,9 +48,7 @@ class NodeLinks:
             async with asyncio.timeout(LAST_WRITE_SECONDS):
                 await websocket.close()
 
-    def _check(self, websocket: WebSocket, greeting: bytes) -> Join | Refused:
-        if not bearer_matches(websocket.headers, self._settings.cluster_secret):
-            return Refused("the cluster secret is missing or wrong (KVRELAY_CLUSTER_SECRET)")
+    def _check(self, greeting: bytes) -> Join | Refused:
         try:
             version = msgspec.msgpack.decode(greeting, type=_Greeting).protocol
             if version != PROTOCOL_VERSION:

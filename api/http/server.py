@@ -4,14 +4,19 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import Iterator
+import ssl
+from collections.abc import Callable, Iterator
 from typing import cast
 
 import uvicorn
+from pydantic import SecretStr
 from starlette.types import ASGIApp, Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from api.http.acceptor import Acceptor
+from api.http.auth import MEMBER
 from api.http.chunks import SCOPE_KEY, ChunkWriter
+from protocol.tls import cluster_tls
 from protocol.wire import MAX_MESSAGE_BYTES
 
 logger = logging.getLogger(__name__)
@@ -20,6 +25,7 @@ logger = logging.getLogger(__name__)
 # Cloud load balancers keep idle connections for up to 600 s.
 KEEP_ALIVE_SECONDS = 620
 _UNWIND_SECONDS = 1.0
+_MAX_UNSENT_BYTES = 2**16
 
 
 class _Connection(HttpToolsProtocol):
@@ -30,6 +36,8 @@ class _Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        # TLS would buffer eight times as much, and hide a slow client's progress for that long.
+        transport.set_write_buffer_limits(_MAX_UNSENT_BYTES)
         self._chunks = ChunkWriter(transport)
 
     def on_message_begin(self) -> None:
@@ -87,16 +95,27 @@ class _Uvicorn(uvicorn.Server):
 
 
 class Server:
+    """Members of the cluster connect with `secret`, and clients with `https` or without TLS."""
+
     def __init__(
-        self, app: ASGIApp, listener: socket.socket, *, stall_seconds: float = 60.0
+        self,
+        app: ASGIApp,
+        listener: socket.socket,
+        secret: SecretStr | None = None,
+        https: ssl.SSLContext | None = None,
+        *,
+        stall_seconds: float = 60.0,
+        on_wrong_secret: Callable[[], object] = lambda: None,
     ) -> None:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
-        self._listener = listener
+        self._acceptor = Acceptor(
+            listener, self._connect, cluster_tls(secret), https, KEEP_ALIVE_SECONDS, on_wrong_secret
+        )
+        self._stall_seconds = stall_seconds
         self._cut_at: float | None = None
         self._uvicorn = _Uvicorn(
             uvicorn.Config(
                 app,
-                http=type("Connection", (_Connection,), {"stall_seconds": stall_seconds}),
+                http=_Connection,
                 ws="websockets-sansio",
                 ws_max_size=MAX_MESSAGE_BYTES,
                 ws_per_message_deflate=False,
@@ -108,7 +127,6 @@ class Server:
                 access_log=False,
                 proxy_headers=False,
                 server_header=False,
-                backlog=8192,
                 timeout_keep_alive=KEEP_ALIVE_SECONDS,
             )
         )
@@ -117,8 +135,10 @@ class Server:
         """Serve until `stop` has been called and the last request has ended."""
         cutter = asyncio.create_task(self._cut_when_due())
         try:
-            await self._uvicorn.serve([self._listener])
+            self._acceptor.start()
+            await self._uvicorn.serve(sockets=[])
         finally:
+            self._acceptor.close()
             cutter.cancel()
 
     def stop(self, grace_seconds: float) -> None:
@@ -128,8 +148,15 @@ class Server:
         """
         due = asyncio.get_running_loop().time() + grace_seconds
         self._cut_at = due if self._cut_at is None else min(due, self._cut_at)
+        self._acceptor.close()
         self._uvicorn.should_exit = True
         self._uvicorn.stopping.set()
+
+    def _connect(self, is_member: bool) -> asyncio.Protocol:
+        server = self._uvicorn
+        connection = _Connection(server.config, server.server_state, {MEMBER: is_member})
+        connection.stall_seconds = self._stall_seconds
+        return connection
 
     async def _cut_when_due(self) -> None:
         loop = asyncio.get_running_loop()

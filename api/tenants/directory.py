@@ -10,6 +10,7 @@ from api.tenants.file import TenantsError, parse_tenants, read_file
 from api.tenants.tenant import Caller, Tenant
 from api.tenants.usage import MeteredBackend, Usage
 from protocol.jobs import Backend
+from protocol.tls import secrets_in
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +29,7 @@ class Tenants:
         self._given = {_digest(key): default_caller(key) for key in map(str.encode, keys)}
         self._callers = self._given
         self._taken = dict.fromkeys(keys, "an --api-key")
-        if settings.cluster_secret:
-            self._taken[settings.cluster_secret.get_secret_value()] = "the cluster secret"
+        self._taken |= dict.fromkeys(secrets_in(settings.cluster_secret), "the cluster secret")
         self._file = None if on_node else settings.tenants
         self._seen: tuple[str, str] | None = None
         self._tried: tuple[str, str] | None = None

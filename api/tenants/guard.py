@@ -1,7 +1,6 @@
 """The guard of the clients' routes, and the headers that tell a client of its limits."""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from hmac import compare_digest
+from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any
 
@@ -9,9 +8,9 @@ from pydantic import SecretStr
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from api.http.auth import as_sent, holds_secret, keys_sent, unauthorized
 from api.tenants.directory import Tenants, default_caller
 from api.tenants.tenant import Caller
-from protocol.errors import ApiError, Failure
 
 _KEY_HEADERS = ("authorization", "x-api-key", "api-key")
 
@@ -20,40 +19,22 @@ ClientGuard = Callable[[HTTPConnection], Awaitable[Caller]]
 
 
 def require_client(tenants: Tenants, secret: SecretStr | None = None) -> ClientGuard:
-    """With a `secret`, an operator who sends that passes too."""
-    what = "API key or cluster secret" if secret else "API key"
+    """With a `secret`, an operator who holds that passes too."""
 
     async def guard(connection: HTTPConnection) -> Caller:
         headers = connection.headers
         if tenants.is_open and not secret:
             # A gateway may check keys, and its clients must still be kept apart.
             given = next(filter(None, map(headers.get, _KEY_HEADERS)), "")
-            return default_caller(_bytes(given[7:] if given[:7].lower() == "bearer " else given))
-        for key in _keys_sent(headers):
+            return default_caller(as_sent(given[7:] if given[:7].lower() == "bearer " else given))
+        for key in keys_sent(headers):
             if caller := tenants.find(key):
                 return caller
-            if secret and compare_digest(key, secret.get_secret_value().encode()):
-                return default_caller(key)._replace(is_operator=True)
-        how = "'Authorization: Bearer ...' or as 'x-api-key: ...'"
-        raise ApiError(
-            Failure(401, f"Missing or wrong {what}. Send it as {how}.", "invalid_api_key")
-        )
+        if secret and holds_secret(connection, secret):
+            return default_caller(b"")._replace(is_operator=True)
+        raise unauthorized(connection, key=True, secret=bool(secret))
 
     return guard
-
-
-def _keys_sent(headers: Mapping[str, str]) -> Iterator[bytes]:
-    """Anthropic's clients send x-api-key. Some send both headers, with different keys."""
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    if scheme.lower() == "bearer":
-        yield _bytes(token)
-    if key := headers.get("x-api-key"):
-        yield _bytes(key)
-
-
-def _bytes(value: str) -> bytes:
-    # Header values are decoded as Latin-1, so this gives back the bytes that were sent.
-    return value.strip().encode("latin-1", "replace")
 
 
 class LimitHeaders:

@@ -9,8 +9,8 @@ from urllib.parse import quote, urlencode
 import msgspec
 
 from kvrelay.doctor.findings import Finding, Status, size
-from kvrelay.fleet import ProxyClient, Refusal
 from kvrelay.output import CommandError
+from kvrelay.proxy_client import ProxyClient, Refusal
 from protocol.wire import Measurement, Probed
 from proxy.fleet.orders import ANSWER_SECONDS
 from transfer.ucx_routes import UNKNOWN
@@ -19,7 +19,7 @@ Node = dict[str, Any]
 
 _LINK_ADVICE = {
     "unreachable": "Open that address to the other nodes, or set the node's --advertise-url. "
-    "A 403 means that the nodes' cluster secrets or releases differ.",
+    "Both need the same cluster secret, and no HTTP gateway between them.",
     "transport": "Open --nixl-ports between the nodes, and give both --nixl-devices and UCX_TLS "
     "that reach each other.",
     "timeout": "Open --nixl-ports between the nodes, and see that neither is frozen or overloaded.",
@@ -116,7 +116,7 @@ def _transfers(
                 return
             if code == "node_silent" and not through_store:
                 mute.add(receiver["id"])
-            advice = "Read that node's log. One of an older release ignores probes."
+            advice = "Read that node's log."
             yield Finding("fail", "transfer", f"{pair}: {error}", advice, data)
             continue
         for measurement in probed.measurements:

@@ -11,10 +11,10 @@ from pydantic import Field
 
 from engine.errors import StartupError
 from kvrelay.doctor.findings import Finding, Status
-from kvrelay.fleet import NoProxy, ProxyClient
 from kvrelay.options import with_settings
 from kvrelay.output import AsJson, CommandError
 from kvrelay.parsing.command import ServiceCommand
+from kvrelay.proxy_client import NoProxy, ProxyClient
 from kvrelay.service import require_linux
 from kvrelay.settings import NOT_FOR_SERVE, ClusterSettings, ControlSettings, ProcessSettings
 from node.settings import NodeSettings

@@ -7,7 +7,6 @@ from api.model.files import ModelError, ModelFiles
 from engine.errors import StartupError
 from engine.sizing import GpuMemory, plan_gpu_memory
 from kv_cache.layout import KVLayout
-from kvrelay import secret
 from kvrelay.doctor.findings import Finding, size
 from kvrelay.doctor.host import unlogged
 from kvrelay.launcher import Launch
@@ -15,6 +14,7 @@ from kvrelay.listening import listen
 from node import memory_claims
 from node.devices import usable_gpus
 from node.settings import NodeSettings
+from protocol import secret_files
 
 
 def check(launch: Launch) -> Iterator[Finding]:
@@ -29,7 +29,7 @@ def check(launch: Launch) -> Iterator[Finding]:
         yield Finding("skip", "memory", "the GPUs cannot be used", "Mend the `gpu` finding first.")
         return
     with listen("127.0.0.1", 0, has_secret=True) as listener, unlogged():
-        _, nodes = launch.children(listener, secret.fresh())
+        _, nodes = launch.children(listener, secret_files.fresh())
     from engine.checkpoint import Checkpoint  # after the launcher's part, as torch takes memory
     from engine.draft_checkpoint import drafter_sizes, open_drafter
     from kv_cache.tiers.tier_set import check_sizes

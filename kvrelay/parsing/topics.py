@@ -5,7 +5,7 @@ from fnmatch import fnmatch
 TOPICS = {
     "Model": "model revision served-model-name max-model-len quantization download-dir hf-token",
     "Chats and tools": "chat-template *-parser response-store* return-tokens-*",
-    "Clients": "host port api-key tenants allowed-* max-body-size sse-keep-alive "
+    "Clients": "host port ssl-* api-key tenants allowed-* max-body-size sse-keep-alive "
     "slow-client-timeout max-unread-tokens",
     "Cluster": "prefill decode transfer cluster-secret* node-id proxy advertise-url expect-nodes "
     "nixl-* require-rdma lease-seconds inbox-tokens",

@@ -199,8 +199,9 @@ _REFUSED = {
     _RANKS: "*distributed-timeout-seconds pp-* dcp-* cp-* ray-*",
     "--enable-expert-parallel places experts evenly, and for good.": """*eplb* *elastic-ep*
         enable-ep-* all2all-* expert-placement-strategy""",
-    "kvrelay has no TLS or path prefix yet. Put a reverse proxy before it.": """ssl-*
-        enable-ssl-refresh root-path""",
+    "Of TLS, kvrelay takes --ssl-certfile and --ssl-keyfile. For more, use a gateway.": """
+        ssl-ca-certs ssl-cert-reqs ssl-ciphers enable-ssl-refresh""",
+    "kvrelay has no path prefix. Put a reverse proxy before it.": "root-path",
     "Use --host and --port.": "uds grpc*",
     _BROWSERS: "allow-credentials",
     "Use --kv-cache-tokens.": "kv-cache-memory-bytes num-gpu-blocks-override",

@@ -39,7 +39,7 @@ def running():
             transfer: start(service("proxy", model, wait=False, transfer=transfer, **SHARED))
             for transfer in ("push", "pull")
         }
-        between = start(relay(port))
+        between = start(relay(port, SHARED["cluster_secret"]))
         options = NODES | {"proxy": ",".join(proxy.url for proxy in proxies.values())}
         fleet = SimpleNamespace(proxies=proxies, relay=between, options=options, start=start)
         fleet.start_prefill = lambda: start(

@@ -35,7 +35,7 @@ def rig():
     """One prefill and one decode node, under a proxy behind a gate and under one set to `auto`."""
     ports = free_port(), free_port()
     with ExitStack() as stack:
-        between = stack.enter_context(gate(ports[0]))
+        between = stack.enter_context(gate(ports[0], "only-for-this-test"))
 
         def start(command, **options):
             options |= {"cluster_secret": "only-for-this-test", "wait": False}

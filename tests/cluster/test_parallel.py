@@ -8,7 +8,7 @@ import pytest
 from tests.support.answers import prompt_of
 from tests.support.checkpoints import tiny_model
 from tests.support.cluster import free_port, is_alive, wait_until
-from tests.support.pairs import nodes
+from tests.support.pairs import SECRET, nodes
 from tests.support.relay import overwrite, relay
 
 PROMPT = prompt_of(150)
@@ -35,7 +35,7 @@ class TestTwoKvHeads:
     @staticmethod
     def fleet():
         port = free_port()
-        with relay(port) as between:
+        with relay(port, SECRET) as between:
             options = OPTIONS | {"relayed": OPTIONS["two"] | {"port": port}}
             options["relayed"]["advertise_url"] = between.url
             with nodes(tiny_model(), **options) as fleet:

@@ -16,7 +16,7 @@ from benchmarks.stand_in import node_info
 from decode_node import link_probe
 from kv_cache.tiers.admin import cache_stats
 from kvrelay.doctor.cluster import check_cluster
-from kvrelay.fleet import ProxyClient
+from kvrelay.proxy_client import ProxyClient
 from kvrelay.settings import ControlSettings
 from node.membership import stay_joined
 from protocol.link import Dialled, LinkError

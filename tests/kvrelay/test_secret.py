@@ -23,7 +23,8 @@ def test_a_given_secret_needs_no_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [("\n", "is empty"), ("a\nb", "printable"), (None, "No such file")]
+    ("content", "message"),
+    [("\n", "is empty"), ("é", "printable"), ("# a note\nb", "4 words"), (None, "No such file")],
 )
 def test_an_unusable_file_is_refused(tmp_path, content, message):
     if content is not None:

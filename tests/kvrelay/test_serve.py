@@ -83,7 +83,10 @@ class TestOneClusterThroughItsLife:
 
     def test_a_wrong_secret_or_name_changes_nothing(self, cluster):
         refused = command(cluster, "drain", "decode-0", env={"KVRELAY_CLUSTER_SECRET": "key-4711"})
-        assert (refused.returncode, "wants its cluster secret" in refused.stderr) == (1, True)
+        assert (refused.returncode, "does not hold this cluster secret" in refused.stderr) == (
+            1,
+            True,
+        )
         assert "No node named 'decode-9'" in command(cluster, "drain", "decode-9").stderr
         assert {node["state"] for node in cluster.nodes().values()} == {"ready"}
 

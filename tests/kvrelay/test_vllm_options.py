@@ -88,12 +88,12 @@ def test_all_that_is_refused_is_named_at_once_and_no_secret_is(serve):
     message = refusal(
         serve,
         """m --dtype float16 --enable-lora --lora-modules a=b c=d -O3 -cc.mode 0 -dp 2 -q fp8
-        --no-enable-prefix-caching --api-key hunter2 hunter3 --ssl-keyfile k --tensor-parallel 2
+        --no-enable-prefix-caching --api-key hunter2 hunter3 --ssl-ciphers k --tensor-parallel 2
         --apikey hunter4 --node-id n --port""",
     )
     assert [line.strip().partition(": ")[0] for line in message.splitlines()[1:]] == [
         *("--dtype float16", "--enable-lora, --lora-modules", "-O, -cc.mode", "-dp 2", "-q fp8"),
-        *("--no-enable-prefix-caching", "--ssl-keyfile", "--tensor-parallel"),
+        *("--no-enable-prefix-caching", "--ssl-ciphers", "--tensor-parallel"),
         *("--apikey", "--node-id", "--port"),
     ]
     for advice in ("--decode N", "mean --tensor-parallel-size?", "Only `prefill` and `decode`"):

@@ -67,9 +67,7 @@ async def test_health_waits_for_every_expected_node_but_only_at_the_start():
 @pytest.mark.parametrize(
     ("info", "how", "reason"),
     [
-        ({}, {"secret": "wrong"}, "cluster secret"),
-        ({}, {"secret": None}, "cluster secret"),
-        ({}, {"protocol": 99}, "protocol is 99 on the node but 1 on the proxy"),
+        ({}, {"protocol": 99}, "protocol is 99 on the node but 2 on the proxy"),
         ({"tokenizer": "other"}, {}, "tokenizer is other on decode-1 but"),
         ({"layout": {"block_size": 8}}, {}, "block_size is 8 on decode-1 but 16 on decode-0"),
         ({"kv_blocks": "many"}, {}, "not a valid Join"),
@@ -84,7 +82,7 @@ async def test_a_node_that_does_not_fit_is_told_why(info, how, reason):
 
 
 async def test_a_web_page_cannot_open_a_link():
-    async with proxy() as front:
+    async with proxy(cluster_secret=None) as front:
         with pytest.raises(InvalidStatus, match="403"):
             await connect(f"ws{front.url[4:]}{wire.LINK_PATH}", origin=front.url, proxy=None)
 

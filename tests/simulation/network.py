@@ -19,7 +19,6 @@ HANG_UP = None
 class End:
     """One end of a connection: a `Socket` to the dialler, and a WebSocket to the route."""
 
-    headers = {"authorization": "Bearer secret"}
     server_shut_down = False
 
     def __init__(self, network, process, between_nodes):

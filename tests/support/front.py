@@ -27,7 +27,8 @@ async def until(condition):
 class Front:
     def __init__(self, model=None, **options):
         self.model = str(model or tiny_model(max_position_embeddings=65536))
-        settings = ProxySettings(model=self.model, **{"cluster_secret": SECRET, **options})
+        self.secret = options.pop("cluster_secret", SECRET)
+        settings = ProxySettings(model=self.model, cluster_secret=self.secret, **options)
         self.files = ModelFiles.load(settings)
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -43,7 +44,7 @@ class Front:
 
     async def join(self, name, step_seconds=0.0, **info):
         node = self.stand_in(name, step_seconds, **info)
-        self.links[node] = asyncio.create_task(node.serve(self.url, SECRET))
+        self.links[node] = asyncio.create_task(node.serve(self.url, self.secret))
         await until(lambda: node.received)
         return node
 

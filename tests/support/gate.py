@@ -5,12 +5,14 @@ from collections import Counter
 from contextlib import contextmanager, suppress
 
 import msgspec
+from pydantic import SecretStr
 from websockets.exceptions import WebSocketException
 from websockets.sync.client import connect
 from websockets.sync.server import serve
 
 from protocol import wire
 from protocol.errors import Failure
+from protocol.tls import cluster_tls
 from tests.support.cluster import free_port
 
 _OPEN = float("inf"), False
@@ -19,7 +21,8 @@ _OPEN = float("inf"), False
 class Gate:
     """Nodes dial `url`. Until it is shut, it passes everything on."""
 
-    def __init__(self, proxy_port):
+    def __init__(self, proxy_port, secret):
+        self.tls = cluster_tls(SecretStr(secret))
         self._proxy_port = proxy_port
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -35,11 +38,10 @@ class Gate:
             self._rule = _OPEN
 
     def handle(self, node):
-        url = f"ws://127.0.0.1:{self._proxy_port}{node.request.path}"
-        headers = {"Authorization": node.request.headers["Authorization"]}
+        url = f"wss://127.0.0.1:{self._proxy_port}{node.request.path}"
         with (
             suppress(OSError, WebSocketException),
-            connect(url, additional_headers=headers, proxy=None, ping_interval=None) as proxy,
+            connect(url, proxy=None, ping_interval=None, **self.tls.dialling) as proxy,
         ):
             threading.Thread(target=_copy, args=(proxy, node), daemon=True).start()
             passed, rules = Counter(), {}
@@ -70,8 +72,10 @@ def _copy(source, target):
 
 
 @contextmanager
-def gate(proxy_port):
-    between = Gate(proxy_port)
-    with serve(between.handle, "127.0.0.1", between.port, ping_interval=None) as server:
+def gate(proxy_port, secret):
+    between = Gate(proxy_port, secret)
+    with serve(
+        between.handle, "127.0.0.1", between.port, ssl=between.tls.server, ping_interval=None
+    ) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield between

@@ -184,7 +184,7 @@ async def local_node(name, model=None, lean=False, **options):
                 patches.enter_context(patch.object(Sampler, "warm_up"))
             node, ranks = await start_node(settings, "decode", listener, files, services)
         app = _peer_link_only(node) if lean else create_node_app(node, files)
-        server = Server(app, listener)
+        server = Server(app, listener, settings.cluster_secret)
         serving = asyncio.create_task(server.serve())
         duties = [
             asyncio.create_task(duty) for duty in (node.core.engine.run(), node.watch_progress())

@@ -7,10 +7,12 @@ import threading
 from contextlib import contextmanager, suppress
 
 import msgspec
+from pydantic import SecretStr
 from websockets.exceptions import WebSocketException
 from websockets.sync.client import connect
 from websockets.sync.server import serve
 
+from protocol.tls import cluster_tls
 from tests.support.cluster import free_port
 
 
@@ -23,7 +25,8 @@ def overwrite(pid, address, data=b"\x55" * 16):
 class Relay:
     """`on_chunk(message)` sees what the prefill node announces, and may return False to hold it."""
 
-    def __init__(self, target_port):
+    def __init__(self, target_port, secret):
+        self.tls = cluster_tls(SecretStr(secret))
         self.target_port = target_port
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -64,11 +67,10 @@ class Relay:
         return rank["cache" if pulled else "inbox"]["address"] + block * size
 
     def handle(self, decode):
-        url = f"ws://127.0.0.1:{self.target_port}{decode.request.path}"
-        headers = {"Authorization": decode.request.headers["Authorization"]}
+        url = f"wss://127.0.0.1:{self.target_port}{decode.request.path}"
         with (
             suppress(OSError, WebSocketException),
-            connect(url, additional_headers=headers, proxy=None, ping_interval=None) as prefill,
+            connect(url, proxy=None, ping_interval=None, **self.tls.dialling) as prefill,
         ):
             self._sockets = [decode, prefill]
             back = threading.Thread(target=self._pass_on, args=("prefill", prefill, decode))
@@ -96,9 +98,11 @@ class Relay:
 
 
 @contextmanager
-def relay(target_port):
-    between = Relay(target_port)
-    with serve(between.handle, "127.0.0.1", between.port, ping_interval=None) as server:
+def relay(target_port, secret):
+    between = Relay(target_port, secret)
+    with serve(
+        between.handle, "127.0.0.1", between.port, ssl=between.tls.server, ping_interval=None
+    ) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield between
         between.cut()

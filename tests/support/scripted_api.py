@@ -13,6 +13,7 @@ import openai
 import uvloop
 
 from api.app import create_app
+from api.http.https import https_context
 from api.http.server import Server
 from api.model.files import ModelFiles
 from api.settings import ServiceSettings
@@ -163,7 +164,9 @@ def scripted_api(files=None, *, on_node=False, stall_seconds=60, store=None, **o
     released = backend.released.append
     app = create_app(settings, files, backend, on_node=on_node, on_refused=released, store=store)
     listener = socket.create_server(("127.0.0.1", 0))
-    server = Server(app, listener, stall_seconds=stall_seconds)
+    server = Server(
+        app, listener, settings.cluster_secret, https_context(settings), stall_seconds=stall_seconds
+    )
 
     async def serve():
         async with app.state.responses.running() if store else contextlib.nullcontext():
