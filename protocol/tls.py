@@ -15,10 +15,6 @@ from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
 
-from cryptography import x509
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
-from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from pydantic import SecretStr
 
 NAME_SUFFIX = ".cluster.kvrelay.invalid"
@@ -101,13 +97,23 @@ def explain(error: BaseException) -> str:
 
 def _stretch(secret: str) -> bytes:
     """Slow on purpose: who captures a handshake can test guesses at a weak secret against it."""
-    return Scrypt(b"kvrelay cluster secret", length=64, n=2**15, r=8, p=1).derive(secret.encode())
+    salt = b"kvrelay cluster secret"
+    return hashlib.scrypt(secret.encode(), salt=salt, n=2**15, r=8, p=1, maxmem=2**26, dklen=64)
 
 
 class _Identity:
     """A key and its certificate. Peers compare certificates whole, so no field may vary."""
 
     def __init__(self, seed: bytes) -> None:
+        # These are slow to import, and most commands make no connection.
+        from cryptography import x509
+        from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+        from cryptography.hazmat.primitives.serialization import (
+            Encoding,
+            NoEncryption,
+            PrivateFormat,
+        )
+
         key = Ed25519PrivateKey.from_private_bytes(seed)
         digest = hashlib.sha256(key.public_key().public_bytes_raw()).hexdigest()
         self.name = digest[:16] + NAME_SUFFIX
