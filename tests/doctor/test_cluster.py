@@ -262,5 +262,5 @@ async def test_a_probe_takes_the_secret_and_the_ids_of_joined_nodes():
         assert await status(f"Bearer {SECRET}") == 400
         [refused] = await cluster.transfers(api_key=KEY)
         assert refused.status == "fail" and "wants its cluster secret" in refused.detail
-        with pytest.raises(LinkError, match="403"):
+        with pytest.raises(LinkError, match="does not hold this cluster secret"):
             await Dialled.open(prefill.core.info.url + PROBE_PATH, None, 5)
