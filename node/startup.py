@@ -123,8 +123,6 @@ async def start_node(
         follows_targets=True,
         computes_ranges=splittable,
         reports_holdings=True,
-        restricts_tokens=True,
-        resets_cache=True,
     )
     heads = len(layout.heads_of(0, size))
     buffers = memory.kv_blocks * heads * size + memory.inbox_blocks * layout.kv_heads

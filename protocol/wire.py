@@ -55,14 +55,11 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     """An answer leaves a snapshot of that state at each multiple of this position."""
     drafter: str | None = None
     """A digest of its draft model or head. Two nodes with the same one hand its KV off too."""
-    # Its abilities. A default is what a node has that does not know the field.
+    # A vLLM worker has none of these abilities, and not every model's prompts can be split.
     follows_targets: bool = False
     answers_probes: bool = True
     computes_ranges: bool = False
     reports_holdings: bool = False
-    restricts_tokens: bool = False
-    """It reads `allowed_token_ids`, `bad_words` and `logprob_token_ids`."""
-    resets_cache: bool = False
 
 
 class Schedule(Struct, frozen=True, kw_only=True):

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from functools import partial
 from time import monotonic, time
 
-from protocol.errors import ApiError, Failure, bad_request
+from protocol.errors import ApiError, Failure
 from protocol.jobs import Job, OffersBatches, Served, Token
 from protocol.wire import Beat
 from proxy.dashboard.history import History
@@ -123,8 +123,6 @@ class ClusterBackend:
             marks = await asyncio.to_thread(marks_of, job.prompt, job.cache_salt, naming)
         if self.draining:
             raise ApiError(SHUTTING_DOWN)
-        if job.sampling.restricted or job.sampling.logprob_token_ids:
-            self._require_restrictions()
         stream = ClusterStream(self.dispatcher, self.history, self._news, job, marks)
         tracked = stream.tracked
         try:
@@ -138,13 +136,6 @@ class ClusterBackend:
             stream.close()
             raise
         return stream
-
-    def _require_restrictions(self) -> None:
-        """An older node would ignore them, and a stream may resume on any node."""
-        for node in self.dispatcher.fleet.ready:
-            if not node.info.restricts_tokens:
-                fields = "allowed_token_ids, bad_words and logprob_token_ids"
-                raise bad_request(f"{fields} need a newer kvrelay on {node.id}.")
 
     async def keep_time(self) -> None:
         """Drive the dispatcher's time-outs, the history and the heartbeats, until cancelled."""

@@ -14,8 +14,6 @@ async def reset_caches(fleet: Fleet, orders: Orders, with_tiers: bool) -> dict[M
     """For each node that has a link, what went wrong, or None."""
 
     async def reset(member: Member) -> str | None:
-        if not member.info.resets_cache:
-            return "it runs an older kvrelay: upgrade or restart it"
         try:
             answer = await orders.ask(member, ResetCache(uuid.uuid4().hex, with_tiers))
         except ApiError as error:

@@ -204,8 +204,6 @@ class Worker:
             kv_blocks=readings.blocks,
             kernels="vllm",
             answers_probes=False,
-            restricts_tokens=True,
-            resets_cache=True,
         )
         if reason := self._dispatcher.fleet.objection(info):
             raise ValueError(reason)

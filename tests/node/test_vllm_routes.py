@@ -109,12 +109,3 @@ async def test_a_node_reports_its_load_under_vllms_names(rig):
     assert metrics("vllm:cache_config_info", block_size="16", num_gpu_blocks="128") == 1
     for each in asked:
         await each
-
-
-async def test_an_older_node_is_named_and_never_left_to_ignore_a_field():
-    async with proxy() as front:
-        await front.join("decode-old")
-        answer = (await front.http.post(RESET, headers=OPERATOR)).json()
-        assert not answer["success"] and "older kvrelay" in answer["failures"]["decode-old"]
-        refused = await front.complete(allowed_token_ids=[5])
-        assert refused.status_code == 400 and "decode-old" in refused.json()["error"]["message"]

@@ -215,11 +215,11 @@ def test_a_node_only_joins_a_pool_that_has_its_kind(info):
 def test_nothing_is_decided_while_a_node_does_not_report_its_work():
     cluster = Cluster(2, 2, peer_timeout=1000)
     cluster.run(20, 1.2, 1.2)
-    older = cluster.rig.join("d-older")
+    worker = cluster.rig.join("d-vllm")
     cluster.run(60, 2.5, 0.5)
-    assert cluster.pools.why_roles_stay() == "d-older does not report its work"
+    assert cluster.pools.why_roles_stay() == "d-vllm does not report its work"
     assert not cluster.changes and not cluster.pools.wanted()
-    older.die()
+    worker.die()
     cluster.run(20, 2.5, 0.5)
     (change,) = cluster.changes
     assert 2 < float(change.reason.split()[2]) <= 2.5
