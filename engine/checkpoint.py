@@ -107,18 +107,28 @@ class Checkpoint:
                 "model is dense. Leave the option out"
             )
         homes = self.shape(1).homes(tensor_size, by_experts)
-        return Topology(cuts, tensor_size, by_experts, hosts, homes)
+        topology = Topology(cuts, tensor_size, by_experts, hosts, homes)
+        try:
+            _ = topology.share(self.shape(settings.block_size, None, settings.kv_dtype), 0).local
+        except ValueError as error:
+            raise StartupError(str(error)) from error
+        return topology
 
     def weight_bytes(self, ranks: int, quantization: str | None = None) -> int:
         """What all ranks hold together, before the kernels pad it a little, or compress bf16."""
         return sum(self.rank_bytes(ranks, quantization))
 
     def rank_bytes(self, ranks: int, quantization: str | None = None) -> list[int]:
+        """In a node of one stage."""
         self.check_parallel(ranks)
+        return self.bytes_by_rank(Topology((0, len(self.config.windows)), ranks), quantization)
+
+    def bytes_by_rank(self, topology: Topology, quantization: str | None = None) -> list[int]:
         layout, sizes = self.shape(1, quantization), []
-        for rank in range(ranks):
-            place = Parallel(rank, ranks, group=None)
-            survey = Survey(self.config, self.tensors, layout, TorchKernels(), place, 1)
+        for rank in range(topology.ranks):
+            _, layers, tensor_rank = topology.place(rank)
+            place = Parallel(tensor_rank, topology.tensor_size, group=None).within(topology)
+            survey = Survey(self.config, self.tensors, layout, TorchKernels(), place, 1, layers)
             Decoder(survey, self.build_layer)
             sizes.append(survey.bytes)
         return sizes

@@ -109,9 +109,10 @@ class Engine:
             self.draft_loads,
         )
         replicated = settings.tensor_parallel_size > layout.kv_heads
+        seqs, tokens = settings.max_num_seqs, settings.max_num_batched_tokens
         self._scheduler: Scheduler[LiveRequest] = Scheduler(
             cache,
-            Limits(settings.max_num_seqs, settings.max_num_batched_tokens, replicated),
+            Limits(seqs, tokens, replicated, settings.pipeline_parallel_size),
             loads,
             cost=lambda: step_timer.cost,
             admitted=self._admitted,

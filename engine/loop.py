@@ -5,6 +5,9 @@ They feed each sampled token to the next step themselves, and the loop learns it
 choice that stops has therefore cost one row too many, whose token is dropped. Only drafts make the
 ranks wait, since a row with drafts begins and ends with tokens that the loop must have seen.
 
+A node with several stages keeps a step in flight for each of them instead, and a stream's next row
+is planned once its token is known. `engine/pipelining.py` tells of that.
+
 All bookkeeping happens on the event loop, so none of it needs a lock.
 """
 
@@ -104,6 +107,8 @@ class EngineLoop:
         """None if a step has to end first."""
         if not self._in_flight:
             return 0.0
+        if self._scheduler.limits.stages > 1:
+            return 0.0 if self._scheduler.can_plan_ahead else None
         if len(self._in_flight) == _MOST_IN_FLIGHT:
             return None
         if self._scheduler.oldest_step and not self._scheduler.can_plan_ahead:
@@ -142,7 +147,9 @@ class EngineLoop:
         task = asyncio.create_task(self._ranks.run(plan, sample))
         task.add_done_callback(lambda _: self._wake.set())
         now = time.monotonic()
-        if self._speculator and self._has_just_ended and not self._in_flight:
+        # With several stages the ranks always wait for the tokens, so drafts add no pause.
+        paused = self._has_just_ended and not self._in_flight and self._scheduler.limits.stages == 1
+        if self._speculator and paused:
             self._speculator.note_pause(now - self._last_end)
         self._in_flight.append(_InFlight(step, slices, expected, catching_up, now, task))
         return True
@@ -171,9 +178,11 @@ class EngineLoop:
         self._wake.set()
 
     def _finish(self, ended: _InFlight) -> None:
-        step, began, self._last_end = ended.step, self._began(ended), time.monotonic()
-        drawn, seconds = ended.drawn.result(), self._last_end - began
-        self._has_just_ended = True
+        step, drawn, now = ended.step, ended.drawn.result(), time.monotonic()
+        # A step that queued behind others shows only how long it took in the last of the stages.
+        in_stages = (now - self._last_end) * self._scheduler.limits.stages
+        seconds = min(now - ended.queued_at, in_stages)
+        self._last_end, self._has_just_ended = now, True
         self._metrics.step_seconds.observe(seconds)
         if ended.slices:
             slowness = seconds / ended.expected_seconds

@@ -58,8 +58,10 @@ class _Draft(Generic[R]):
 class Pacer(Generic[R]):
     """In each method, `streams` are the sequences that are sure of a token in the step."""
 
-    def __init__(self, cost: Callable[[], StepCost]) -> None:
-        self._cost = cost
+    def __init__(self, cost: Callable[[], StepCost], stages: int = 1) -> None:
+        """With several stages, it plans in rounds (`engine/pipelining.py`) where it says steps."""
+        self._cost = lambda: cost().per_round(stages)
+        self._stages = stages
         self._gate = StreamGate[R]()
         self._owed_to_late = 0.0
         self._last_on_time = -inf, 0.0
@@ -94,6 +96,7 @@ class Pacer(Generic[R]):
         if any(len(stream.sequence.tokens) < stream.catch_up_until for stream in streams):
             prompts = [prompt for prompt in prompts if prompt.started]
         on_time, late = self._triage(draft, prompts, surplus)
+        draft.room /= self._stages  # The round's other steps get the rest.
 
         for request in self._gate.in_order([r for r in one_left if r not in surplus], now):
             if draft.budget and self._begin(draft, request):

@@ -1,17 +1,23 @@
-"""A node's tensor-parallel group. Every rank here is a rank of that group, never a global one."""
+"""A group of a node's ranks: a stage's tensor-parallel group, or one rank of each stage.
+
+Every rank here is a rank of that group, never one of the node.
+"""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 
 from engine.errors import StartupError
+from engine.rendezvous import Rendezvous
 from engine.topology import Topology
 from kv_cache.homes import ONLY_HOME, Home
+
+_LONGEST_WAIT = timedelta(minutes=30)
+"""It outlasts another rank's loading, compiling or step. Heartbeats find a frozen rank sooner."""
 
 
 def share_of(size: int, rank: int, ranks: int) -> range:
@@ -44,12 +50,12 @@ class Parallel:
         cls,
         rank: int,
         ranks: int,
-        rendezvous: Path,
+        rendezvous: Rendezvous,
         timeout: float,
         device: torch.device | None = None,
         in_rank_order: bool = True,
     ) -> "Parallel":
-        """Wait for all ranks to meet at `rendezvous`, a file that no earlier group has used."""
+        """Wait for all ranks to meet."""
         if ranks == 1:
             return cls.single()
         if device is not None and device.type == "cuda":
@@ -61,13 +67,12 @@ class Parallel:
         gloo = dist.ProcessGroupGloo
         options = gloo._Options()
         with ThreadPoolExecutor(1, initializer=_never_preempt) as starter:
-            options._devices = [starter.submit(gloo.create_device, hostname="127.0.0.1").result()]
+            listening = starter.submit(gloo.create_device, hostname=rendezvous.address)
+        options._devices = [listening.result()]
         options._timeout = timedelta(seconds=timeout)
         options._threads = 1
         try:
-            store = dist.FileStore(str(rendezvous), ranks)
-            store.set_timeout(options._timeout)
-            return cls(rank, ranks, gloo(store, rank, ranks, options))
+            return cls(rank, ranks, gloo(rendezvous.open(ranks, timeout), rank, ranks, options))
         except RuntimeError as error:
             raise StartupError(
                 f"rank {rank} did not meet the other ranks within {timeout:g} s: {error}"
@@ -86,6 +91,11 @@ class Parallel:
 
     def close(self) -> None:
         self._group = None
+
+    def wait_long(self) -> None:
+        """From now on, allow for peers that compute for long before they answer."""
+        if self._group is not None:
+            self._group._set_default_timeout(_LONGEST_WAIT)
 
     def once(self, term: torch.Tensor | None) -> torch.Tensor | None:
         """A term that all ranks know, as this rank must add it to its part of a `sum`."""
@@ -139,7 +149,11 @@ class Parallel:
         return tensor
 
     def send(self, tensors: list[torch.Tensor], peers: list[int]) -> None:
-        _wait([self._group.send([tensor], peer, 0) for tensor in tensors for peer in peers])
+        _wait([self.start_send(tensor, peer) for tensor in tensors for peer in peers])
+
+    def start_send(self, tensor: torch.Tensor, peer: int) -> Any:
+        """Keep the result, and leave the tensor alone, until the result's `wait` has returned."""
+        return self._group.send([tensor], peer, 0)
 
     def receive(self, tensors: list[torch.Tensor], peer: int) -> None:
         _wait([self._group.recv([tensor], peer, 0) for tensor in tensors])
@@ -185,40 +199,17 @@ class CollectiveParallel(Parallel):
         return list(parts)
 
 
-def lasting_store(path: Path, ranks: int) -> Any:
-    """A store that outlives its file's name. torch opens the file anew for every call.
-
-    NCCL needs it after the start: it polls it, and connects two ranks at their first send.
-    """
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)  # kept until the process ends
-    dist: Any = torch.distributed
-    return dist.FileStore(f"/proc/self/fd/{descriptor}", ranks)
-
-
-def keep_nccl_on_loopback() -> None:
-    """A node's ranks share a host, and NCCL's ports ask for no secret.
-
-    Machines that also run training jobs often set these variables to their public network.
-    """
-    os.environ["NCCL_SOCKET_IFNAME"] = "=lo"  # without "=", the name would be a prefix
-    for name in ("NCCL_COMM_ID", "NCCL_OOB_NET_ENABLE", "NCCL_RAS_ADDR"):
-        os.environ.pop(name, None)
-
-
 def _join_gpus(
-    rank: int, ranks: int, rendezvous: Path, timeout: float, device: torch.device
+    rank: int, ranks: int, rendezvous: Rendezvous, timeout: float, device: torch.device
 ) -> Any:
     dist: Any = torch.distributed
     if not dist.is_nccl_available():
         raise StartupError(f"ranks on GPUs need NCCL, which torch {torch.__version__} lacks")
-    keep_nccl_on_loopback()
+    rendezvous.confine_nccl()
     options = dist.ProcessGroupNCCL.Options()
-    # When this runs out, NCCL's watchdog ends the process. It must outlast another rank's loading
-    # and compiling. The node's heartbeats find a frozen rank long before.
-    options._timeout = timedelta(minutes=30)
+    options._timeout = _LONGEST_WAIT  # When this runs out, NCCL's watchdog ends the process.
     try:
-        store = lasting_store(rendezvous, ranks)
-        store.set_timeout(timedelta(seconds=timeout))
+        store = rendezvous.open(ranks, timeout)
         store.set(f"here-{rank}", "yes")
         store.wait([f"here-{peer}" for peer in range(ranks)])  # NCCL itself would wait for ever
         store.set_timeout(options._timeout)

@@ -13,7 +13,7 @@ def schedule_of(scheduler: Scheduler[R], timer: StepTimer, own: list[R], now: fl
     """`own` are the requests whose KV no other node is computing."""
     prompts = [each for each in own if each.target - each.planned > 1 and not each.fell_back]
     on_time, late = scheduler.backlog(prompts, now)
-    streams = context = 0
+    streams, context, stages = 0, 0, scheduler.limits.stages
     counts: Counter[str] = Counter()
     share = fair_share(scheduler.limits.max_num_seqs)
     for request in (*scheduler.active, *scheduler.waiting):
@@ -24,11 +24,11 @@ def schedule_of(scheduler: Scheduler[R], timer: StepTimer, own: list[R], now: fl
             streams += counted
             context += counted * len(request.sequence.tokens)
     return Schedule(
-        cost=timer.cost,
+        cost=timer.cost.per_round(stages),
         streams=streams,
         context=context,
         on_time=on_time,
         late=late,
-        spent_on_prompts=timer.spent_on_prompts,
-        spent_on_streams=timer.spent_on_streams,
+        spent_on_prompts=timer.spent_on_prompts / stages,
+        spent_on_streams=timer.spent_on_streams / stages,
     )

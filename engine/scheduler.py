@@ -7,10 +7,12 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import compress
+from math import ceil, inf
 from typing import Generic, NamedTuple
 
 from engine.fairness import Ranking, share_fairly
 from engine.pacer import Pacer
+from engine.pipelining import chunk_tokens, count_streams
 from engine.plan import Row, StepPlan
 from engine.request import LOCAL, Load, R, Request, Sources, State
 from engine.speculation.drafter import Verdict
@@ -28,6 +30,7 @@ class Limits:
     max_num_batched_tokens: int
     replicated_heads: bool = False
     """Some ranks get their loaded blocks from other ranks, as part of a step."""
+    stages: int = 1
 
 
 @dataclass(eq=False)
@@ -92,7 +95,7 @@ class Scheduler(Generic[R]):
         self._preempted = preempted
         self._storing = storing
         self._cost = cost
-        self._pacer = Pacer[R](cost)
+        self._pacer = Pacer[R](cost, limits.stages)
         self._admitted = admitted
         self._speculator = speculator
         self._next = ScheduledStep[R](StepPlan([]))
@@ -147,7 +150,7 @@ class Scheduler(Generic[R]):
         for request in list(self.active):
             if request.state is State.RUNNING and request.target - request.planned > 1:
                 self._take_new_hit(request)
-        others = []
+        others, turns = [], self._streams_in_a_step()
         for request in list(self.active):
             left = request.target - request.planned
             if request.state is not State.RUNNING or (left > 0 and request.awaits_token):
@@ -155,7 +158,8 @@ class Scheduler(Generic[R]):
             # With targets, the pacer decides when an answer begins.
             is_sure = request not in surplus and (request.started or not request.targets)
             if (left == 1 or (left > 1 and request.fell_back)) and is_sure:
-                budget -= self._schedule(request, left)
+                if len(self._next.requests) < turns:
+                    budget -= self._schedule(request, left)
             elif left > 0 or (request in ahead and not is_sure):
                 others.append(request)
         under_way = BlocksUnderWay(self.cache.block_size, self.active if others else ())
@@ -176,7 +180,9 @@ class Scheduler(Generic[R]):
         if not (step.plan.rows or step.plan.shares or step.plan.copies):
             return None
         step.only_streams &= not (reserve or self._starved)
-        if self._speculator and step.only_streams and not self._in_flight:
+        # Drafts follow known tokens, and with several stages no row runs ahead of its token.
+        knows_tokens = self.limits.stages > 1 or not self._in_flight
+        if self._speculator and step.only_streams and knows_tokens:
             self._add_drafts(self._speculator, step)
         self._next = ScheduledStep(StepPlan([]))
         self._in_flight.append(step)
@@ -205,10 +211,14 @@ class Scheduler(Generic[R]):
 
     @property
     def can_plan_ahead(self) -> bool:
-        """Whether every stream of the step in flight could also be in the next one.
+        """Whether a step may be planned behind those in flight.
 
+        With one stage, every stream of the last step must be able to run in the next one too.
         Otherwise the streams would split into two batches that take turns, each at half speed.
         """
+        if (stages := self.limits.stages) > 1:
+            # One more step keeps the first stage busy, but every stream would wait behind it.
+            return len(self._in_flight) < stages + (not count_streams(self.active))
         last = self._in_flight[-1]
         streams = compress(last.requests, last.sampled)
         if last.has_drafts or not all(request.ahead_until for request in streams):
@@ -219,6 +229,11 @@ class Scheduler(Generic[R]):
                 last.plan.rows, drafting, self._room(last), last.chose_drafts
             )
         return not last.holds_next
+
+    def _streams_in_a_step(self) -> float:
+        """Each step of a round takes an equal share of the streams."""
+        stages = self.limits.stages
+        return ceil(count_streams(self.active) / stages) if stages > 1 else inf
 
     def _add_drafts(self, speculator: Speculator, step: ScheduledStep[R]) -> None:
         drafting = [request.drafting for request in step.requests]
@@ -233,7 +248,7 @@ class Scheduler(Generic[R]):
 
     def _able_to_run_ahead(self) -> dict[R, int]:
         """Requests whose next token is being sampled now, each with that sample's index."""
-        if not self._in_flight:
+        if not self._in_flight or self.limits.stages > 1:
             return {}
         last = self._in_flight[-1]
         return {
@@ -262,6 +277,8 @@ class Scheduler(Generic[R]):
             return {}
         # However many streams there are, the others get at least a quarter of the token budget.
         budget = max(budget, -(-self.limits.max_num_batched_tokens // 4))
+        if self.limits.stages > 1:
+            budget = chunk_tokens(self._cost(), self.limits.stages, others, budget)
         streams = [each for each in self.active if each.awaits_token and each not in surplus]
         if surplus or any(request.targets for request in (*streams, *others)):
             return self._pacer.share_out(streams, others, surplus, budget, now, reserve)
@@ -279,9 +296,11 @@ class Scheduler(Generic[R]):
         streams = [r for r in self.active if r.started and not r.export and r not in surplus]
         on_time, late = self._pacer.backlog(streams, prompts, surplus, now)
         # No new prompt can pass the steps in flight. The first is taken to be half done.
-        for share, step in zip((0.5, 1.0), self._in_flight, strict=False):
+        cost = self._cost().per_round(self.limits.stages)
+        for place, step in enumerate(self._in_flight):
             rows = (row for row in step.plan.rows if row.is_prompt)
-            on_time += share * sum(self._cost().of_row(r.start, len(r.tokens)) for r in rows)
+            seconds = sum(cost.of_row(row.start, len(row.tokens)) for row in rows)
+            on_time += seconds if place else seconds / 2
         return on_time, late
 
     def _schedule(self, request: R, tokens: int) -> int:

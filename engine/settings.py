@@ -94,9 +94,10 @@ class EngineSettings(TierSettings):
 
     @property
     def rank_drafter(self) -> SpeculativeConfig | None:
-        """The draft model or head that the ranks load, if any."""
-        config = self.speculative_config
-        return config if self.speculation and config and config.runs_on_ranks else None
+        """The draft model or head that the ranks load, if any. Stages have none."""
+        config, can_draft = self.speculative_config, self.pipeline_parallel_size == 1
+        is_asked_for = self.speculation and config and config.runs_on_ranks
+        return config if is_asked_for and can_draft else None
 
     @property
     def most_stream_tokens(self) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from engine.errors import StartupError
@@ -14,6 +15,11 @@ from kv_cache.manager import blocks_to_serve
 class MemoryPlan:
     kv_blocks: int
     inbox_blocks: int
+
+    @classmethod
+    def common(cls, plans: Sequence["MemoryPlan"]) -> "MemoryPlan":
+        """What fits wherever one of these does. A block has the same number on all ranks."""
+        return cls(min(each.kv_blocks for each in plans), min(each.inbox_blocks for each in plans))
 
 
 @dataclass(frozen=True)

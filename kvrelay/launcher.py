@@ -19,12 +19,13 @@ from api.http.https import https_context
 from api.model.files import ModelFiles
 from engine.errors import StartupError
 from engine.models.files import WeightFiles
+from engine.speculation.config import SpeculativeConfig
 from kvrelay import secret
 from kvrelay.child import Child
 from kvrelay.cores import allowed_cores, share_out
 from kvrelay.gpus import place
 from kvrelay.listening import listen, local_url
-from kvrelay.options import environment, variable
+from kvrelay.options import environment, flag, variable
 from kvrelay.settings import ClusterSettings, ProcessSettings
 from kvrelay.supervisor import Supervisor
 from node.cgroups import usable_cores
@@ -57,8 +58,16 @@ class Launch:
     @property
     def ranks(self) -> list[int]:
         """Each node's number of ranks."""
-        usual = self.node.tensor_parallel_size
-        return [self.cluster.ranks(role) or usual for role in self.roles.values()]
+        return [self.settings_of(role).ranks for role in self.roles.values()]
+
+    def settings_of(self, role: Role) -> NodeSettings:
+        return self.node.model_copy(update=self.cluster.parallel_sizes(role))
+
+    @property
+    def rank_drafter(self) -> SpeculativeConfig | None:
+        """The draft model or head that any of the nodes loads."""
+        drafters = (self.settings_of(role).rank_drafter for role in self.roles.values())
+        return next(filter(None, drafters), None)
 
     @property
     def nixl_devices(self) -> str:
@@ -91,12 +100,12 @@ class Launch:
         # The model is on disk by now: every node, restarted ones too, must read that same copy.
         common["HF_HUB_OFFLINE"] = "1"
         nodes, on_gpus = [], self._gpu_options(list(roles), ranks)
-        for (name, role), size, share in zip(roles.items(), ranks, shares, strict=True):
+        for (name, role), share in zip(roles.items(), shares, strict=True):
             own = _variables(
                 node_id=name,
                 host="127.0.0.1",
                 proxy=local_url(listener),
-                tensor_parallel_size=size,
+                **self.cluster.parallel_sizes(role),
                 threads=self.cluster.threads or share.threads,
                 memory_budget=memory // len(roles),
                 nixl_devices=self.nixl_devices,
@@ -136,8 +145,8 @@ class Launch:
                 "--transfer store needs a tier that the nodes share: "
                 "add --disk-cache DIR or --remote-cache URL"
             )
-        if self.cluster.prefill_tensor_parallel_size and not self.cluster.prefill:
-            raise StartupError("--prefill-tensor-parallel-size has no meaning with --prefill 0")
+        if not self.cluster.prefill and (sizes := self.cluster.parallel_sizes("prefill")):
+            raise StartupError(f"{flag(f'prefill_{min(sizes)}')} has no meaning with --prefill 0")
 
     def _fetch_model(self) -> bool:
         """Download the model once for all services. Returns whether it has a chat template."""

@@ -89,15 +89,10 @@ class ClusterSettings(_Settings):
         description="Seconds after which a frozen or unhealthy service is restarted; 0 is never.",
     )
 
-    def ranks(self, role: Role) -> int | None:
-        if role == "prefill":
-            return self.prefill_tensor_parallel_size
-        return self.decode_tensor_parallel_size
-
-    def stages(self, role: Role) -> int | None:
-        if role == "prefill":
-            return self.prefill_pipeline_parallel_size
-        return self.decode_pipeline_parallel_size
+    def parallel_sizes(self, role: Role) -> dict[str, int]:
+        """The options of a node that are set for this role alone."""
+        names = ("tensor_parallel_size", "pipeline_parallel_size")
+        return {name: size for name in names if (size := getattr(self, f"{role}_{name}"))}
 
 
 class ControlSettings(_Settings):

@@ -41,7 +41,7 @@ def usable_gpus(settings: EngineSettings, ranks: int) -> list[int]:
     if len(gpus) < ranks:
         raise StartupError(
             f"Each of a node's {ranks} ranks needs a GPU of its own, and there are {len(gpus)}. "
-            "Lower the tensor-parallel size, or set --device cpu."
+            "Lower its parallel sizes, spread it over more hosts (--nnodes), or set --device cpu."
         )
     _refuse_expandable_segments()
     return gpus

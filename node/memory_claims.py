@@ -18,6 +18,7 @@ import psutil
 from engine.errors import StartupError
 from engine.sizing import BufferSizes, MemoryPlan, gib_or_mib
 from kv_cache.layout import KVLayout
+from kv_cache.shares import Share
 from node.cgroups import memory_room
 from node.runtime_folder import runtime_folder
 from node.settings import NodeSettings
@@ -53,15 +54,18 @@ def running_nodes() -> int:
 
 def plan_memory(
     settings: NodeSettings,
-    layout: KVLayout,
+    shares: list[Share],
     weight_bytes: int,
     max_model_len: int,
     shadow_bytes: int = 0,
     claim: bool = True,
 ) -> MemoryPlan:
-    """Size the KV buffers, and claim the node's memory for as long as this process lives."""
-    ranks = settings.tensor_parallel_size
-    block_bytes = (len(layout.heads_of(0, ranks)) * layout.unit_bytes + shadow_bytes) * ranks
+    """Size the KV buffers, and claim the memory for as long as this process lives.
+
+    `shares` and `weight_bytes` are those of this host's ranks.
+    """
+    ranks, layout = len(shares), shares[0].layout
+    block_bytes = sum(share.block_bytes + shadow_bytes for share in shares)
     tier_bytes = settings.tier_memory(layout, ranks)
     fixed = weight_bytes + tier_bytes + ranks * RANK_BYTES
     with _claims_locked() as folder:
@@ -86,7 +90,7 @@ def plan_memory(
 
 def claim_beside_gpu(settings: NodeSettings, layout: KVLayout, claim: bool = True) -> None:
     """Claim the host memory of a node whose weights and KV are on GPUs."""
-    ranks = settings.tensor_parallel_size
+    ranks = settings.ranks // settings.nnodes
     runtime, tier_bytes = ranks * RANK_BYTES, settings.tier_memory(layout, ranks)
     with _claims_locked() as folder:
         limit = _unclaimed(folder) + min(runtime, _touched(os.getpid()))

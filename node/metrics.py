@@ -38,7 +38,7 @@ class NodeMetrics(EngineMetrics):
         ProcessCollector(namespace="kvrelay", registry=self.registry)
         gauge("info", "Always 1.", "kernels").labels(kernels).set(1)
         gauge("kv_buffer_bytes", "Paged cache and inbox, over all ranks.").set(kv_buffer_bytes)
-        gauge("weight_bytes", "The weights that one rank holds.").set(weight_bytes)
+        gauge("weight_bytes", "The weights that the fullest rank holds.").set(weight_bytes)
         self.stalled = gauge("stalled_seconds", "For how long work has waited without progress.")
         moved = counter("transfer_bytes", "KV moved over NIXL.", "direction")
         self.bytes_sent, self.bytes_received = map(moved.labels, ("sent", "received"))

@@ -57,7 +57,7 @@ def main(descriptor: int, index: int, node_id: str) -> NoReturn:
         pipe.send(STARTED, Result("startup", str(error)))
         os._exit(2)
     gc.freeze()  # Otherwise a full collection would walk torch's modules, inside a step.
-    pipe.send(STARTED)
+    pipe.send(STARTED, Result(count=rank.weight_bytes))
     threading.Thread(target=pipe.beat, name="beat", daemon=True).start()
     decoder: msgspec.msgpack.Decoder[Command]
     decoder = msgspec.msgpack.Decoder(Run | Pack | TierCommand | TransferCommand)

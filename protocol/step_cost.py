@@ -90,6 +90,15 @@ class StepCost(Struct, frozen=True, kw_only=True):
         """Long enough to be efficient, yet a new prompt need not wait long for its turn."""
         return max(first_token / 4, 8 * self.step)
 
+    def per_round(self, stages: int) -> "StepCost":
+        """The costs of a round: one step for each stage, which are all under way at once.
+
+        It takes as long as one of them does, so its rows cost only a stage's share each.
+        """
+        if stages == 1:
+            return self
+        return replace(self.scaled(1 / stages), step=self.step, jitter=self.jitter)
+
     def scaled(self, factor: float) -> "StepCost":
         return StepCost(
             step=factor * self.step,

@@ -37,6 +37,11 @@ class Recording:
         weakref.finalize(lease, free.append, buffer)
         return torch.from_numpy(lease)
 
+    def adopt(self, buffer: Tensor) -> Tensor:
+        """An input that the caller fills before each replay."""
+        rows = self._buffers[buffer.data_ptr()] = buffer.numpy()
+        return torch.from_numpy(rows)  # a new tensor, which has never been changed
+
     def check(self, x: Tensor) -> None:
         """Refuse an activation that torch computed or changed: a replay would not repeat that."""
         if x.untyped_storage().data_ptr() not in self._buffers or x._version:

@@ -36,29 +36,35 @@ LayerBuilder = Callable[[Loader, int], Layer]
 
 
 class Decoder:
-    """One rank's share of a model. Hidden states are fp32 [tokens, hidden_size] on every rank."""
+    """One rank's share of a model. Hidden states are fp32 [tokens, hidden_size] on every rank.
+
+    Only the first stage has the embedding, and only the last has the head.
+    """
 
     def __init__(self, loader: Loader, build_layer: LayerBuilder) -> None:
         config = self._config = loader.config
         self._kernels = loader.kernels
         self._parallel = loader.parallel
         self._vocab = loader.share(config.vocab_size)
+        is_first, is_last = 0 in loader.layers, len(config.windows) - 1 in loader.layers
         # Load the largest matrices first. A matrix is in memory twice while it is packed, and
         # that raises the peak least while few other weights are loaded.
         shape = (config.vocab_size, config.hidden_size)
-        self._embedding = loader.matrix(Slice("model.embed_tokens.weight", shape, self._vocab))
-        self._head = self._embedding
-        if not config.tied:
-            self._head = loader.matrix(Slice("lm_head.weight", shape, self._vocab))
-        self._norm = loader.norm("model.norm")
-        layers = [build_layer(loader, layer) for layer in range(len(config.windows))]
+        if is_first or (is_last and config.tied):
+            self._embedding = loader.matrix(Slice("model.embed_tokens.weight", shape, self._vocab))
+        if is_last:
+            head = Slice("lm_head.weight", shape, self._vocab)
+            self._head = self._embedding if config.tied else loader.matrix(head)
+            self._norm = loader.norm("model.norm")
+        layers = [build_layer(loader, layer) for layer in loader.layers]
         self._layers, self.last_layer = layers[:-1], layers[-1]
 
-    def forward(self, batch: Batch) -> Tensor:
-        return self.last_layer(self.forward_but_last(batch), batch)
+    def forward(self, batch: Batch, entering: Tensor | None = None) -> Tensor:
+        """`entering` begins with the hidden states from the stage before, if there is one."""
+        return self.last_layer(self.forward_but_last(batch, entering), batch)
 
-    def forward_but_last(self, batch: Batch) -> Tensor:
-        hidden = self.embed(batch)
+    def forward_but_last(self, batch: Batch, entering: Tensor | None = None) -> Tensor:
+        hidden = self.embed(batch) if entering is None else self._kernels.take_in(entering, batch)
         for layer in self._layers:
             hidden = layer(hidden, batch)
         return hidden

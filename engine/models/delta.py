@@ -38,7 +38,8 @@ class DeltaNet(ABC):
         self.qkvz = loader.matrix(*self.qkvz_slices())
         # Quantized checkpoints leave these few rows in bf16, so they are a matrix of their own.
         self.ba = loader.matrix(*self.ba_slices(), quantize=False)
-        self.delta = self._constants(loader, config.delta.layers.index(layer))
+        in_stage = [each for each in config.delta.layers if each in loader.layers]
+        self.delta = self._constants(loader, in_stage.index(layer))
         own = loader.share(self.all_values)
         shape = (config.hidden_size, self.all_values)
         self.output = loader.matrix(Slice(f"{self.prefix}.out_proj.weight", shape, columns=own))

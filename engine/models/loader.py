@@ -34,8 +34,11 @@ class Loader:
         kernels: Kernels,
         parallel: Parallel,
         max_model_len: int,
+        layers: range | None = None,
     ) -> None:
         self.config = config
+        self.layers = layers or range(len(config.windows))
+        """Those of the rank's stage."""
         self.kernels = kernels
         self.parallel = parallel
         group = parallel.by_heads

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from itertools import permutations
 
+import msgspec
 import torch
 
 from engine.errors import StartupError
@@ -30,12 +31,13 @@ _COPY_BYTES = 16 * BATCH_BYTES
 def size_buffers(
     settings: EngineSettings, runner: Runner, drafter: RankDrafter | None, max_tokens: int
 ) -> MemoryPlan:
-    """All ranks come to the same plan, or the same error: that of the fullest GPU."""
+    """All ranks come to the same plan. A stage's ranks raise the same error: its fullest GPU's."""
     parallel, device = runner.parallel, runner.device
     steps = profile(runner, max_tokens, settings.most_stream_tokens)
     if drafter:  # It has graphs of its own, and its steps' results stay while the model's run.
         steps += profile(runner, max_tokens, settings.most_stream_tokens, drafter.rehearse)
-    steps += sampling_bytes(runner.vocab_size, settings.most_stream_tokens)
+    if runner.stage.is_last:
+        steps += sampling_bytes(runner.vocab_size, settings.most_stream_tokens)
     free, total = torch.cuda.mem_get_info(device)
     held = torch.cuda.memory_reserved(device) + _CONTEXT_BYTES
     table = torch.zeros(parallel.ranks, 4, dtype=torch.int64)
@@ -43,7 +45,9 @@ def size_buffers(
     gpus = [GpuMemory(*row) for row in parallel.sum(table.to(device)).tolist()]
     fullest = min(gpus, key=lambda gpu: gpu.room(settings.gpu_memory_share))
     shadow = drafter.shadow_bytes if drafter else 0
-    return plan_gpu_memory(settings, runner.layout, runner.max_model_len, fullest, shadow)
+    own = plan_gpu_memory(settings, runner.layout, runner.max_model_len, fullest, shadow)
+    plans = runner.stage.exchange(msgspec.json.encode(own))
+    return MemoryPlan.common([msgspec.json.decode(plan, type=MemoryPlan) for plan in plans])
 
 
 def profile(

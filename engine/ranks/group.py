@@ -13,6 +13,7 @@ from engine.ranks.commands import Command, Handler, Result, Run
 from engine.ranks.pipe import IMPORTED, STARTED, RankLost, RankProcess
 from engine.ranks.rank import Rank, RankSetup, Sample, owners
 from engine.settings import EngineSettings
+from engine.topology import Topology
 from protocol.wire import BEAT_SECONDS
 
 T = TypeVar("T")
@@ -39,15 +40,22 @@ class Ranks(Protocol):
 
 class RankGroup:
     def __init__(
-        self, first: Rank, handle: Handler, others: list[RankProcess], peer_timeout: float
+        self,
+        first: Rank,
+        handle: Handler,
+        others: list[RankProcess],
+        topology: Topology,
+        peer_timeout: float,
     ) -> None:
         self.first = first
         self.hidden_bytes = first.hidden_bytes
         self.draft_share = first.draft_share
         self._handle = handle
         self._others = others
-        owning = owners(first.cache.layout, 1 + len(others))
-        self._other_owners = [other for other in others if other.index in owning]
+        self.weight_bytes = max(rank.weight_bytes for rank in (first, *others))
+        """Those of the fullest rank."""
+        owning = owners(first.cache.layout, topology.tensor_size)
+        self._other_owners = [o for o in others if topology.place(o.index).tensor_rank in owning]
         listeners = (other.listen() for other in others)
         self._watching = asyncio.gather(self._count_silence(peer_timeout), *listeners)
         # If the event loop cancels it at its end, nobody reads the result, and asyncio would warn.
@@ -68,7 +76,7 @@ class RankGroup:
         """
         others = [
             await RankProcess.spawn(start_rank.__module__, index, node_id)
-            for index in range(1, settings.tensor_parallel_size)
+            for index in setup.topology.ranks_on(0)[1:]
         ]
         options = settings.model_dump(mode="json")
         for name, value in settings:
@@ -88,7 +96,7 @@ class RankGroup:
                 backstop.daemon = True
                 backstop.start()
             raise
-        return cls(*first.result(), others, peer_timeout)
+        return cls(*first.result(), others, setup.topology, peer_timeout)
 
     async def while_whole(self, awaitable: Awaitable[T]) -> T:
         """Await it, but raise RankLost if a rank dies or freezes first."""

@@ -44,6 +44,8 @@ class RankProcess:
         self.index = index
         self.silence = 0.0
         """Seconds since the rank's last message, as the group counts them."""
+        self.weight_bytes = 0
+        """Known once it has started."""
         self._process, self._reader, self._writer = process, reader, writer
         self._numbers = itertools.count()
         self._calls: dict[int, asyncio.Future[Result]] = {}
@@ -68,6 +70,7 @@ class RankProcess:
         assert number == expected
         if result.cause:
             raise StartupError(result.detail)
+        self.weight_bytes = result.count
 
     def call(self, command: Command) -> asyncio.Future[Result]:
         number = next(self._numbers)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -21,7 +20,9 @@ from engine.ranks.draft_setup import draft_share, load_drafter
 from engine.ranks.drafter import RankDrafter
 from engine.ranks.range_commands import Pack
 from engine.ranks.runner import Runner
+from engine.ranks.stage import Stage
 from engine.ranks.tier_commands import handle_tiers
+from engine.rendezvous import Rendezvous
 from engine.sampling.drafts import Drafted
 from engine.settings import EngineSettings
 from engine.sizing import MemoryPlan
@@ -54,7 +55,7 @@ Sample = Callable[[Tensor, Drafted | None], Sampled[T]]
 
 
 class RankSetup(Struct, kw_only=True):
-    """What the node has worked out for all of its ranks."""
+    """What a host has worked out for its ranks."""
 
     folder: str
     base_folder: str
@@ -65,10 +66,11 @@ class RankSetup(Struct, kw_only=True):
     memory: MemoryPlan | None
     """None on GPUs, where the ranks size the cache after they have measured a step."""
     gpus: list[int]
+    """One for each of the host's ranks, or none."""
     threads: int
-    rendezvous: str
+    rendezvous: Rendezvous
     address: str
-    """The address that the node listens on."""
+    """The address on which the ranks move KV."""
     draft_folders: tuple[str, str] | None = None
     """A draft model's two folders."""
 
@@ -85,7 +87,7 @@ class Rank:
     """Only an owner has an `inbox` and handles commands."""
 
     def __init__(self, settings: EngineSettings, setup: RankSetup, index: int) -> None:
-        device = f"cuda:{setup.gpus[index]}" if setup.gpus else "cpu"
+        device = f"cuda:{setup.gpus[index % len(setup.gpus)]}" if setup.gpus else "cpu"
         kernels = select_kernels(settings.kernels, setup.threads, device, settings.batch_invariant)
         self.kernels = kernels.name
         self.draft_share = 0.0
@@ -164,15 +166,13 @@ class Rank:
     def _load(
         self, settings: EngineSettings, setup: RankSetup, index: int, kernels: Kernels
     ) -> None:
-        ranks, layout, device = settings.tensor_parallel_size, setup.layout, kernels.device
-        # How long a rank waits for the others, which on GPUs includes their compilers. The node's
-        # heartbeats find a frozen rank sooner.
-        timeout = 600.0 if kernels.asynchronous else 20.0
-        self._parallel = Parallel.join(
-            index, ranks, Path(setup.rendezvous), timeout, device, settings.batch_invariant
-        )
+        layout, device = setup.layout, kernels.device
+        share = setup.topology.share(layout, index)
+        self._parallel, self._stage = _join(setup, index, kernels, settings.batch_invariant)
         checkpoint = Checkpoint.open(setup.folder, base_folder=setup.base_folder)
-        self._runner = Runner(checkpoint, layout, kernels, self._parallel, setup.max_model_len)
+        self._runner = Runner(
+            checkpoint, share.local, kernels, self._parallel, setup.max_model_len, self._stage
+        )
         self.weight_bytes = self._runner.weight_bytes
         self._drafter: RankDrafter | None = None
         if config := settings.rank_drafter:
@@ -189,11 +189,10 @@ class Rank:
             from engine.ranks.gpu_sizing import size_buffers  # it imports Triton, which is an extra
 
             self.memory = size_buffers(settings, self._runner, self._drafter, max_tokens)
-        share = setup.topology.share(layout, index)
         try:
             self.cache = kernels.allocate(share, self.memory.kv_blocks)
             self.inbox: Memory | None = None
-            if index in owners(layout, ranks):
+            if self._parallel.rank in owners(layout, self._parallel.ranks):
                 self.inbox = kernels.allocate(share, self.memory.inbox_blocks)
             self._runner.attach(torch.as_tensor(self.cache.data), settings.most_stream_tokens)
             if self._drafter:
@@ -206,6 +205,22 @@ class Rank:
         self._stream.finish()
         if self._drafter:
             self.draft_share = draft_share(self._drafter, self._runner, self._stream)
+
+
+def _join(
+    setup: RankSetup, index: int, kernels: Kernels, in_rank_order: bool
+) -> tuple[Parallel, Stage]:
+    """Meet the other ranks of this rank's stage, and then those with its place in the others."""
+    topology, device = setup.topology, kernels.device
+    stage, layers, rank = topology.place(index)
+    # How long a rank waits for the others, which includes a GPU's compiler and another host's
+    # start. The node's heartbeats find a frozen rank sooner.
+    timeout = 600.0 if kernels.asynchronous or topology.hosts > 1 else 20.0
+    within, across = setup.rendezvous.of(f"stage-{stage}"), setup.rendezvous.of(f"link-{rank}")
+    parallel = Parallel.join(rank, topology.tensor_size, within, timeout, device, in_rank_order)
+    link = Parallel.join(stage, topology.stages, across, timeout, device)
+    link.wait_long()
+    return parallel.within(topology), Stage(layers, link, device)
 
 
 def _warm_up_copies(cache: Memory, inbox: Memory) -> None:

@@ -5,6 +5,7 @@ On a GPU a step is only enqueued, so nothing here may read a value back from the
 
 import ctypes
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -22,10 +23,12 @@ from engine.parcels import Parcel
 from engine.plan import LayerSlice, Row, StepPlan
 from engine.ranks.home_copies import copy_across
 from engine.ranks.spare_blocks import HiddenStates, pack, unpack
+from engine.ranks.stage import Stage
 from engine.streams import take_rows
 from kv_cache.layout import KVLayout
 
-Forward = Callable[[Batch], Tensor]
+Forward = Callable[[Batch, Tensor | None], Tensor]
+"""Is given a batch, and its hidden states from the stage before."""
 Follow = Callable[[Tensor], None]
 """Is given the final hidden states of all the rows' tokens."""
 
@@ -43,7 +46,9 @@ class Runner:
         kernels: Kernels,
         parallel: Parallel,
         max_model_len: int,
+        stage: Stage | None = None,
     ) -> None:
+        """`layout` is that of the rank's own memory. Without a `stage`, it has all layers."""
         if parallel.home.homes == 1:
             checkpoint.check_parallel(parallel.ranks)
         self.layout = layout
@@ -54,13 +59,16 @@ class Runner:
         self.hidden_size = checkpoint.config.hidden_size
         self._kernels = kernels
         config, tensors = checkpoint.config, checkpoint.tensors
-        loader = Loader(config, tensors, layout, kernels, parallel, max_model_len)
+        stage = stage or Stage(range(len(config.windows)), Parallel.single(), self.device)
+        self.stage = stage
+        loader = Loader(config, tensors, layout, kernels, parallel, max_model_len, stage.layers)
         try:
             self.model = Decoder(loader, checkpoint.build_layer)
         except torch.OutOfMemoryError as error:
             raise StartupError(
                 f"The weights do not fit into the free memory of {self.device}, which ran out "
-                f"after {loader.bytes / 2**30:.1f} GiB. Raise --tensor-parallel-size."
+                f"after {loader.bytes / 2**30:.1f} GiB. Raise --tensor-parallel-size or "
+                "--pipeline-parallel-size."
             ) from error
         _return_freed_memory()
         self.weight_bytes = loader.bytes
@@ -68,7 +76,8 @@ class Runner:
         self._lazy_ropes = loader.lazy_ropes
         # A recurrent layer takes each token only once, and a shared top-k passes between layers.
         ends_recurrent = config.delta and len(config.windows) - 1 in config.delta.layers
-        self._runs_tails = not (ends_recurrent or (config.indexer and config.indexer.shared))
+        shares_top_k = config.indexer and config.indexer.shared
+        self._runs_tails = stage.is_last and not (ends_recurrent or shares_top_k)
         self._block_shape = (len(loader.kv_heads), layout.unit_bytes)
         self._forward: Forward = self.model.forward
         self._forward_but_last: Forward = self.model.forward_but_last
@@ -83,14 +92,16 @@ class Runner:
             raise ValueError(f"the cache must be blocks of {self._block_shape} on {self.device}")
         self.blocks, self._cache = data, paged_cache(self.layout, data)
         groups, state_blocks = len(self.layout.groups), self.layout.state_blocks
+        self._graph_input = self._blank_input(max_rows)
+        forward = partial(self.model.forward, entering=self._graph_input)
         self._graphs = self._kernels.capture_decode(
-            self.model.forward, self._cache, groups, state_blocks, max_rows, self.max_model_len
+            forward, self._cache, groups, state_blocks, max_rows, self.max_model_len
         )
 
     def run(
         self, plan: StepPlan, previous: Tensor | None = None, follow: Follow | None = None
     ) -> Tensor:
-        """On rank 0, a new fp32 [logits that the rows ask for, vocab] on the device.
+        """On the node's rank 0, a new fp32 [logits that the rows ask for, vocab] on the device.
 
         A token t < 0 stands for `previous[-1 - t]`, which the host need not know yet.
         """
@@ -131,7 +142,13 @@ class Runner:
         rows = [Row([-1] * count, 0, tables, count, state) for count in counts]
         batch = Batch.of(rows, paged_cache(self.layout, scratch))
         batch = self._kernels.prepare(batch, scratch.new_zeros(1, dtype=torch.int64))
-        return self.model.logits(self.model.forward(batch))
+        hidden = self.model.forward(batch, self._blank_input(tokens))
+        return self.model.logits(hidden) if self.stage.is_last else hidden
+
+    def _blank_input(self, tokens: int) -> Tensor | None:
+        if self.stage.is_first:
+            return None
+        return torch.zeros(tokens, self.hidden_size, device=self.device)
 
     def _copy(self, copies: list[tuple[int, int]]) -> None:
         copies = copy_across(self.blocks, copies, self.parallel)
@@ -175,8 +192,12 @@ class Runner:
     def _compute(
         self, rows: list[Row], previous: Tensor | None, follow: Follow | None
     ) -> Tensor | None:
-        """Write all rows' KV, and return the final hidden states of the tokens that need logits."""
+        """Write all rows' KV, and return the final hidden states of the tokens that need logits.
+
+        A stage before the last passes all hidden states on, and returns none.
+        """
         batch, prepare, layer = self._batch(rows), self._kernels.prepare, self.model.last_layer
+        entering = self.stage.receive(sum(len(row.tokens) for row in rows), self.hidden_size)
         wants_all = all(row.logits == len(row.tokens) for row in rows)
         graphs = self._graphs if all(row.logits for row in rows) else None
         graphs = graphs if graphs and graphs.covers(batch) else None
@@ -184,12 +205,17 @@ class Runner:
         # and run the whole layer only on the tails: each row's tokens that do need logits.
         runs_tails = self._runs_tails and not (wants_all or graphs or follow)
         if graphs:
+            if entering is not None and self._graph_input is not None:
+                self._graph_input[: len(entering)] = entering
             hidden = graphs.run(batch, previous)
         elif runs_tails:
-            hidden = self._forward_but_last(batch := prepare(batch, previous))
+            hidden = self._forward_but_last(batch := prepare(batch, previous), entering)
             layer.attention.write_kv(hidden, batch)
         else:
-            hidden = self._forward(prepare(batch, previous))
+            hidden = self._forward(prepare(batch, previous), entering)
+        if not self.stage.is_last:
+            self.stage.pass_on(hidden)
+            return None
         if follow:
             follow(hidden)
         if wants_all:
@@ -231,14 +257,20 @@ class _Captured:
 
     def __init__(self, kernels: Kernels, forward: Forward) -> None:
         self._kernels = kernels
-        self._forward = self._replay = forward
+        self._forward = forward
         self._capacity = 0
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, batch: Batch, entering: Tensor | None) -> Tensor:
         if (tokens := len(batch.tokens)) > self._capacity:
-            self._capacity = max(64, 1 << (tokens - 1).bit_length())
-            self._replay = self._kernels.capture(self._forward, self._capacity)
+            self._capture(max(64, 1 << (tokens - 1).bit_length()), entering)
+        if entering is not None and self._input is not None:
+            self._input[: len(entering)] = entering
         return self._replay(batch)
+
+    def _capture(self, capacity: int, entering: Tensor | None) -> None:
+        buffer = None if entering is None else entering.new_empty(capacity, entering.shape[1])
+        self._capacity, self._input, forward = capacity, buffer, self._forward
+        self._replay = self._kernels.capture(lambda batch: forward(batch, buffer), capacity)
 
 
 def _with_logits(rows: list[Row]) -> list[int]:

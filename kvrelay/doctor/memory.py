@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from api.model.files import ModelError, ModelFiles
 from engine.errors import StartupError
 from engine.sizing import GpuMemory, plan_gpu_memory
-from kv_cache.layout import KVLayout
+from kv_cache.shares import Share
 from kvrelay.doctor.findings import Finding, size
 from kvrelay.doctor.host import unlogged
 from kvrelay.launcher import Launch
@@ -39,8 +39,15 @@ def check(launch: Launch) -> Iterator[Finding]:
         with unlogged():
             checkpoint = Checkpoint.preview(model, asked.revision)
             context = ModelFiles.load(asked).max_model_len
-            weights = {n: checkpoint.weight_bytes(n, asked.quantization) for n in {*launch.ranks}}
-            config = asked.rank_drafter
+            topologies = {
+                name: checkpoint.topology(launch.settings_of(role))
+                for name, role in launch.roles.items()
+            }
+            weights = {
+                each: sum(checkpoint.bytes_by_rank(each, asked.quantization))
+                for each in {*topologies.values()}
+            }
+            config = launch.rank_drafter
             draft = open_drafter(config, checkpoint, preview=True) if config else None
     except (StartupError, ModelError):
         advice = "Mend the `model` finding first."
@@ -50,23 +57,26 @@ def check(launch: Launch) -> Iterator[Finding]:
     check_sizes(asked, layout)
     for node in nodes:
         os.environ.update(node.environment)
-        settings = NodeSettings()
-        ranks = settings.tensor_parallel_size
-        draft_bytes, shadow = drafter_sizes(draft, layout, ranks)
-        yield _fit(node.name, settings, layout, weights[ranks] + draft_bytes, context, shadow)
+        settings, topology = NodeSettings(), topologies[node.name]
+        shares = [topology.share(layout, rank) for rank in range(topology.ranks)]
+        own_draft = draft if settings.rank_drafter else None
+        draft_bytes, shadow = drafter_sizes(own_draft, layout, topology.tensor_size)
+        yield _fit(node.name, settings, shares, weights[topology] + draft_bytes, context, shadow)
 
 
 def _fit(
-    name: str, settings: NodeSettings, layout: KVLayout, weights: int, context: int, shadow: int
+    name: str, settings: NodeSettings, shares: list[Share], weights: int, context: int, shadow: int
 ) -> Finding:
+    layout = shares[0].layout
     on_gpu = settings.device == "cuda"
     try:
         if on_gpu:
             memory_claims.claim_beside_gpu(settings, layout, claim=False)
-            plan = plan_gpu_memory(settings, layout, context, _gpu(settings, weights), shadow)
+            largest = max(shares, key=lambda share: share.block_bytes).local
+            plan = plan_gpu_memory(settings, largest, context, _gpu(settings, weights), shadow)
         else:
             plan = memory_claims.plan_memory(
-                settings, layout, weights, context, shadow, claim=False
+                settings, shares, weights, context, shadow, claim=False
             )
     except StartupError as error:
         if running := memory_claims.running_nodes():

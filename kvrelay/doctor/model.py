@@ -26,10 +26,12 @@ def check(launch: Launch) -> Iterator[Finding]:
     checkpoint = Checkpoint.preview(settings.model, settings.revision)
     files = ModelFiles.load(settings)
     yield _served(settings, checkpoint, files)
-    config = settings.rank_drafter
+    config = launch.rank_drafter
     draft = open_drafter(config, checkpoint, preview=True) if config else None
-    for ranks in sorted(set(launch.ranks)):
-        yield from _needs(settings, checkpoint, draft, ranks, files.max_model_len)
+    nodes = map(launch.settings_of, launch.roles.values())
+    by_sizes = {(node.ranks, node.pipeline_parallel_size): node for node in nodes}
+    for _, node in sorted(by_sizes.items()):
+        yield from _needs(node, checkpoint, node.rank_drafter and draft, files.max_model_len)
 
 
 def _served(settings: NodeSettings, checkpoint: "Checkpoint", files: ModelFiles) -> Finding:
@@ -58,14 +60,16 @@ def _needs(
     settings: NodeSettings,
     checkpoint: "Checkpoint",
     draft: "DraftCheckpoint | None",
-    ranks: int,
     context: int,
 ) -> Iterator[Finding]:
     """A node's sizes count every copy, where several ranks hold the same weights or KV head."""
+    topology = checkpoint.topology(settings)
+    ranks, stages = topology.ranks, topology.stages
 
     def finding(check: str, what: str, **figures: int) -> Finding:
-        data = {"tensor_parallel_size": ranks, **figures}
-        return Finding("ok", check, f"with {ranks} rank(s): {what}", data=data)
+        data = {"tensor_parallel_size": topology.tensor_size, "pipeline_parallel_size": stages}
+        sizes = f"{ranks} rank(s)" + (f" in {stages} stages" if stages > 1 else "")
+        return Finding("ok", check, f"with {sizes}: {what}", data=data | figures)
 
     def shared(total: int, fullest: int) -> str:
         return size(total) + (f" ({size(fullest)} on a rank)" if ranks > 1 else "")
@@ -73,12 +77,12 @@ def _needs(
     def even(total: int) -> str:
         return shared(total, total // ranks)
 
-    weights = checkpoint.rank_bytes(ranks, settings.quantization)
+    weights = checkpoint.bytes_by_rank(topology, settings.quantization)
     total, fullest = sum(weights), max(weights)
     yield finding("weights", shared(total, fullest), bytes=total, rank_bytes=fullest)
 
     layout = checkpoint.shape(settings.block_size, settings.quantization, settings.kv_dtype)
-    block = ranks * len(layout.heads_of(0, ranks)) * layout.unit_bytes
+    block = sum(topology.share(layout, rank).block_bytes for rank in range(ranks))
     token = len(layout.groups) * block // layout.block_size
     whole = blocks_to_serve(layout, context, settings.max_num_batched_tokens) * block
     what = f"{even(token)} for each token in {layout.kv_dtype}"

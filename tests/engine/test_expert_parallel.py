@@ -11,6 +11,7 @@ from benchmarks.random_model import FAMILIES
 from engine.checkpoint import Checkpoint
 from engine.errors import StartupError
 from engine.parallel import CollectiveParallel, Parallel
+from engine.rendezvous import Rendezvous
 from engine.settings import EngineSettings
 from engine.weights.stored import Module
 from tests.support.checkpoints import tiny_model
@@ -45,7 +46,8 @@ def on_ranks(tmp_path):
         topology = topology_of(checkpoint, ranks)
 
         def as_rank(rank):
-            return job(Parallel.join(rank, ranks, tmp_path / "meet", 60).within(topology))
+            meeting = Rendezvous(f"{tmp_path}/meet")
+            return job(Parallel.join(rank, ranks, meeting, 60).within(topology))
 
         with ThreadPoolExecutor(ranks) as pool:
             return list(pool.map(as_rank, range(ranks)))

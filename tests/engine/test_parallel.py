@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from datetime import timedelta
 from functools import cache
 
 import numpy as np
@@ -14,7 +13,8 @@ import torch
 
 from benchmarks.random_model import FAMILIES
 from engine.errors import StartupError
-from engine.parallel import Parallel, lasting_store
+from engine.parallel import Parallel
+from engine.rendezvous import Rendezvous
 from tests.support.checkpoints import tiny_model
 from tests.support.runners import Bench, assert_close, makes_choices, mixed_schedule, random_tokens
 
@@ -35,7 +35,7 @@ def on_ranks(pool, tmp_path):
     """Runs `job(parallel, *args)` on each rank of a new group, and returns their results."""
 
     def run(ranks, job, *args):
-        places = [(rank, ranks, tmp_path / "rendezvous") for rank in range(ranks)]
+        places = [(rank, ranks, Rendezvous(f"{tmp_path}/rendezvous")) for rank in range(ranks)]
         futures = [pool.submit(as_rank, place, job, *args) for place in places]
         return [future.result() for future in futures]
 
@@ -182,14 +182,14 @@ def test_a_sum_gives_up_on_a_silent_rank(tmp_path):
     done = threading.Event()
 
     def stay_silent():
-        parallel = Parallel.join(1, 2, tmp_path / "rendezvous", timeout=60)
+        parallel = Parallel.join(1, 2, Rendezvous(f"{tmp_path}/rendezvous"), timeout=60)
         done.wait()
         parallel.close()
 
     with ThreadPoolExecutor() as threads:
         threads.submit(stay_silent)
         try:
-            parallel = Parallel.join(0, 2, tmp_path / "rendezvous", timeout=2)
+            parallel = Parallel.join(0, 2, Rendezvous(f"{tmp_path}/rendezvous"), timeout=2)
             with pytest.raises(RuntimeError, match="Timed out"):
                 parallel.sum(torch.ones(1))
         finally:
@@ -198,16 +198,14 @@ def test_a_sum_gives_up_on_a_silent_rank(tmp_path):
 
 def test_joining_gives_up_on_a_rank_that_never_comes(tmp_path):
     with pytest.raises(StartupError, match="rank 0 did not meet the other ranks"):
-        Parallel.join(0, 2, tmp_path / "rendezvous", timeout=0.2)
+        Parallel.join(0, 2, Rendezvous(f"{tmp_path}/rendezvous"), timeout=0.2)
 
 
 def test_the_store_of_ranks_on_gpus_works_after_the_node_has_removed_its_folder(tmp_path):
     path = tmp_path / "ranks" / "store"
     path.parent.mkdir()
-    stores = [lasting_store(path, 2) for _ in range(2)]
+    stores = [Rendezvous(str(path)).open(2, timeout=5) for _ in range(2)]
     path.unlink()
     path.parent.rmdir()
-    for store in stores:
-        store.set_timeout(timedelta(seconds=5))
     stores[0].set("2:3", "id")
     assert stores[1].get("2:3") == b"id"

@@ -10,6 +10,7 @@ import pytest
 from engine.checkpoint import Checkpoint
 from engine.plan import Row, StepPlan
 from engine.ranks.rank import Rank, RankSetup
+from engine.rendezvous import Rendezvous
 from engine.settings import EngineSettings
 from engine.sizing import MemoryPlan
 from tests.support.checkpoints import tiny_model
@@ -27,7 +28,7 @@ def start_ranks(size, rendezvous):
         memory=MemoryPlan(2, 1),
         gpus=[],
         threads=1,
-        rendezvous=str(rendezvous),
+        rendezvous=Rendezvous(str(rendezvous)),
         address="127.0.0.1",
     )
     with ThreadPoolExecutor(size) as pool:

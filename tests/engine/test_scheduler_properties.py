@@ -20,7 +20,7 @@ SHAPES = [(None,), (7,), (1,), (None, 6, 6), (None, None, 9, 5, 5)]
 
 
 class World:
-    def __init__(self, seed, runs_ahead=False, recurrent=False, drafts=False, homes=1):
+    def __init__(self, seed, runs_ahead=False, recurrent=False, drafts=False, homes=1, stages=1):
         self.random = pick = random.Random(seed)
         windows, size, chunk = pick.choice(SHAPES), pick.choice([1, 4, 8]), pick.choice([1, 5, 32])
         state = pick.choice([1, 3, 10]) if recurrent else 0
@@ -28,7 +28,7 @@ class World:
         blocks = int(least * pick.choice([1, 1.2, 2, 4]))
         sources = ["host", "peer"][: pick.randrange(3)]
         seqs = pick.choice([1, 3, 8])
-        how = {"state_blocks": state, "homes": homes}
+        how = {"state_blocks": state, "homes": homes, "stages": stages}
         if drafts:
             how |= {"drafter": Guesser(lambda _: pick.random() < 0.15), "cost": lambda: CHEAP_ROWS}
         self.rig = Rig(blocks, windows, seqs, chunk, sources, size, LENGTH, **how)
@@ -74,7 +74,7 @@ class World:
             self.rig.deliver(load, blocks)
 
     def plan(self):
-        if len(self.rig.steps) < 2:
+        if len(self.rig.steps) <= self.rig.scheduler.limits.stages:
             self.rig.now += 1
             self.rig.plan()
 
@@ -192,6 +192,18 @@ def test_with_several_homes_a_sequence_has_its_blocks_in_one_and_every_request_e
         world.live_out()
         seen += world.seen
     assert all(seen[kind] > 10 for kind in ("preemptions", "evictions", "short loads", "hits"))
+
+
+def test_with_a_step_in_flight_for_each_stage_no_block_is_lost_and_every_request_ends(monkeypatch):
+    monkeypatch.setattr(states, "STRIDE_TOKENS", 8)
+    monkeypatch.setattr(states, "REWRITTEN_TOKENS", 2)
+    seen = Counter()
+    for seed in range(40):
+        world = World(seed, True, seed % 4 == 0, drafts=seed % 3 == 0, stages=2 + seed // 20)
+        world.live_out()
+        seen += world.seen
+    assert all(seen[kind] > 10 for kind in ("accepted", "rejected", "preemptions", "short loads"))
+    assert not seen["ahead"]
 
 
 @pytest.mark.parametrize("blocks", [64, 12])

@@ -198,6 +198,6 @@ def test_help_has_a_topic_for_every_option_and_can_be_searched():
     unplaced = {name for name in own_options() if topic_of(name) == GENERAL}
     assert unplaced == {"config"}, "place them in kvrelay/parsing/topics.py"
     whole = CliRunner().invoke(cli.app, ["serve", "--help"]).stdout
-    assert re.search(r"(?s)\nHardware:\n[^:]*.*Ranks per node.*Also\s+-tp\..*\nScheduling:", whole)
+    assert re.search(r"(?s)\nHardware:\n[^:]*.*Ranks that.*Also\s+-tp\..*\nScheduling:", whole)
     found = CliRunner().invoke(cli.app, ["serve", "--help=utilization"]).stdout
     assert re.findall(r"(?m)^  (--[\w-]+)", found) == ["--gpu-memory-share"]

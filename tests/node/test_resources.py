@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from engine.errors import StartupError
+from engine.topology import Topology
 from kv_cache.layout import KVLayout, StateLayout, group_layers
 from kv_cache.tiers.settings import TierError
 from kv_cache.tiers.tier_set import check_sizes
@@ -29,7 +30,10 @@ def layout(windows=(None,) * 32, kv_heads=4):
 
 
 def plan(context=4096, model=None, **options):
-    return plan_memory(NodeSettings(model="m", **options), model or layout(), WEIGHTS, context)
+    settings = NodeSettings(model="m", **options)
+    topology = Topology((0, 32), settings.ranks)
+    shares = [topology.share(model or layout(), rank) for rank in range(topology.ranks)]
+    return plan_memory(settings, shares, WEIGHTS, context)
 
 
 def budget(spare_mib, ranks=1):
@@ -164,10 +168,12 @@ def test_cgroup_limits_at_any_level_apply(cgroups, monkeypatch, own, files):
 NEIGHBOUR = """
 from node.memory_claims import plan_memory
 from kv_cache.layout import KVLayout, group_layers
+from kv_cache.shares import Share
 from node.settings import NodeSettings
 layout = KVLayout(block_size=16, kv_heads=4, planes=2, width=128,
                   groups=group_layers([None] * 32), config="c", weights="w")
-plan_memory(NodeSettings(model="m", kv_cache_tokens=16 * 1024, inbox_tokens=16), layout, 0, 64)
+shares = [Share(layout, range(4))]
+plan_memory(NodeSettings(model="m", kv_cache_tokens=16 * 1024, inbox_tokens=16), shares, 0, 64)
 input("claimed\\n")
 touched = b"x" * 2**28
 input("touched\\n")

@@ -9,6 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHARED_INDEXERS = {"num_hidden_layers": 4, "indexer_types": ["full", "shared"] * 2}
+"""For a glm_moe_dsa model that can have two stages."""
 
 
 def tiny_model(family="llama", **overrides) -> Path:

@@ -73,7 +73,17 @@ class Rig:
 
     LENGTH = 48
 
-    def __init__(self, entries, device, *, seqs=4, invariant=False, parallel=None, graph_rows=None):
+    def __init__(
+        self,
+        entries,
+        device,
+        *,
+        seqs=4,
+        invariant=False,
+        parallel=None,
+        graph_rows=None,
+        stage=None,
+    ):
         parallel = parallel or Parallel.single()
         checkpoint = random_checkpoint(entries, torch.device("cpu"))
         layout = checkpoint.layout(8)
@@ -86,7 +96,7 @@ class Rig:
         heads = layout.heads_of(parallel.rank, parallel.ranks)
         kernels = TorchKernels() if device is None else TritonKernels(device, invariant)
         self.data = torch.as_tensor(kernels.allocate(Share(layout, heads), blocks).data)
-        self.runner = Runner(checkpoint, layout, kernels, parallel, self.LENGTH)
+        self.runner = Runner(checkpoint, layout, kernels, parallel, self.LENGTH, stage)
         self.runner.attach(self.data, graph_rows or seqs)
 
     def row(self, sequence, tokens, start=0, logits=None):

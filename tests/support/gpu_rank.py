@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from engine.parallel import Parallel
+from engine.rendezvous import Rendezvous
 from tests.support.devices import TINY, Rig
 
 
@@ -24,7 +25,7 @@ def logits_over_two_gpus(folder):
 
 def main(folder, rank):
     device = torch.device("cuda", rank)
-    parallel = Parallel.join(rank, 2, folder / "meet", 60, device)
+    parallel = Parallel.join(rank, 2, Rendezvous(f"{folder}/meet"), 60, device)
     rig = Rig(TINY["llama"], device, seqs=2, parallel=parallel)
     rig.run(rig.row(0, [3, 255, 200]))
     (folder / f"{rank}.json").write_text(json.dumps(rig.run(rig.row(0, [9], 3)).tolist()))

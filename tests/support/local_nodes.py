@@ -99,6 +99,7 @@ class RankThread:
     async def expect(self, expected):
         if expected == STARTED:
             self.rank, self._handle = await self._start
+            self.weight_bytes = self.rank.weight_bytes
 
     def call(self, command):
         is_step = isinstance(command, Run)

@@ -82,6 +82,7 @@ class Rig:
         state_blocks=0,
         drafter=None,
         homes=1,
+        stages=1,
     ):
         self.layout = layout_of(windows, block_size, state_blocks=state_blocks)
         self.size = block_size
@@ -90,7 +91,7 @@ class Rig:
         self.now, self.drafter, self.verdicts = 0.0, drafter, []
         self.scheduler = Scheduler(
             self.cache,
-            Limits(seqs, chunk),
+            Limits(seqs, chunk, stages=stages),
             self,
             cost,
             preempted=self.preempted.append,
@@ -178,7 +179,8 @@ class Rig:
         self.being_stored = []
 
     def plan(self):
-        if self.drafter and self.steps and not self.scheduler.can_plan_ahead:
+        asks = self.drafter or self.scheduler.limits.stages > 1
+        if asks and self.steps and not self.scheduler.can_plan_ahead:
             return None
         if step := self.scheduler.plan(self.now):
             self.steps.append(step)

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from engine.errors import StartupError
-from engine.parallel import keep_nccl_on_loopback
+from engine.rendezvous import Rendezvous
 from transfer import ucx, ucx_settings
 from transfer.ucx_settings import configure
 
@@ -96,6 +96,10 @@ def test_require_rdma_refuses_transports_without_rdma(given):
 
 def test_nccl_does_not_inherit_the_network_of_a_training_job():
     os.environ |= {"NCCL_SOCKET_IFNAME": "eth0", "NCCL_COMM_ID": "10.0.0.1:9", "NCCL_DEBUG": "WARN"}
-    keep_nccl_on_loopback()
+    Rendezvous("a file").confine_nccl()
     left = {name: value for name, value in os.environ.items() if name.startswith("NCCL")}
-    assert left == {"NCCL_SOCKET_IFNAME": "=lo", "NCCL_DEBUG": "WARN"}
+    assert left == {
+        "NCCL_SOCKET_IFNAME": "=lo",
+        "NCCL_SOCKET_FAMILY": "AF_INET",
+        "NCCL_DEBUG": "WARN",
+    }

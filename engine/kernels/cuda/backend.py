@@ -39,6 +39,10 @@ class TritonBackend(Kernels):
         # A graph's shapes are fixed, so other homes' tokens stay in its padded batch as padding.
         return torch.where(batch.positions[:, None] == PADDING, 0.0, mix(hidden, batch))
 
+    def take_in(self, buffer: Tensor, batch: Batch) -> Tensor:
+        assert isinstance(batch, DeviceBatch)
+        return buffer[: len(batch.ids)]
+
     def capture_decode(
         self,
         forward: Callable[[Batch], Tensor],

@@ -69,6 +69,10 @@ class Backend(ABC):
             result.index_copy_(0, index, mix(hidden.index_select(0, index), own))
         return result
 
+    def take_in(self, buffer: Tensor, batch: Batch) -> Tensor:
+        """A buffer's leading rows, as the batch's activations. A replay reads the buffer anew."""
+        return buffer[: len(batch.tokens)]
+
     def capture(
         self, forward: Callable[[Batch], Tensor], max_tokens: int
     ) -> Callable[[Batch], Tensor]:

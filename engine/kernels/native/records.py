@@ -45,6 +45,9 @@ class Recorder(Kernels):
 
         return replay
 
+    def take_in(self, buffer: Tensor, batch: Batch) -> Tensor:
+        return self._recording.adopt(buffer) if self._recording else super().take_in(buffer, batch)
+
     def _record(
         self, forward: Callable[[Batch], Tensor], batch: Batch, max_tokens: int
     ) -> tuple[bytes, Tensor, Recording]:

@@ -20,6 +20,7 @@ from engine.kernels.weights import Quantized
 from engine.models.decoder import Decoder
 from engine.models.loader import Loader
 from engine.parallel import Parallel
+from engine.rendezvous import Rendezvous
 from tests.support import format_writers as writers
 from tests.support.checkpoints import tiny_model
 from tests.support.quantized import quantized_model
@@ -296,7 +297,7 @@ def test_ranks_agree_with_transformers_on_the_widened_weights(name, ranks, writt
     )
 
     def logits(rank):
-        parallel = Parallel.join(rank, ranks, tmp_path / "rendezvous", timeout=60)
+        parallel = Parallel.join(rank, ranks, Rendezvous(f"{tmp_path}/rendezvous"), timeout=60)
         return Bench(folder, parallel=parallel).logits(TOKENS)
 
     with ThreadPoolExecutor(ranks) as pool:

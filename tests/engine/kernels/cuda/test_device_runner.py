@@ -9,6 +9,7 @@ from engine.kernels.cuda.graphs import buckets
 from engine.parallel import CollectiveParallel, Parallel
 from engine.plan import NO_BLOCK, StepPlan
 from engine.ranks.gpu_sizing import profile
+from engine.rendezvous import Rendezvous
 from tests.support.devices import TINY, Rig
 
 TOKENS = [(37 * n + 11) % 256 for n in range(Rig.LENGTH)]
@@ -156,7 +157,7 @@ def test_ranks_that_sum_by_collectives_give_one_rank_s_logits(tmp_path, ranks, i
     """What runs over NCCL on GPUs, over gloo."""
 
     def run(rank):
-        group = Parallel.join(rank, ranks, tmp_path / "meet", 120)._group
+        group = Parallel.join(rank, ranks, Rendezvous(f"{tmp_path}/meet"), 120)._group
         parallel = CollectiveParallel(rank, ranks, group, invariant)
         rig = Rig(ONE_LAYER, torch.device("cpu"), seqs=1, invariant=invariant, parallel=parallel)
         previous = parallel.broadcast(torch.tensor([200 + rank]))
@@ -172,7 +173,7 @@ def test_collectives_add_every_value_in_rank_order_wherever_it_lies(tmp_path):
     parts = torch.randn(3, 7, 50)  # the ranks cannot share its values evenly
 
     def run(rank):
-        group = Parallel.join(rank, 3, tmp_path / "meet", 120)._group
+        group = Parallel.join(rank, 3, Rendezvous(f"{tmp_path}/meet"), 120)._group
         parallel = CollectiveParallel(rank, 3, group, in_rank_order=True)
         return [parallel.sum(parts[rank, first:].clone()) for first in (0, 4)]
 

@@ -1,0 +1,57 @@
+"""Real nodes of several stages answer as a node of one stage does."""
+
+import asyncio
+import logging
+
+import pytest
+
+from protocol.jobs import Grammar
+from tests.support.answers import prompt_of
+from tests.support.checkpoints import tiny_model
+from tests.support.local_nodes import local_node
+
+OPTIONS = {"lean": True, "max_num_batched_tokens": 32}
+SAMPLED = {"temperature": 1.0, "logprobs": 2, "max_tokens": 6}
+LOOPING = {"max_tokens": 40, "logit_bias": {7: 100.0}, "logprobs": 0}
+
+
+async def answers(node, *extra):
+    """Requests of many kinds at once, so that their steps overlap."""
+    asked = [
+        node.ask(prompt_of(150), **SAMPLED),
+        node.ask(prompt_of(41), choices=3, **SAMPLED),
+        node.ask(prompt_of(70), prompt_logprobs=1, presence_penalty=1.0, **SAMPLED),
+        node.ask([7] * 20, **LOOPING),
+        *(node.ask(prompt_of(9), **SAMPLED | how) for how in extra),
+    ]
+    accounts = await asyncio.gather(*asked)
+    assert accounts[3].speculation.accepted > 0
+    return [(each.choices, each.scores) for each in asked]
+
+
+@pytest.mark.parametrize(
+    ("family", "stages", "size", "extra"),
+    [
+        ("gemma3", 2, 1, [{"grammar": Grammar("regex", "[a-f]{40}")}]),
+        ("qwen3_next", 3, 1, []),
+        ("deepseek_v3", 2, 2, []),
+    ],
+)
+async def test_tokens_and_logprobs_are_those_of_one_stage(family, stages, size, extra):
+    model, options = tiny_model(family), OPTIONS | {"tensor_parallel_size": size}
+    async with (
+        local_node("one", model, **options) as one,
+        local_node("several", model, pipeline_parallel_size=stages, **options) as several,
+    ):
+        assert await answers(several, *extra) == await answers(one, *extra)
+        info = several.core.info
+        assert info.pipeline_parallel_size == stages and not info.computes_ranges
+
+
+async def test_a_node_with_stages_says_that_it_runs_no_draft_model(caplog):
+    config = {"speculative_config": {"model": str(tiny_model())}, "pipeline_parallel_size": 2}
+    with caplog.at_level(logging.WARNING):
+        async with local_node("staged", **OPTIONS | config) as node:
+            assert node.core.info.drafter is None
+            assert (await node.ask([7] * 20, **LOOPING)).speculation.accepted > 0
+    assert "runs no draft model or head" in caplog.text
