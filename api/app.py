@@ -18,27 +18,26 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from api.call import Call, Service
 from api.endpoints.routes import POSTS
 from api.http.browsers import BrowserGuard
-from api.http.exchange import Exchange, Reply, until_hang_up
+from api.http.exchange import until_hang_up
 from api.http.failures import error_response, failure_of, speaks_anthropic
 from api.http.intake import Intake
 from api.http.strangers import StrangerGuard
-from api.model.files import ModelFiles
+from api.models import Models
 from api.openapi.description import describe
 from api.openapi.page import app_with_docs
-from api.preparation import Preparation
-from api.preparer import PreparerSettings, RequestContext
+from api.preparer import no_such_model
 from api.settings import ServiceSettings
+from api.stored.plans import Plans
 from api.stored.routes import response_routes
-from api.stored.service import ROUTE as RESPONSES
 from api.stored.service import StoredResponses, Turn
 from api.stored.store import Store
 from api.tenants.directory import Tenants
 from api.tenants.guard import LimitHeaders, require_client
 from api.tenants.limits import HEADERS as LIMIT_HEADERS
 from protocol.errors import ApiError, Failure, error_name
-from protocol.jobs import Backend
 from telemetry.tracing import entry_stage
 
 OnRefused = Callable[[dict[str, Any]], None]
@@ -53,7 +52,7 @@ class Model(msgspec.Struct, kw_only=True):
     created: int
     owned_by: str = "kvrelay"
     root: str
-    """The id or folder that the server was started with."""
+    """The id or folder that its nodes were started with."""
     max_model_len: int
 
 
@@ -63,19 +62,17 @@ class ModelList(msgspec.Struct):
 
 
 _GETS: dict[str, tuple[str, type]] = {
-    "/v1/models": ("List the model's names", ModelList),
-    "/v1/models/{model}": ("Describe the model", Model),
+    "/v1/models": ("List the models' names", ModelList),
+    "/v1/models/{model}": ("Describe a model", Model),
 }
 
 
 def create_app(
     settings: ServiceSettings,
-    files: ModelFiles,
-    backend: Backend,
+    models: Models,
     *,
     on_node: bool = False,
     on_refused: OnRefused | None = None,
-    foreign_engine: bool = False,
     store: Store | None = None,
 ) -> FastAPI:
     """Make the app that the proxy and the nodes share. The caller adds its own routes.
@@ -83,75 +80,58 @@ def create_app(
     `app.state.sandbox` starts with the first request, unless the caller starts it sooner.
     On a node, routers may pass `kv_transfer_params`. If a request that carries them is refused
     before it reaches the back end, `on_refused` gets them, on the event loop, to release their KV.
-    `foreign_engine` says that the back end is not kvrelay's own nodes.
     With a `store` for responses, serve inside `app.state.responses.running()`.
     """
     app = app_with_docs()
-    names = settings.model_names
-    preparing = PreparerSettings(
-        names,
-        settings.tool_call_parser,
-        on_node,
-        foreign_engine,
-        settings.reasoning_parser,
-        settings.return_tokens_as_token_ids,
-    )
-    preparation = Preparation(preparing, files)
-    app.state.sandbox = preparation.sandbox
     tenants = app.state.tenants = Tenants(settings, on_node=on_node)
     guard = require_client(tenants, settings.cluster_secret if on_node else None)
-    backend = tenants.metered(backend)
     intake = Intake(settings.max_body_size)
-    stored = store and StoredResponses(settings, store, backend, preparation, names, files.digest)
+    stored = StoredResponses(settings, store, Plans(models, tenants.metered)) if store else None
     app.state.responses = stored
+    app.state.sandbox = models.preparation.sandbox
+    service = Service(models, stored, tenants.metered, settings.sse_keep_alive)
     created = int(time.time())
-
-    def max_model_len() -> int:
-        return min(files.max_model_len, backend.max_model_len or files.max_model_len)
 
     async def post(route: str, request: Request) -> ASGIApp:
         request_id = request.scope["request_id"]
         stage = entry_stage(f"POST {route}", request_id, request.headers)
         try:
             caller = await guard(request)
-            if not caller.tenant.may_use(names):
-                raise ApiError(Failure(404, "This key may use no model here.", "model_not_found"))
             if POSTS[route].plan:
                 tenants.usage.admit(caller.tenant, request.scope)
-            context = RequestContext(request_id, max_model_len(), stage.trace, caller.tenant)
-            result = await prepare(route, request, context, caller.owner)
-            if isinstance(result, Turn):
-                return await result.answer(stage)
+            async with intake.body(request) as body:
+                call = Call(service, route, request_id, caller, stage, body)
+                prepared = await prepare(call, request)
+            return await call.answer(prepared)
         except Exception as error:
             stage.end(error_name(error))
             raise
-        if isinstance(result, bytes):
-            stage.end()
-            return Response(result, media_type="application/json")
-        return Exchange(result, backend, settings.sse_keep_alive, stage)
 
-    async def prepare(
-        route: str, request: Request, context: RequestContext, owner: str
-    ) -> Reply | Turn | bytes:
-        async with intake.body(request) as body:
-            try:
-                async with until_hang_up(request.receive):
-                    if stored and route == RESPONSES:
-                        return await stored.prepare(owner, context, body)
-                    return await preparation.prepare(route, context, body)
-            except Exception:
-                if on_node and on_refused and (params := await preparation.handoff(context, body)):
-                    on_refused(params)
-                raise
+    async def prepare(call: Call, request: Request) -> Turn | ASGIApp:
+        try:
+            async with until_hang_up(request.receive):
+                return await call.prepare()
+        except Exception:
+            if on_node and on_refused and (params := await call.handoff()):
+                on_refused(params)
+            raise
 
     async def get_models(request: Request) -> Response:
-        allowed = names if (await guard(request)).tenant.may_use(names) else []
-        model = partial(Model, created=created, root=settings.model, max_model_len=max_model_len())
-        body: Model | ModelList = ModelList([model(id=name) for name in allowed])
-        if "model" in request.path_params:
-            if not allowed:
-                raise ApiError(Failure(404, "This key may use no model here.", "model_not_found"))
-            body = model(id=preparing.model_name(request.path_params["model"]))
+        tenant = (await guard(request)).tenant
+        offered = [each for each in models.listings() if tenant.may_use(each.names)]
+        found = {
+            name: Model(id=name, created=created, root=each.root, max_model_len=each.max_model_len)
+            for each in offered
+            if each.max_model_len
+            for name in each.names
+        }
+        body: Model | ModelList = ModelList([*found.values()])
+        if asked := request.path_params.get("model"):
+            if asked not in found:
+                raise no_such_model(
+                    asked, [each.names[0] for each in offered if each.max_model_len]
+                )
+            body = found[asked]
         return Response(msgspec.json.encode(body), media_type="application/json")
 
     @app.get("/version", tags=["Clients"])

@@ -8,13 +8,14 @@ import asyncio
 import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
 from tokenizers import Tokenizer
 
 from api import limits
+from api.address import Address, address_of
 from api.endpoints.routes import POSTS
 from api.http.exchange import Reply
 from api.model.chat_template import ChatTemplate
@@ -22,10 +23,13 @@ from api.model.files import ModelFiles
 from api.model.vocabulary import Vocabulary
 from api.preparer import Preparer, PreparerSettings, RequestContext
 from api.replies.markers import Markers
-from protocol.errors import ApiError, Failure, bad_request
+from protocol.errors import VERSION_GONE, ApiError, Failure, bad_request
 from sandbox.limits import limited
 from sandbox.workers import Sandbox, Worker, WorkerEnded
 
+T = TypeVar("T")
+
+_HANDOFF, _ADDRESS = "handoff", "address"
 _AT_ONCE = 2
 _QUICK_SECONDS = 0.02
 _LINGER_SECONDS = 2.0
@@ -34,6 +38,7 @@ _CONSTRAINED = re.compile(
     rb'"(?:tools|functions|(?:response_|output_)?format|structured_outputs|guided_)'
 )
 _SMALL_BYTES, _LARGE_BYTES = 2**16, 2**20
+_INLINE_BYTES = 2**14
 _GRAMMAR_BYTES = 640 * 2**10
 """Room for the longest grammar and a prompt."""
 _PATH = re.compile(r"(.*) - at (?:`key` in )?`\$\.?(.*)`", re.DOTALL)
@@ -48,8 +53,8 @@ class _Setup(Struct):
 class _Question(Struct):
     """The first line of a message to the worker. The request's body follows it."""
 
-    route: str | None
-    """None asks only for the body's `kv_transfer_params`."""
+    route: str
+    """Or _HANDOFF or _ADDRESS, which ask only for that part of the body."""
     context: RequestContext
 
 
@@ -100,6 +105,8 @@ class Preparation:
         self._plain, self._constrained = _Queue(32), _Queue(32)
         self._medium, self._large = _Queue(8), _Queue(1)
         self._trimming: asyncio.TimerHandle | None = None
+        self._closed = False
+        self.files = files
 
         def from_builtins(type: type, value: Any) -> object:
             return vocabulary if type is Vocabulary else _from_builtins(type, value)
@@ -130,12 +137,28 @@ class Preparation:
     async def handoff(self, context: RequestContext, body: bytearray) -> Any:
         """The `kv_transfer_params` of a body that was refused, or None."""
         try:
-            return msgspec.json.decode(await self._ask(None, context, body))
+            return msgspec.json.decode(await self._ask(_HANDOFF, context, body))
         except ApiError:
             return None
 
-    async def _ask(self, route: str | None, context: RequestContext, body: bytearray) -> Raw:
+    async def address(self, context: RequestContext, body: bytearray) -> Address:
+        """A small body is read here, in less time than the trip to a worker would take."""
+        if len(body) <= _INLINE_BYTES:
+            return address_of(body)
+        return msgspec.json.decode(await self._ask(_ADDRESS, context, body), type=Address)
+
+    async def warm_up(self) -> None:
+        """Wait until a worker answers. Raises ApiError if none can start."""
+        await self._ask(_ADDRESS, RequestContext("", 0), bytearray())
+
+    def close(self) -> None:
+        self._closed = True
+        self.sandbox.close()
+
+    async def _ask(self, route: str, context: RequestContext, body: bytearray) -> Raw:
         async with self._queue(body, len(body) + len(context.recalled)).turn():
+            if self._closed:
+                raise ApiError(VERSION_GONE)
             worker = self.sandbox.take()
             try:
                 data = await worker.call(encode(_Question(route, context)) + b"\n" + body)
@@ -172,11 +195,14 @@ class Preparation:
 
 def load(setup: bytes) -> Callable[[bytes], bytes]:
     """The sandbox calls this once, and its workers call the result with each message."""
-    given = msgspec.json.decode(setup, type=_Setup, dec_hook=_from_builtins)
+    given = decode(setup, _Setup)
     preparer = Preparer(given.settings, given.files)
 
     def prepare(question: _Question, body: bytes) -> object:
-        if question.route is None:
+        if question.route == _ADDRESS:
+            limits.check_json_shape(body)
+            return address_of(body)
+        if question.route == _HANDOFF:
             return _decode(body, _Handoff).kv_transfer_params
         endpoint = POSTS[question.route]
         return endpoint.prepare(preparer, _decode(body, endpoint.request), question.context)
@@ -212,6 +238,11 @@ def _decode(body: bytes, type: Any) -> Any:
 def encode(value: object) -> bytes:
     """Messages are JSON, since a client's numbers can be too large for MessagePack."""
     return msgspec.json.encode(value, enc_hook=_to_builtins)
+
+
+def decode(data: bytes, type: type[T]) -> T:
+    """The reverse of `encode`, for a value that holds no Vocabulary."""
+    return msgspec.json.decode(data, type=type, dec_hook=_from_builtins)
 
 
 def _to_builtins(value: object) -> object:

@@ -54,6 +54,13 @@ class RequestContext:
     recalled: str = ""
     """The stored items that the request refers to, as JSON, once they have been looked up."""
     ignored: list[str] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
+    """The names that clients may call the model by."""
+
+    def model_name(self, asked: str | None) -> str:
+        if asked and asked not in self.names:
+            raise no_such_model(asked, self.names[:1])
+        return asked or self.names[0]
 
     def ignore(self, param: str, reason: str) -> None:
         """Say in the response's account that the request does not get what `param` asks for."""
@@ -71,8 +78,6 @@ class RequestContext:
 
 @dataclass(frozen=True)
 class PreparerSettings:
-    names: list[str]
-    """The names that clients may call the model by."""
     tool_call_parser: str
     on_node: bool
     foreign_engine: bool = False
@@ -81,18 +86,16 @@ class PreparerSettings:
     tokens_as_ids: bool = False
     """The default of `return_tokens_as_token_ids`."""
 
-    def model_name(self, asked: str | None) -> str:
-        if asked and asked not in self.names:
-            message = (
-                f"The model {asked[:200]!r} does not exist. This server has {self.names[0]!r}."
-            )
-            raise ApiError(Failure(404, message, "model_not_found", "model"))
-        return asked or self.names[0]
+
+def no_such_model(asked: str | None, offered: list[str]) -> ApiError:
+    message = f"The model {asked[:200]!r} does not exist." if asked else "There is no model to use."
+    if offered:
+        message += f" This server has {', '.join(map(repr, offered))}."
+    return ApiError(Failure(404, message, "model_not_found", "model"))
 
 
 class Preparer:
     def __init__(self, settings: PreparerSettings, files: ModelFiles) -> None:
-        self.model_name = settings.model_name
         self.files = files
         self.vocabulary = Vocabulary(files.tokenizer, files.vocab_size)
         self.tokens_as_ids = settings.tokens_as_ids

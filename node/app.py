@@ -7,6 +7,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from api.app import create_app
 from api.cache_reset import reset_route
 from api.model.files import ModelFiles
+from api.models import OneModel
 from engine.ranks.commands import GetTierStats
 from node.backend import LocalBackend
 from node.cache_reset import reset_cache
@@ -20,7 +21,8 @@ from transfer.probe import PROBE_PATH
 
 def create_node_app(node: Node, files: ModelFiles) -> FastAPI:
     core, backend = node.core, LocalBackend(node)
-    app = create_app(core.settings, files, backend, on_node=True, on_refused=node.decode.decline)
+    model = OneModel(core.settings, files, backend, on_node=True)
+    app = create_app(core.settings, model, on_node=True, on_refused=node.decode.decline)
 
     @app.get("/health")
     async def health() -> Response:

@@ -28,6 +28,8 @@ class NodeCore:
     metrics: NodeMetrics
     holdings: Holdings | None = None
     """Set if `info.reports_holdings` is."""
+    description: bytes = b""
+    """Its `ModelDescription`, for a proxy that lacks the tokenizer or the template."""
     peer_links: list[str] = field(default_factory=list)
     """The peer at the other end of each open link."""
     transports: dict[str, str] = field(default_factory=dict)

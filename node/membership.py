@@ -23,7 +23,6 @@ logger = logging.getLogger(__name__)
 
 _RESOLVE_SECONDS = 2.0
 _RETRY_SECONDS = (0.1, 1.0)
-_REFUSED_RETRY_SECONDS = 5.0
 _EXCUSED_SECONDS = 30.0
 """For how long a proxy that shut down in good order may stay away without a warning."""
 
@@ -53,7 +52,8 @@ class Session:
     async def run(self) -> str:
         announcer = asyncio.create_task(self._announce_draining())
         try:
-            return await self._link.run(self._received, beat=self._beat)
+            with self._node.standing.joined(self._link):
+                return await self._link.run(self._received, beat=self._beat)
         finally:
             announcer.cancel()
             if self._reporter:
@@ -99,7 +99,9 @@ class Session:
             case wire.Submit(job=job, handoff=source):
                 self._abort(job.id, None)
                 try:
-                    self._node.check(job)
+                    # Its proxy has not heard of the drain yet. It will move the job if it can,
+                    # but this may be a stream that no other node of its version is left to finish.
+                    self._node.check(job, even_if_draining=True)
                 except ApiError as error:
                     self.on_failure(job.id, error.failure)
                     self._pending().status = self._node.status()
@@ -110,6 +112,8 @@ class Session:
                 self._stores[job.id] = asyncio.create_task(self._store(job))
             case wire.Abort(job=job_id, choice=choice):
                 self._abort(job_id, choice)
+            case wire.Rules(rules=rules):
+                self._node.standing.hear(rules)
             case wire.Drain():
                 self._node.draining.set()
             case wire.Switch():
@@ -211,8 +215,10 @@ async def _dial(node: Node, url: str, address: str, addresses: set[str]) -> None
         else:
             if isinstance(answer, wire.Refused):
                 link.abort()
+                node.standing.was_refused = True
+                node.standing.hear(answer.rules)
                 trouble = f"The proxy at {url} refuses this node: {answer.reason}"
-                pause = _REFUSED_RETRY_SECONDS
+                pause = wire.REFUSED_RETRY_SECONDS
             else:
                 logger.info("Joined the proxy at %s (%s).", url, address)
                 reason = await Session(node, link).run()
@@ -230,11 +236,17 @@ async def _dial(node: Node, url: str, address: str, addresses: set[str]) -> None
 
 async def _join(node: Node, link: Link) -> object:
     """Returns the proxy's answer."""
+    core, standing = node.core, node.standing
+    join = wire.Join(
+        wire.PROTOCOL_VERSION, core.info, node.status(), standing.rules, standing.was_refused
+    )
     try:
-        await link.send_now(
-            wire.Join(protocol=wire.PROTOCOL_VERSION, info=node.core.info, status=node.status())
-        )
-        return await link.greeting()
+        await link.send_now(join)
+        # The proxy sends heartbeats while it loads the description.
+        while isinstance(answer := await link.greeting(), wire.Describe | wire.Beat):
+            if isinstance(answer, wire.Describe):
+                await link.send_now(wire.Description(core.description))
+        return answer
     except LinkError:
         link.abort()
         raise

@@ -10,6 +10,7 @@ from node.core import NodeCore
 from node.reporting import TierWatcher
 from node.role import CurrentRole
 from node.roles import Roles
+from node.standing import Standing
 from protocol.errors import ApiError, Failure
 from protocol.jobs import Job
 from protocol.wire import BEAT_SECONDS, NodeStatus, Role
@@ -25,11 +26,12 @@ class Node:
         self.prefill = roles.prefill(core, self.decode.export_source)
         self.jobs: set[RunningJob] = set()
         self.draining = asyncio.Event()
+        self.standing = Standing()
         self._warned_of_gap_target = False
 
-    def check(self, job: Job) -> None:
+    def check(self, job: Job, *, even_if_draining: bool = False) -> None:
         """Raises ApiError. Call it before anything is held for the job."""
-        if self.draining.is_set():
+        if self.draining.is_set() and not even_if_draining:
             raise ApiError(Failure(503, f"Node {self.core.info.id} is draining.", "draining"))
         check_job(job, self.core.vocab_size, self.core.info.max_model_len)
 

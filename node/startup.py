@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from api.description import ModelDescription
 from api.model.files import ModelFiles
 from engine.calibration import calibrate
 from engine.engine import Engine
@@ -70,13 +71,17 @@ async def start_node(
     # leave all stages idle but one, and they share a long prompt's work by themselves.
     indexer = checkpoint.config.indexer
     splittable = not (layout.state or (indexer and indexer.shared) or topology.stages > 1)
+    description = ModelDescription.of(settings, files)
     info = NodeInfo(
         id=node_id,
         incarnation=uuid.uuid4().hex,
         url=url,
         pid=os.getpid(),
         model=settings.model,
+        revision=settings.revision,
+        names=settings.model_names if settings.served_model_name else [],
         tokenizer=files.digest,
+        description=description.digest,
         layout=msgspec.json.decode(msgspec.json.encode(layout)),
         max_model_len=files.max_model_len,
         max_num_seqs=settings.max_num_seqs,
@@ -115,6 +120,7 @@ async def start_node(
         info.kv_blocks // len(layout.groups) * layout.block_size,
     )
     core = NodeCore(settings, info, checkpoint.vocab_size, endpoints, engine, metrics, holdings)
+    core.description = description.encode()
     return Node(core, role, roles), ranks
 
 

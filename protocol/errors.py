@@ -13,6 +13,16 @@ class Failure(Struct, frozen=True):
     retry_after: float | None = None
 
 
+VERSION_GONE = Failure(
+    503,
+    "The version of the model that took this request has no node left.",
+    "version_gone",
+    None,
+    1,
+)
+"""Ends a job that has no token yet, so that its request can start over on another version."""
+
+
 class ApiError(Exception):
     """Becomes an error response or, once a stream has begun, an `error` event."""
 

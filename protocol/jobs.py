@@ -174,6 +174,8 @@ class Speculation(Struct, frozen=True):
 class Account(Struct, kw_only=True):
     """How a request was served: the `kvrelay` field of its response."""
 
+    version: str | None = None
+    """The version of the model that wrote all of the answer. Only a proxy knows it."""
     prefill_node: str | None = None
     decode_node: str
     transport: str | None = None

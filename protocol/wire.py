@@ -12,11 +12,13 @@ from msgspec import Struct
 
 from protocol.errors import Failure
 from protocol.jobs import Job, Served, Speculation, Token
+from protocol.rollout import Rule
 from protocol.step_cost import StepCost
 
 PROTOCOL_VERSION = 2
 LINK_PATH = "/cluster/link"
 BEAT_SECONDS = 0.5
+REFUSED_RETRY_SECONDS = 5.0
 MAX_MESSAGE_BYTES = 256 * 2**20
 ROLE_DWELL_SECONDS = 10.0
 """A node keeps a role that the load gave it for at least this long."""
@@ -34,8 +36,13 @@ class NodeInfo(Struct, frozen=True, kw_only=True):
     """Where peers reach its HTTP app."""
     pid: int
     model: str
+    revision: str | None = None
+    names: list[str] = []
+    """Its --served-model-name, if it has one."""
     tokenizer: str
     """`api.model.files.ModelFiles.digest`."""
+    description: str | None = None
+    """The digest of its answer to `Describe`. Without one, it relies on the proxy's own files."""
     layout: dict[str, Any]
     """Its `KVLayout` as plain values, which `kv_cache.keys.fingerprint` takes."""
     max_model_len: int
@@ -172,6 +179,17 @@ class Welcome(Message):
 
 class Refused(Message):
     reason: str
+    rules: dict[str, Rule] = {}
+
+
+class Describe(Message):
+    """Before `Welcome`, a proxy that lacks the node's tokenizer or template asks for them."""
+
+
+class Rules(Message):
+    """By model, what an operator has decided. It goes both ways, whenever that changes."""
+
+    rules: dict[str, Rule]
 
 
 class Beat(Message):
@@ -237,6 +255,8 @@ class WatchHoldings(Message):
 ToNode = (
     Welcome
     | Refused
+    | Describe
+    | Rules
     | Beat
     | Submit
     | StorePrompt
@@ -256,6 +276,14 @@ class Join(Message):
     protocol: int
     info: NodeInfo
     status: NodeStatus
+    rules: dict[str, Rule] = {}
+    was_refused: bool = False
+    """The last answer that it had from any proxy was `Refused`."""
+
+
+class Description(Message):
+    data: bytes
+    """An `api.description.ModelDescription`."""
 
 
 class Measurement(Struct, frozen=True, kw_only=True):
@@ -306,7 +334,7 @@ class Frame(Message):
     """By store. Unless it is empty, it names every store that the node can read now."""
 
 
-ToProxy = Join | Frame
+ToProxy = Join | Description | Rules | Frame
 
 
 def handoff_tokens(job: Job) -> list[int]:

@@ -1,17 +1,17 @@
-"""The cluster as the API layer's `Backend`. It gives the dispatcher a clock and an event loop."""
+"""One version's nodes as the API layer's `Backend`. It gives their dispatcher an event loop."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 from time import monotonic, time
 
-from protocol.errors import ApiError, Failure
+from protocol.errors import VERSION_GONE, ApiError, Failure
 from protocol.jobs import Job, OffersBatches, Served, Token
-from protocol.wire import Beat
 from proxy.dashboard.history import History
-from proxy.dispatch.dispatcher import TICK_SECONDS, Dispatcher
+from proxy.dispatch.dispatcher import Dispatcher
 from proxy.dispatch.tracked_job import TrackedJob
 from proxy.fleet.orders import Orders
+from proxy.metrics import VersionMetrics
 from proxy.routing.prefixes import Mark, marks_of
 
 INLINE_HASH_TOKENS = 16384
@@ -44,13 +44,12 @@ class _News:
 class ClusterStream(OffersBatches):
     """One job's tokens, as the API layer's `TokenStream`."""
 
-    def __init__(
-        self, dispatcher: Dispatcher, history: History, news: _News, job: Job, marks: list[Mark]
-    ) -> None:
-        self._dispatcher = dispatcher
-        self._history = history
+    def __init__(self, backend: "ClusterBackend", news: _News, job: Job, marks: list[Mark]) -> None:
+        self._backend = backend
+        self._dispatcher = backend.dispatcher
+        self._closed = False
         self.tracked = TrackedJob(job, marks, monotonic(), partial(news.add, self))
-        self._entry = history.open(self.tracked, time())
+        self._entry = backend.history.open(self.tracked, time())
         self._reader: asyncio.Future[None] | None = None
         self._take: Callable[[list[Token]], bool] | None = None
 
@@ -77,6 +76,7 @@ class ClusterStream(OffersBatches):
     @property
     def served(self) -> Served:
         assert self.tracked.served is not None, "a node sends `served` before any token"
+        self.tracked.served.account.version = self._backend.version
         return self.tracked.served
 
     async def __aiter__(self) -> AsyncIterator[list[Token]]:
@@ -96,24 +96,39 @@ class ClusterStream(OffersBatches):
         self._dispatcher.stop(self.tracked, choice, monotonic())
 
     def close(self) -> None:
-        now = monotonic()
-        self._history.close(self._entry, now)
+        if self._closed:
+            return
+        self._closed = True
+        now, backend = monotonic(), self._backend
+        if self.tracked.failure is VERSION_GONE:  # It counts where it starts over.
+            backend.history.discard(self._entry)
+        else:
+            timeline = backend.history.close(self._entry, now)
+            if timeline and backend.metrics:
+                backend.metrics.add(timeline.outcome, timeline.first_token)
         self._dispatcher.release(self.tracked, now)
         # Without these references in a circle, a long prompt is freed at once.
         self._take, self.tracked.wake = None, _nobody
 
 
 class ClusterBackend:
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, history: History) -> None:
         self.dispatcher = dispatcher
-        self.history = History(monotonic())
+        self.history = history
         self.orders = Orders(dispatcher.fleet)
-        self.draining = False
+        self.refusal: Failure | None = None
+        """What new jobs get, once it takes no more."""
+        self.version: str | None = None
+        self.metrics: VersionMetrics | None = None
         self._news = _News()
 
     @property
     def max_model_len(self) -> int | None:
         return self.dispatcher.fleet.max_model_len
+
+    def name(self, model: str, version: str) -> None:
+        self.version = version
+        self.metrics = self.dispatcher.metrics.of_version(model, version)
 
     async def start(self, job: Job) -> ClusterStream:
         naming = self.dispatcher.router.prefixes.naming
@@ -121,9 +136,9 @@ class ClusterBackend:
             marks = marks_of(job.prompt, job.cache_salt, naming)
         else:
             marks = await asyncio.to_thread(marks_of, job.prompt, job.cache_salt, naming)
-        if self.draining:
-            raise ApiError(SHUTTING_DOWN)
-        stream = ClusterStream(self.dispatcher, self.history, self._news, job, marks)
+        if self.refusal:
+            raise ApiError(self.refusal)
+        stream = ClusterStream(self, self._news, job, marks)
         tracked = stream.tracked
         try:
             self.dispatcher.admit(tracked, tracked.arrived)
@@ -137,19 +152,9 @@ class ClusterBackend:
             raise
         return stream
 
-    async def keep_time(self) -> None:
-        """Drive the dispatcher's time-outs, the history and the heartbeats, until cancelled."""
-        while True:
-            for _ in range(2):
-                await asyncio.sleep(TICK_SECONDS)
-                self.dispatcher.tick(monotonic())
-            self.history.tick(monotonic())
-            for member in self.dispatcher.fleet.members.values():
-                member.link.send(Beat())
-
     async def drain(self, timeout_seconds: float) -> None:
         """Refuse new jobs, and wait for the others. Those that outlast the time-out fail."""
-        self.draining = True
+        self.refusal = SHUTTING_DOWN
         deadline = monotonic() + timeout_seconds
         while not all(tracked.ended for tracked in self.dispatcher.jobs):
             if monotonic() >= deadline:

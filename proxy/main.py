@@ -20,12 +20,12 @@ from api.stored.service import StoredResponses
 from api.stored.store import Store
 from api.tenants.directory import Tenants
 from protocol.cache_key import CacheKey
-from proxy.backend import ClusterBackend
-from proxy.dispatch.dispatcher import Dispatcher
 from proxy.metrics import Metrics
+from proxy.models.catalog import Catalog
+from proxy.models.preparations import Preparations
 from proxy.routes import cluster_routes
 from proxy.settings import ProxySettings
-from sandbox.workers import Sandbox, allow_many_files
+from sandbox.workers import allow_many_files
 from telemetry.tracing import flush_traces, start_tracing
 
 logger = logging.getLogger(__name__)
@@ -39,37 +39,35 @@ class Proxy:
         self._settings = settings
         self._tokenizer = files.digest
         self._draining = asyncio.Event()
-        self.backend = ClusterBackend(Dispatcher(settings, files.digest))
-        store = _response_store(settings, self.backend.dispatcher.metrics)
-        foreign = bool(settings.vllm_workers)
-        app = create_app(settings, files, self.backend, foreign_engine=foreign, store=store)
+        self.catalog = catalog = Catalog(settings, Preparations(settings, files), Metrics())
+        store = _response_store(settings, catalog.metrics)
+        app = create_app(settings, catalog, store=store)
         self._responses: StoredResponses | None = app.state.responses
-        chat = files.chat_template is not None
         self._tenants: Tenants = app.state.tenants
         if settings.tenants:
-            self.backend.dispatcher.metrics.registry.register(self._tenants.usage)
-        app.include_router(cluster_routes(settings, self.backend, self._tenants, chat=chat))
-        self._sandbox: Sandbox = app.state.sandbox
+            catalog.metrics.registry.register(self._tenants.usage)
+        app.include_router(cluster_routes(settings, catalog, self._tenants))
         self._server = Server(
             app,
             listener,
             settings.cluster_secret,
             https_context(settings),
             stall_seconds=settings.slow_client_timeout,
-            on_wrong_secret=self.backend.dispatcher.metrics.refused_joins.inc,
+            on_wrong_secret=catalog.metrics.refused_joins.inc,
         )
 
     async def serve(self) -> None:
-        self._sandbox.start()
+        self.catalog.preparation.sandbox.start()
         async with asyncio.TaskGroup() as group:
-            chores = [group.create_task(self.backend.keep_time()), group.create_task(self._drain())]
+            chores = [group.create_task(self.catalog.keep_time()), group.create_task(self._drain())]
             chores.append(group.create_task(self._tenants.follow_file()))
             if self._settings.vllm_workers:
                 from proxy.vllm.workers import front_workers  # aiohttp is slow to import
 
-                workers = front_workers(self._settings, self._tokenizer, self.backend)
+                backend = self.catalog.own.versions[0].backend
+                workers = front_workers(self._settings, self._tokenizer, backend)
                 chores.append(group.create_task(workers))
-            with closing(self._sandbox):
+            with closing(self.catalog.preparations):
                 async with self._responses.running() if self._responses else nullcontext():
                     await self._server.serve()
             for chore in chores:
@@ -87,7 +85,7 @@ class Proxy:
         await self._draining.wait()
         logger.info("Draining: new requests are refused")
         # Stopping the server closes the nodes' links, so the streams must end first.
-        await self.backend.drain(self._settings.drain_timeout)
+        await self.catalog.drain(self._settings.drain_timeout)
         self._server.stop(LAST_WRITE_SECONDS)
 
 

@@ -1,6 +1,8 @@
 """The proxy's Prometheus metrics. No label holds a node's id or a client's text."""
 
+from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -8,9 +10,22 @@ from protocol.jobs import Served
 
 WAITS = (0.001, 0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 GAPS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
-OUTCOMES = ("ok", "cancelled", "rejected", "unavailable", "slow_client", "error")
+OUTCOMES = ("ok", "cancelled", "rejected", "unavailable", "slow_client", "error", "rerouted")
+VERSION_OUTCOMES = ("ok", "cancelled", "failed")
 CAUSES = ("link_closed", "silent", "unhealthy", "node_error", "drain")
 SOURCES = ("local", "pushed", "pulled", "offloaded", "computed")
+
+
+class VersionMetrics(NamedTuple):
+    """What tells a new version from the old one during a rollout."""
+
+    requests: dict[str, Counter]
+    first_token: Histogram
+
+    def add(self, outcome: str, first_token: float | None) -> None:
+        self.requests[outcome].inc()
+        if first_token is not None:
+            self.first_token.observe(first_token)
 
 
 class Metrics:
@@ -59,6 +74,37 @@ class Metrics:
         self.queued_tokens = gauge("queued_tokens", "Prompt tokens that wait in the proxy.")
         self.nodes = gauge("nodes", "Nodes in the fleet.", ["role", "state"])
         self.wanted_nodes = gauge("wanted_nodes", "Nodes that the load needs.", ["role"])
+        self.model_wanted_nodes = gauge(
+            "model_wanted_nodes", "Nodes that one model's load needs.", ["model", "role"]
+        )
+        self.model_up = gauge("model_up", "1 while a model can take requests.", ["model"])
+        self.refused_nodes = gauge("refused_nodes", "Nodes that ask to join, and may not.")
+        version = ["model", "version"]
+        self.version_nodes = gauge("version_nodes", "A version's ready nodes.", version)
+        self.version_share = gauge(
+            "version_share", "A version's share of its model's new requests.", version
+        )
+        self._version_requests = counter(
+            "version_requests", "A version's requests that ended.", [*version, "outcome"]
+        )
+        self._version_first_token = seconds(
+            "version_first_token", "Admission to first token.", version, buckets=WAITS
+        )
+
+    def of_version(self, model: str, version: str) -> VersionMetrics:
+        return VersionMetrics(
+            {
+                each: self._version_requests.labels(model, version, each)
+                for each in VERSION_OUTCOMES
+            },
+            self._version_first_token.labels(model, version),
+        )
+
+    def forget_version(self, model: str, version: str) -> None:
+        with suppress(KeyError):
+            self._version_first_token.remove(model, version)
+            for outcome in VERSION_OUTCOMES:
+                self._version_requests.remove(model, version, outcome)
 
     def count_prompt(self, served: Served) -> None:
         account = served.account

@@ -1,4 +1,4 @@
-"""The route that nodes dial: it checks a node's `Join`, and passes its frames to the dispatcher."""
+"""The route that nodes dial: it checks a node's `Join`, and passes its frames to its dispatcher."""
 
 import asyncio
 import logging
@@ -8,10 +8,25 @@ from time import monotonic
 import msgspec
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from protocol.link import CLOSED, LAST_WRITE_SECONDS, Accepted, Link, LinkError
-from protocol.wire import PROTOCOL_VERSION, Frame, Join, Refused, ToProxy, Welcome
-from proxy.dispatch.dispatcher import Dispatcher
-from proxy.fleet.orders import Orders
+from api.model.chat_template import TemplateError
+from protocol.errors import ApiError
+from protocol.link import CLOSED, GIVE_UP_SECONDS, LAST_WRITE_SECONDS, Accepted, Link, LinkError
+from protocol.wire import (
+    BEAT_SECONDS,
+    PROTOCOL_VERSION,
+    Beat,
+    Describe,
+    Description,
+    Frame,
+    Join,
+    Refused,
+    Rules,
+    ToProxy,
+    Welcome,
+)
+from proxy.models.catalog import Catalog
+from proxy.models.joining import Joining, Place, Refusal, RefusedNode
+from proxy.models.preparations import Wanted
 from proxy.settings import ProxySettings
 
 logger = logging.getLogger(__name__)
@@ -27,10 +42,11 @@ class _Greeting(msgspec.Struct):
 
 
 class NodeLinks:
-    def __init__(self, settings: ProxySettings, dispatcher: Dispatcher, orders: Orders) -> None:
+    def __init__(self, settings: ProxySettings, catalog: Catalog, joining: Joining) -> None:
         self._settings = settings
-        self._dispatcher = dispatcher
-        self._orders = orders
+        self._catalog = catalog
+        self._joining = joining
+        self._learning = asyncio.Lock()
 
     async def serve(self, websocket: WebSocket) -> None:
         socket, timeout = Accepted(websocket), self._settings.peer_timeout
@@ -39,12 +55,11 @@ class NodeLinks:
         with suppress(LinkError, WebSocketDisconnect, RuntimeError, OSError):
             await websocket.accept()
             join = self._check(await asyncio.wait_for(socket.receive(), 3 * timeout))
-            if isinstance(join, Join):
-                await self._run(socket, link, join)
-            else:
-                self._dispatcher.metrics.refused_joins.inc()
-                logger.warning("Refused a node: %r", join.reason)
-                await link.send_now(join)
+            refused = await self._serve_node(socket, link, join) if isinstance(join, Join) else join
+            if refused:
+                self._catalog.metrics.refused_joins.inc()
+                logger.warning("Refused a node: %r", refused.reason)
+                await link.send_now(refused)
             async with asyncio.timeout(LAST_WRITE_SECONDS):
                 await websocket.close()
 
@@ -58,20 +73,61 @@ class NodeLinks:
             join = msgspec.msgpack.decode(greeting, type=Join)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             return Refused(f"the first message is not a valid Join: {error}")
-        reason = self._dispatcher.fleet.objection(join.info)
-        return Refused(reason) if reason else join
+        if self._settings.vllm_workers:
+            return Refused("this proxy fronts vLLM servers, whose KV kvrelay's nodes cannot read")
+        return join
 
-    async def _run(self, socket: Accepted, link: Link, join: Join) -> None:
-        dispatcher = self._dispatcher
+    async def _serve_node(self, socket: Accepted, link: Link, join: Join) -> Refused | None:
+        """Return when the node has left, or at once if it may not join."""
+        self._catalog.hear(join.rules)
+        while isinstance(placed := self._joining.place(join, monotonic()), Wanted):
+            try:
+                await self._learn(socket, link, placed)
+            except (msgspec.DecodeError, TemplateError, ApiError) as error:
+                return Refused(f"the proxy cannot use this node's tokenizer or template: {error}")
+        if isinstance(placed, Refusal):
+            self._joining.note_refused(
+                RefusedNode(join.info, join.status.role, placed, monotonic())
+            )
+            return Refused(str(placed), self._catalog.rules)
+        await self._run(socket, link, join, placed)
+        return None
+
+    async def _learn(self, socket: Accepted, link: Link, wanted: Wanted) -> None:
+        preparations = self._catalog.preparations
+
+        async def learn() -> None:
+            answer = await asyncio.wait_for(socket.receive(), GIVE_UP_SECONDS)
+            async with self._learning:  # A version's nodes often all dial at once.
+                if not preparations.find(wanted):
+                    description = msgspec.msgpack.decode(answer, type=Description)
+                    await preparations.learn(wanted, description.data)
+
+        await link.send_now(Describe())
+        learning = asyncio.create_task(learn())
+        try:
+            while not (await asyncio.wait([learning], timeout=BEAT_SECONDS))[0]:
+                await link.send_now(Beat())
+        finally:
+            learning.cancel()
+        learning.result()
+
+    async def _run(self, socket: Accepted, link: Link, join: Join, place: Place) -> None:
         link.send(Welcome(PROTOCOL_VERSION))
-        member = dispatcher.join(join.info, join.status, link, monotonic())
+        if self._catalog.rules:
+            link.send(Rules(self._catalog.rules))
+        version, member = self._joining.enter(place, join, link, monotonic())
+        dispatcher = version.dispatcher
 
         def received(frame: ToProxy) -> None:
+            if isinstance(frame, Rules):
+                self._catalog.hear(frame.rules)
+                return
             if not isinstance(frame, Frame):
-                raise LinkError("a malformed message: a second Join")
+                raise LinkError(f"a malformed message: a late {type(frame).__name__}")
             dispatcher.receive(member, frame, monotonic())
             if frame.probed:
-                self._orders.receive(member, frame)
+                version.backend.orders.receive(member, frame)
 
         try:
             # The proxy's own clock sends the heartbeats, and the dispatcher judges silence.

@@ -15,6 +15,16 @@ from proxy.routing import POLICIES
 
 
 class ProxySettings(ServiceSettings):
+    other_models: str | None = Field(
+        None,
+        description="Further models, comma-separated. They can also follow MODEL. A proxy takes "
+        "their served names, and gets their tokenizers and templates from their nodes.",
+    )
+    rollout: Literal["manual", "auto"] = Field(
+        "manual",
+        description="manual lets a new model or version join once `kvrelay rollout` has allowed "
+        "it. auto lets any join, and splits traffic by each version's ready nodes.",
+    )
     transfer: Literal["push", "pull", "store"] = Field(
         "push", description="How KV reaches the decode node; store goes through a shared tier."
     )
@@ -115,6 +125,8 @@ class ProxySettings(ServiceSettings):
         urls = [url.partition("://")[2] for _, url in self.vllm_workers]
         if len(set(urls)) < len(urls):
             raise ValueError("--vllm-prefill and --vllm-decode name a server twice")
+        if urls and (self.other_models or self.rollout == "auto"):
+            raise ValueError("in front of vLLM servers, a proxy has one model in one version")
         if urls and self.transfer == "store":
             raise ValueError("vLLM servers hand off by pull, not by --transfer store")
         return self
@@ -135,10 +147,25 @@ class ProxySettings(ServiceSettings):
     def targets(self) -> Targets:
         return Targets(self.ttft_target / 1000, self.itl_target / 1000)
 
+    @model_validator(mode="after")
+    def _models_differ(self) -> Self:
+        names = [*dict.fromkeys(self.model_names), *self.other_model_names]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"two models are named {twice}")
+        return self
+
+    @property
+    def other_model_names(self) -> list[str]:
+        return _words(self.other_models)
+
     @property
     def expected_ids(self) -> list[str]:
-        return [name.strip() for name in (self.expect_nodes or "").split(",") if name.strip()]
+        return _words(self.expect_nodes)
+
+
+def _words(listed: str | None) -> list[str]:
+    return [word.strip() for word in (listed or "").split(",") if word.strip()]
 
 
 def _urls(listed: str | None) -> list[str]:
-    return [url.strip().rstrip("/") for url in (listed or "").split(",") if url.strip()]
+    return [url.rstrip("/") for url in _words(listed)]

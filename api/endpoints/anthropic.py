@@ -80,7 +80,7 @@ class TokenCount(Struct):
 
 
 def prepare(preparer: Preparer, request: MessagesRequest, context: RequestContext) -> MessagesPlan:
-    model = preparer.model_name(request.model)
+    model = context.model_name(request.model)
     request.refuse_unsupported()
     if request.n not in (None, 1):
         raise unsupported("n", "On this route, n above 1")

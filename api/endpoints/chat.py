@@ -129,7 +129,7 @@ class ChatPlan(ChoicesPlan):
 
 
 def prepare(preparer: Preparer, request: ChatRequest, context: RequestContext) -> ChatPlan:
-    model = preparer.model_name(request.model)
+    model = context.model_name(request.model)
     request.refuse_unsupported()
     if request.top_logprobs and not request.logprobs:
         raise bad_request("top_logprobs needs logprobs to be true.", "top_logprobs")

@@ -54,7 +54,7 @@ class CompletionPlan(ChoicesPlan):
 def prepare(
     preparer: Preparer, request: CompletionRequest, context: RequestContext
 ) -> CompletionPlan:
-    model = preparer.model_name(request.model)
+    model = context.model_name(request.model)
     request.refuse_unsupported()
     request.refuse_thinking_budget()
     if request.best_of not in (None, 1, request.n):

@@ -96,7 +96,7 @@ class ResponsePlan(Struct, tag=True):
 def prepare(
     preparer: Preparer, request: ResponseRequest, context: RequestContext
 ) -> ResponsePlan | Lookup:
-    model = preparer.model_name(request.model)
+    model = context.model_name(request.model)
     request.refuse_unsupported()
     if request.n not in (None, 1):
         raise unsupported("n", "On this route, n above 1")

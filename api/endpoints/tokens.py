@@ -46,7 +46,7 @@ class Detokenized(Struct):
 
 
 def tokenize(preparer: Preparer, request: TokenizeRequest, context: RequestContext) -> Tokenized:
-    preparer.model_name(request.model)
+    context.model_name(request.model)
     refuse_unsupported(request)
     if request.prompt is not None and request.messages is None:
         text, param = request.prompt, "prompt"
@@ -90,6 +90,6 @@ def _render(
 def detokenize(
     preparer: Preparer, request: DetokenizeRequest, context: RequestContext
 ) -> Detokenized:
-    preparer.model_name(request.model)
+    context.model_name(request.model)
     preparer.vocabulary.check(request.tokens, "tokens")
     return Detokenized(preparer.vocabulary.decode(request.tokens))

@@ -1,7 +1,7 @@
 """Runs a request's generation and sends it to the client, whole or as server-sent events."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
 from typing import Protocol
 
@@ -14,7 +14,7 @@ from api.http.chunks import ChunkWriter
 from api.http.failures import error_response, failure_of
 from api.replies.generation import Generation, Shortcut
 from api.replies.output import Output
-from protocol.errors import Failure, error_name
+from protocol.errors import VERSION_GONE, ApiError, Failure, error_name
 from protocol.jobs import Backend
 from telemetry.tracing import Stage
 
@@ -55,12 +55,18 @@ class Exchange:
         self._connection: ChunkWriter | None = None
         self._chunks: ChunkWriter | None = None
         """The connection's writer, once the response's headers have gone out."""
+        self.start_over: Callable[[], Awaitable[Exchange]] | None = None
+        """Prepares the request again, for another version of its model."""
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(job.prompt) for job in self._reply.generation.jobs)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._connection = ChunkWriter.of(scope)
         try:
             async with until_hang_up(receive):
-                last = await (self._stream(send) if self._reply.streamed else self._collect())
+                last = await self._generate(send)
         except ClientDisconnect:
             self._end_stage(None, hung_up=True)
             return
@@ -75,6 +81,20 @@ class Exchange:
         # The back end has been released, so a slow reader of the last bytes holds nothing.
         await self._send_last(last, scope, receive, send)
 
+    async def _generate(self, send: Send) -> bytes:
+        while True:
+            try:
+                return await (self._stream(send) if self._reply.streamed else self._collect())
+            except ApiError as error:
+                # Before the first token, the client has had nothing but comments.
+                is_unseen = not self._reply.generation.has_begun
+                if not (error.failure.code == VERSION_GONE.code and is_unseen and self.start_over):
+                    raise
+            self._take_over(await self.start_over())
+
+    def _take_over(self, other: "Exchange") -> None:
+        self._reply, self._backend = other._reply, other._backend
+
     async def _send_last(self, last: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         if self._reply.streamed:
             await self._write(send, last, more=False)
@@ -85,7 +105,7 @@ class Exchange:
         generation = self._reply.generation
         self._stage.end(
             error,
-            prompt_tokens=sum(len(job.prompt) for job in generation.jobs),
+            prompt_tokens=self.prompt_tokens,
             output_tokens=sum(output.count for output in generation.outputs),
             hung_up=hung_up,
         )

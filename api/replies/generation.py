@@ -74,6 +74,10 @@ class Generation:
     def admitted(self) -> bool:
         return len(self._streams) == len(self.jobs)
 
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._begun)
+
     async def run(
         self, backend: Backend, shortcut: Shortcut | None = None
     ) -> AsyncGenerator[list[Output]]:

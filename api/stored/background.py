@@ -6,7 +6,7 @@ one runner at a time and refuses the writes of all others, so proxies need not k
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 
 import msgspec
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from api.endpoints.responses import ResponsePlan
 from api.stored.log import Log, cannot_resume, events_in
+from api.stored.plans import Plans
 from api.stored.records import read_one
 from api.stored.run import Run
 from api.stored.store import PAGE_ENTRIES, Fields, Key, Store, StoreError, not_found
@@ -28,18 +29,10 @@ _PAST_THE_END = 2**31 - 1 - PAGE_ENTRIES
 
 
 class Background:
-    def __init__(
-        self,
-        store: Store,
-        backend: Backend,
-        lease: float,
-        open_plan: Callable[[str, bytes], ResponsePlan],
-    ) -> None:
-        """`open_plan` gets a response's id and its stored plan."""
+    def __init__(self, store: Store, plans: Plans, lease: float) -> None:
         self._store = store
-        self._backend = backend
         self._lease = lease
-        self._open_plan = open_plan
+        self._plans = plans
         self._runs: dict[Key, Run] = {}
         self._adopting: set[Key] = set()
         self._revivals: set[asyncio.Task[ApiError | None]] = set()
@@ -47,10 +40,10 @@ class Background:
     def runs_here(self, key: Key) -> bool:
         return key in self._runs
 
-    async def start(self, key: Key, plan: ResponsePlan, fields: Fields) -> None:
+    async def start(self, key: Key, plan: ResponsePlan, backend: Backend, fields: Fields) -> None:
         """Raises ApiError, and leaves nothing behind, unless it is both admitted and stored."""
         log = Log(self._store, key, plan)
-        stream = await self._backend.start(plan.order.jobs[0])
+        stream = await backend.start(plan.order.jobs[0])
         try:
             await self._store.add(key, fields, log.runner, self._lease)
         except BaseException:
@@ -144,7 +137,7 @@ class Background:
             # A node may still have the last runner's job, so this one needs an id of its own.
             job = replace(job, id=f"{job.id}-{log.runner}", choices=[Choice(0, log.replayed)])
             try:
-                stream = await self._backend.start(job)
+                stream = await (await self._plans.backend_for(log)).start(job)
             except Exception:
                 with suppress(StoreError):
                     await log.flush(0)
@@ -161,7 +154,7 @@ class Background:
         if not (plan := (await read_one(self._store, key, "plan"))["plan"]):
             return None
         try:
-            log = Log(self._store, key, self._open_plan(key.id, plan))
+            log = Log(self._store, key, *self._plans.open(key.id, plan))
             # Most of the replay comes before the claim, so that it cannot outlast the lease.
             taken = (
                 await log.catch_up()

@@ -31,6 +31,11 @@ class StoringExchange(Exchange):
         self._not_stored = reply.not_stored
         self._store = store
 
+    def _take_over(self, other: Exchange) -> None:
+        assert isinstance(other, StoringExchange)
+        super()._take_over(other)
+        self._not_stored, self._store = other._not_stored, other._store
+
     async def _send_last(self, last: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         if self._reply.streamed:
             *text, last = split_events(last)

@@ -52,8 +52,10 @@ def cannot_resume(id: str, cause: str) -> ApiError:
 class Log:
     """One proxy's copy. An event's index in `events` is its sequence number."""
 
-    def __init__(self, store: Store, key: Key, plan: ResponsePlan) -> None:
+    def __init__(self, store: Store, key: Key, plan: ResponsePlan, tokenizer: str = "") -> None:
         self.key = key
+        self.tokenizer = tokenizer
+        """The digest of the one that made a plan which has been read from the store."""
         self.runner = secrets.token_hex(8)
         self.reply = plan.reply()
         self.events: list[bytes] = []

@@ -7,8 +7,9 @@ from msgspec import json
 
 from api.endpoints.response_ids import is_response_id
 from api.stored.history import Item
+from api.stored.plans import ROUTE
 from api.stored.records import body_of, read_one, state_of
-from api.stored.service import ROUTE, StoredResponses
+from api.stored.service import StoredResponses
 from api.stored.store import Key, not_found
 from api.tenants.guard import ClientGuard
 from protocol.errors import bad_request

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from api.http.failures import failure_of
 from api.stored.log import Log
 from api.stored.store import StoreError
+from protocol.errors import VERSION_GONE
 from protocol.jobs import Job, Served, Token, TokenStream
 
 logger = logging.getLogger(__name__)
@@ -111,7 +112,8 @@ class Run:
                     self._add(reply.events(changed))
         except Exception as error:
             failure = failure_of(error, reply.generation.jobs[0].request_id)
-            if failure.code != "shutting_down":  # Then another proxy can finish it.
+            # After these two, whichever proxy is next asked for the response can finish it.
+            if failure.code not in ("shutting_down", VERSION_GONE.code):
                 self._add(reply.error_events(failure))
 
     def _add(self, events: bytes) -> None:

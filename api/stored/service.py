@@ -7,25 +7,24 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from msgspec import Raw, Struct, json, structs
+from msgspec import Struct, json, structs
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
+from api.address import Address
+from api.endpoints.response_ids import is_response_id
 from api.endpoints.responses import Lookup, ResponsePlan
 from api.http.exchange import Exchange
-from api.preparation import Preparation, encode
+from api.models import Target
 from api.preparer import RequestContext
 from api.settings import ServiceSettings
 from api.stored.background import Background
 from api.stored.exchanges import EventStream, StoringExchange
 from api.stored.history import TURNS_PER_READ, History
-from api.stored.log import cannot_resume
+from api.stored.plans import ROUTE, Plans, stored_plan
 from api.stored.records import fields_of
 from api.stored.store import Key, Store
-from protocol.jobs import Backend
 from telemetry.tracing import Stage
-
-ROUTE = "/v1/responses"
 
 
 class Turn(NamedTuple):
@@ -34,30 +33,15 @@ class Turn(NamedTuple):
     answer: Callable[[Stage], Awaitable[ASGIApp]]
 
 
-class _StoredPlan(Struct):
+class _Modelled(Struct):
     model: str
-    tokenizer: str
-    plan: Raw
 
 
 class StoredResponses:
-    def __init__(
-        self,
-        settings: ServiceSettings,
-        store: Store,
-        backend: Backend,
-        preparation: Preparation,
-        names: list[str],
-        tokenizer: str,
-    ) -> None:
-        """`names` and the digest `tokenizer` say which responses this proxy can go on with."""
+    def __init__(self, settings: ServiceSettings, store: Store, plans: Plans) -> None:
         self.store = store
-        self.background = Background(store, backend, settings.peer_timeout, self._open_plan)
+        self.background = Background(store, plans, settings.peer_timeout)
         self._settings = settings
-        self._backend = backend
-        self._preparation = preparation
-        self._names = names
-        self._tokenizer = tokenizer
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -74,10 +58,23 @@ class StoredResponses:
     def history(self, caller: str) -> History:
         return History(self.store, caller, self._settings.max_body_size)
 
-    async def prepare(self, caller: str, context: RequestContext, body: bytearray) -> Turn:
+    async def continued(self, caller: str, address: Address) -> Address:
+        """A later turn belongs to its conversation, and by default to the last turn's model."""
+        previous = address.previous_response_id
+        if not (previous and is_response_id(previous)):
+            return address
+        [record] = await self.store.read([Key(caller, previous)], "response", "opening")
+        if record is None:  # `prepare` will say so.
+            return address
+        model = address.model or json.decode(record["response"], type=_Modelled).model
+        return Address(model, previous, record["opening"] or previous.encode())
+
+    async def prepare(
+        self, caller: str, target: Target, opening: bytes, context: RequestContext, body: bytearray
+    ) -> Turn:
         """Only the sandbox decodes a body. If it refers to stored items, it goes there twice."""
         context, turns = replace(context, has_store=True), list[str]()
-        plan = await self._preparation.plan(ROUTE, context, body)
+        plan = await target.preparation.plan(ROUTE, context, body)
         if isinstance(plan, Lookup):
             history, previous = self.history(caller), plan.previous_response_id
             earlier, turns = await history.through(previous) if previous else ([], [])
@@ -87,38 +84,31 @@ class StoredResponses:
                 "referenced": {id: item.json for id, item in found.items()},
             }
             context = replace(context, recalled=json.encode(recalled).decode())
-            plan = await self._preparation.plan(ROUTE, context, body)
-        return Turn(partial(self._answer, caller, plan, turns[:TURNS_PER_READ]))
+            plan = await target.preparation.plan(ROUTE, context, body)
+        place = {"earlier": json.encode(turns[:TURNS_PER_READ]), "opening": opening}
+        return Turn(partial(self._answer, caller, target, plan, place))
 
     async def _answer(
-        self, caller: str, plan: ResponsePlan, earlier: list[str], stage: Stage
+        self, caller: str, target: Target, plan: ResponsePlan, place: dict[str, bytes], stage: Stage
     ) -> ASGIApp:
         key, keep_alive = Key(caller, plan.response.id), self._settings.sse_keep_alive
         if not plan.response.store:
-            return Exchange(plan.reply(), self._backend, keep_alive, stage)
-        given = {"input": plan.input.encode(), "earlier": json.encode(earlier)}
+            return Exchange(plan.reply(), target.backend, keep_alive, stage)
+        given = place | {"input": plan.input.encode()}
         if not plan.response.background:
             return StoringExchange(
                 plan.reply(),
-                self._backend,
+                target.backend,
                 keep_alive,
                 stage,
                 lambda: self.store.add(key, given | fields_of(plan.response)),
             )
         body, streamed = json.encode(plan.response), plan.streamed
         plan = structs.replace(plan, input="", streamed=True)  # Its events are always logged.
-        stored = _StoredPlan(plan.response.model, self._tokenizer, Raw(encode(plan)))
-        given["plan"] = json.encode(stored)
-        await self.background.start(key, plan, given | fields_of(plan.response))
+        given["plan"] = stored_plan(plan, target)
+        await self.background.start(key, plan, target.backend, given | fields_of(plan.response))
         stage.end()
         return self.stream(key, 0) if streamed else Response(body, media_type="application/json")
 
     def stream(self, key: Key, start: int) -> EventStream:
         return EventStream(self.background.follow(key, start), start, self._settings.sse_keep_alive)
-
-    def _open_plan(self, id: str, data: bytes) -> ResponsePlan:
-        stored = json.decode(data, type=_StoredPlan)
-        if stored.model not in self._names or stored.tokenizer != self._tokenizer:
-            raise cannot_resume(id, f"it does not serve the same model, {stored.model!r}")
-        plan: ResponsePlan = self._preparation.decode_plan(ROUTE, stored.plan)
-        return plan

@@ -7,6 +7,7 @@ A response is one record of named fields, which is stored, expired and evicted a
     input     its own input items as JSON. Earlier turns and referenced items are not copied
     output    its output items as JSON, once it has ended
     earlier   the ids of its nearest earlier turns as JSON, the latest first
+    opening   a digest of its conversation's first turn, by which a rollout keeps it on one version
 
 A background response also has a *log* of its events (`log.py`), and until it ends:
 

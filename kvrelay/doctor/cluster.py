@@ -40,6 +40,10 @@ def check_cluster(
     nodes: list[Node] = cluster["nodes"]
     ready = [node for node in nodes if node["state"] == "ready"]
     yield from _states(proxy.url, nodes, ready)
+    for node in cluster["refused"]:
+        advice = "Allow its version with `kvrelay rollout`, or give it the fleet's options."
+        detail = f"{node['id']} is refused: {node['reason']}"
+        yield Finding("warn", "node", detail, advice, {"node": node["id"]})
     ours = [node for node in ready if node.get("answers_probes", True)]
     if workers := [node["id"] for node in ready if node not in ours]:
         detail = f"vLLM workers were not checked: {', '.join(workers)}"
@@ -53,7 +57,11 @@ def check_cluster(
     if len(ours) == 1:
         advice = "A colocated node needs none. Check again once a second node has joined."
         yield Finding("skip", "transfer", "one node is ready, so there is no pair", advice)
-    pairs = [p for p in permutations(ours, 2) if not only or {p[0]["id"], p[1]["id"]} & set(only)]
+    pairs = [
+        (a, b)
+        for a, b in permutations(ours, 2)
+        if a["version"] == b["version"] and (not only or {a["id"], b["id"]} & set(only))
+    ]
     yield from _transfers(proxy, pairs, cluster["transfer"] == "store")
 
 

@@ -3,12 +3,13 @@
 from fnmatch import fnmatch
 
 TOPICS = {
-    "Model": "model revision served-model-name max-model-len quantization download-dir hf-token",
+    "Model": "model other-models revision served-model-name max-model-len quantization "
+    "download-dir hf-token",
     "Chats and tools": "chat-template *-parser response-store* return-tokens-*",
     "Clients": "host port ssl-* api-key tenants allowed-* max-body-size sse-keep-alive "
     "slow-client-timeout max-unread-tokens",
-    "Cluster": "prefill decode transfer cluster-secret* node-id proxy advertise-url expect-nodes "
-    "nixl-* require-rdma lease-seconds inbox-tokens",
+    "Cluster": "prefill decode rollout transfer cluster-secret* node-id proxy advertise-url "
+    "expect-nodes nixl-* require-rdma lease-seconds inbox-tokens",
     "Hardware": "device gpus gpu-* *parallel* threads pin-cores memory-budget kernels "
     "batch-invariant",
     "A node across machines": "nnodes node-rank master-*",

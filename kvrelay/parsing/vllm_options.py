@@ -41,7 +41,15 @@ SHORT = {
     "-O": "optimization-level",
 }
 
-LISTS = {"served-model-name", "allowed-origins", "allowed-hosts", "gpus", "proxy", "expect-nodes"}
+LISTS = {
+    "served-model-name",
+    "other-models",
+    "allowed-origins",
+    "allowed-hosts",
+    "gpus",
+    "proxy",
+    "expect-nodes",
+}
 LISTS |= {"vllm-prefill", "vllm-decode"}
 """Our comma-separated options, which a file may give as lists."""
 

@@ -42,15 +42,20 @@ class History:
             view.running[entry.number] = entry
         return entry
 
-    def close(self, entry: "Entry", now: float) -> None:
+    def close(self, entry: "Entry", now: float) -> Timeline | None:
         """Keep only a timeline of the job, so that its tokens are freed."""
         if entry.number not in self._everyone.running:
-            return
+            return None
         entry.count_attempts(closing=True)
         timeline = timeline_of(entry.tracked, entry.number, entry.unix_time, now, next(self._ends))
         entry.views[0].tally.counts[timeline.outcome] += 1
         for view in entry.views:
             view.close(timeline)
+        return timeline
+
+    def discard(self, entry: "Entry") -> None:
+        for view in entry.views:
+            del view.running[entry.number]
 
     def tick(self, now: float) -> None:
         # A request that has lost its node may get no token for a long time, and must count now.

@@ -12,6 +12,7 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
 from api.tenants.guard import ClientGuard
+from api.tenants.tenant import Tenant
 from protocol.errors import ApiError, Failure, bad_request
 from proxy.dashboard.history import MAX_FOLLOWED, WINDOWS, History
 
@@ -44,9 +45,9 @@ _HEADERS = {
 
 
 def dashboard_routes(
-    history: History, describe: Callable[[], dict[str, Any]], guard: ClientGuard | None
+    history: History, describe: Callable[[Tenant | None], dict[str, Any]], guard: ClientGuard | None
 ) -> APIRouter:
-    """`describe` gives the state of the proxy and its fleet."""
+    """`describe` gives the state of the proxy and its fleet, as a tenant may see it."""
     routes = APIRouter(include_in_schema=False)
     started = time()
     page = {
@@ -82,11 +83,11 @@ def dashboard_routes(
         window: int = WINDOWS[0],
     ) -> Response:
         caller = await guard(request) if guard else None
-        tenant = caller.tenant.name if caller and not caller.is_operator else None
+        tenant = caller.tenant if caller and not caller.is_operator else None
         if window not in WINDOWS:
             raise bad_request(f"window must be one of {', '.join(map(str, WINDOWS))}.", "window")
-        past = history.describe(window, monotonic(), follow, tenant)
-        body = {"started": started} | describe() | past
+        past = history.describe(window, monotonic(), follow, tenant.name if tenant else None)
+        body = {"started": started} | describe(tenant) | past
         return Response(msgspec.json.encode(body), headers=_HEADERS, media_type="application/json")
 
     @routes.get("/dashboard/{name}")

@@ -31,9 +31,11 @@ TICK_SECONDS = BEAT_SECONDS / 2
 class Dispatcher:
     """A job that has not ended is in one place: `queue`, `attempts` or `failover.displaced`."""
 
-    def __init__(self, settings: ProxySettings, tokenizer: str | None = None) -> None:
+    def __init__(
+        self, settings: ProxySettings, tokenizer: str | None = None, metrics: Metrics | None = None
+    ) -> None:
         self._settings = settings
-        self.metrics = Metrics()
+        self.metrics = metrics or Metrics()
         self.fleet = Fleet(settings, tokenizer)
         self.router = Router(settings, self.fleet)
         self.attempts = Attempts(settings, self.router, self.metrics)
@@ -79,6 +81,12 @@ class Dispatcher:
     def fail_all(self, failure: Failure) -> None:
         for tracked in self.jobs:
             self._end(tracked, "unavailable", failure)
+
+    def hand_back(self, failure: Failure) -> None:
+        """End the jobs that are on no node and have no token, so that they can start elsewhere."""
+        for tracked in self.jobs:
+            if tracked.attempt is None and not any(tracked.outputs.values()):
+                self._end(tracked, "rerouted", failure)
 
     # Events from nodes and operators.
 

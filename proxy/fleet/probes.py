@@ -14,13 +14,12 @@ from proxy.fleet.orders import Orders
 
 
 class Probes:
-    def __init__(self, orders: Orders, through_store: bool) -> None:
-        self._orders = orders
+    def __init__(self, through_store: bool) -> None:
         self._through_store = through_store
         # Probes run one at a time, so that they slow neither the requests nor each other much.
         self._turn = asyncio.Lock()
 
-    async def run(self, sender: Member, receiver: Member) -> Probed:
+    async def run(self, orders: Orders, sender: Member, receiver: Member) -> Probed:
         if sender is receiver:
             raise ApiError(Failure(400, "A probe takes two different nodes.", "same_node"))
         for member in (sender, receiver):
@@ -28,20 +27,16 @@ class Probes:
                 message = f"{member.id} is a vLLM worker, whose transfers are its own."
                 raise ApiError(Failure(409, message, "not_probed"))
         async with self._turn:
-            self._orders.require_up(sender, receiver)
+            orders.require_up(sender, receiver)
             if self._through_store:
-                return await self._store_and_load(sender, receiver)
-            return await self._orders.ask(
-                receiver, ProbeLink(id=uuid.uuid4().hex, url=sender.info.url)
-            )
+                return await self._store_and_load(orders, sender, receiver)
+            return await orders.ask(receiver, ProbeLink(id=uuid.uuid4().hex, url=sender.info.url))
 
-    async def _store_and_load(self, sender: Member, receiver: Member) -> Probed:
+    async def _store_and_load(self, orders: Orders, sender: Member, receiver: Member) -> Probed:
         seed = uuid.uuid4().hex
 
         async def step(member: Member, name: Literal["store", "load", "delete"]) -> Probed:
-            return await self._orders.ask(
-                member, ProbeStore(id=uuid.uuid4().hex, step=name, seed=seed)
-            )
+            return await orders.ask(member, ProbeStore(id=uuid.uuid4().hex, step=name, seed=seed))
 
         try:
             steps = [await step(sender, "store")]

@@ -53,8 +53,7 @@ class Fleet:
         if holder and holder.state != "down" and info.incarnation in holder.replaced:
             # Otherwise two processes with one id would replace each other for ever.
             return f"a later process, at {holder.info.url}, has the id {info.id} (--node-id)"
-        others = (m for m in self.members.values() if m.state != "down" and m.id != info.id)
-        reference = next(others, None)
+        reference = self.reference(info)
         if reference and (reason := disagreement(reference.info, info)):
             return reason
         if self._tokenizer not in (None, info.tokenizer):
@@ -75,6 +74,11 @@ class Fleet:
                     f"{info.id} and {reference.info.tiers} on {reference.id}"
                 )
         return None
+
+    def reference(self, info: NodeInfo) -> Member | None:
+        """Another node that is up, with which this one must agree."""
+        others = (m for m in self.members.values() if m.state != "down" and m.id != info.id)
+        return next(others, None)
 
     def add(self, info: NodeInfo, status: NodeStatus, link: NodeConnection, now: float) -> Member:
         member = Member(info, status, link, self._usual, self._targets, now)

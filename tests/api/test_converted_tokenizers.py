@@ -181,12 +181,12 @@ REQUESTS = [
 @pytest.mark.parametrize("version", TEMPLATES)
 def test_a_chat_without_a_template_has_the_tokens_of_mistral_common(tmp_path, version):
     files = load(write_tekken(tmp_path, version))
-    preparer = Preparer(PreparerSettings(["model"], "auto", False), files)
+    preparer = Preparer(PreparerSettings("auto", False), files)
     library = MistralTokenizer.from_file(tmp_path / "tekken.json", ValidationMode.test)
 
     def ours(**request):
         return tokenize(
-            preparer, convert(request, TokenizeRequest), RequestContext("", 4096)
+            preparer, convert(request, TokenizeRequest), RequestContext("", 4096, names=["model"])
         ).tokens
 
     def theirs(**request):

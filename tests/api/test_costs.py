@@ -100,12 +100,14 @@ def test_requests_that_never_finish_hold_up_no_other_and_stop_when_their_clients
 
 
 async def test_a_costly_grammar_never_reaches_a_foreign_engine(tmp_path):
-    settings = PreparerSettings(["model"], "auto", on_node=False, foreign_engine=True)
+    settings = PreparerSettings("auto", on_node=False, foreign_engine=True)
     preparation = Preparation(settings, load(write_family(tmp_path)))
 
     async def prepare(regex):
         body = bytearray(json.dumps({"prompt": "Hi", "guided_regex": regex}).encode())
-        return await preparation.prepare("/v1/completions", RequestContext("id", 64), body)
+        return await preparation.prepare(
+            "/v1/completions", RequestContext("id", 64, names=["model"]), body
+        )
 
     with closing(preparation.sandbox):
         assert (await prepare("[a-z]{100}")).generation.jobs[0].sampling.grammar

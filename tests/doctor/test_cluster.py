@@ -47,7 +47,7 @@ class Cluster(AsyncExitStack):
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         self.files = ModelFiles.load(settings)
         proxy = Proxy(settings, self.files, listener)
-        self.members = proxy.backend.dispatcher.fleet.members
+        self.members = proxy.catalog.own.versions[0].fleet.members
         serving = asyncio.create_task(proxy.serve())
         self.push_async_callback(asyncio.wait_for, serving, 60)
         self.callback(proxy.stop)

@@ -11,12 +11,11 @@ from pydantic import ValidationError
 from protocol.errors import ApiError
 from protocol.jobs import Choice, Grammar, Job, Logprob, Sampling
 from protocol.wire import Switch
-from proxy.backend import ClusterBackend
-from proxy.dispatch.dispatcher import Dispatcher
 from proxy.fleet.cache_reset import reset_caches
 from proxy.settings import ProxySettings
 from proxy.vllm.protocol import Readings
 from proxy.vllm.workers import front_workers
+from tests.support.catalog import bare_catalog
 from tests.support.checkpoints import tiny_model
 from tests.support.cluster import service
 from tests.support.vllm_worker import MODEL, MockVllm, answer, error
@@ -42,9 +41,10 @@ async def fleet(*, wait=True, worker_options=None, **options):
         settings = ProxySettings(
             model=MODEL, vllm_prefill=prefill.url, vllm_decode=f"{decode.url}/", **options
         )
-        dispatcher = Dispatcher(settings, "digest")
-        backend = ClusterBackend(dispatcher)
-        for chore in (backend.keep_time(), front_workers(settings, "digest", backend)):
+        catalog = bare_catalog(settings, "digest")
+        backend = catalog.own.versions[0].backend
+        dispatcher = backend.dispatcher
+        for chore in (catalog.keep_time(), front_workers(settings, "digest", backend)):
             task = asyncio.create_task(chore)
             stack.push_async_callback(asyncio.wait, [task])
             stack.callback(task.cancel)

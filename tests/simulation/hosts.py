@@ -21,15 +21,14 @@ from node.settings import NodeSettings
 from prefill_node.service import PrefillService
 from protocol.link import Accepted
 from protocol.wire import NodeInfo
-from proxy.backend import ClusterBackend
-from proxy.dispatch.dispatcher import Dispatcher
-from proxy.fleet.orders import Orders
+from proxy.models.joining import Joining
 from proxy.node_links import NodeLinks
 from proxy.settings import ProxySettings
 from tests.simulation.loop import Process
 from tests.simulation.model import VOCAB, Sampler
 from tests.simulation.ranks import Ranks
 from tests.simulation.scenario import CONTEXT
+from tests.support.catalog import bare_catalog
 
 # Short time-outs, since a seed's cost is mostly that of its heartbeats.
 PEER_TIMEOUT = 1.0
@@ -119,8 +118,9 @@ class ProxyHost:
     def __init__(self, world, index):
         self.index, self.process = index, Process(world.loop, f"proxy{index}")
         settings = _usual(ProxySettings).model_copy(update=world.scenario.proxy_options)
-        self.dispatcher = Dispatcher(settings, "tokenizer")
-        self.backend = ClusterBackend(self.dispatcher)
-        links = NodeLinks(settings, self.dispatcher, Orders(self.dispatcher.fleet))
+        catalog = bare_catalog(settings, "tokenizer", world.totals.proxy)
+        self.backend = catalog.own.versions[0].backend
+        self.dispatcher = self.backend.dispatcher
+        links = NodeLinks(settings, catalog, Joining(settings, catalog, world.loop.now))
         world.network.routes[self.process.name] = self.process, links.serve
-        self.process.spawn(self.backend.keep_time()).add_done_callback(world.duty_ended)
+        self.process.spawn(catalog.keep_time()).add_done_callback(world.duty_ended)

@@ -4,7 +4,7 @@ from collections import Counter
 
 STANDING_TASKS = {
     *("EngineLoop.run", "Node.watch_progress", "_drain", "Event.wait", "report_holdings"),
-    *("stay_joined", "_dial", "Session._announce_draining", "ClusterBackend.keep_time"),
+    *("stay_joined", "_dial", "Session._announce_draining", "Catalog.keep_time"),
     *("Network._serve", "ReceivingLink._run", "Link._read", "Link._write", "Link._beat"),
 }
 

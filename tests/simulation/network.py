@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from node.membership import _REFUSED_RETRY_SECONDS
 from protocol.link import LinkError, PeerFrozen, PortClosed
+from protocol.wire import REFUSED_RETRY_SECONDS
 from tests.simulation.loop import PROCESS
 
 HANG_UP = None
@@ -198,7 +198,7 @@ class Network:
             if not end.between_nodes:
                 node = end.other if end.process.name.startswith("proxy") else end
                 refused = msgspec.msgpack.decode(data)["type"] == "Join"
-                world.faults.note_outage(node.process, _REFUSED_RETRY_SECONDS if refused else 0)
+                world.faults.note_outage(node.process, REFUSED_RETRY_SECONDS if refused else 0)
             return [self._damaged(data)]
         return [data]
 

@@ -84,7 +84,6 @@ class Simulator(ExitStack, logging.Handler):
         for target, fake in {
             "prefill_node.leases.secrets": SimpleNamespace(token_hex=name),
             "prefill_node.service.SendingLink": self._sending_link,
-            "proxy.dispatch.dispatcher.Metrics": lambda: self.totals.proxy,
             "protocol.link.GIVE_UP_SECONDS": 2.5,
             # The model's context is short, so its ranges, races and strides are too.
             "proxy.routing.ranges.FEWEST_BLOCKS": 1,

@@ -33,7 +33,7 @@ class Front:
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         self.proxy = Proxy(settings, self.files, listener)
-        self.dispatcher = self.proxy.backend.dispatcher
+        self.dispatcher = self.proxy.catalog.own.versions[0].dispatcher
         self.serving = asyncio.create_task(self.proxy.serve())
         self.http = httpx.AsyncClient(base_url=self.url, trust_env=False, verify=False, timeout=60)
         self.links = {}

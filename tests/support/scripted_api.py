@@ -16,6 +16,7 @@ from api.app import create_app
 from api.http.https import https_context
 from api.http.server import Server
 from api.model.files import ModelFiles
+from api.models import OneModel
 from api.settings import ServiceSettings
 from api.stored.memory import MemoryStore
 from protocol.jobs import Account, Logprob, PromptTokens, Seconds, Served, Token
@@ -162,7 +163,8 @@ def scripted_api(files=None, *, on_node=False, stall_seconds=60, store=None, **o
     settings = ServiceSettings(model=MODEL, **options)
     store = None if on_node else store or MemoryStore(2**26, 3600)
     released = backend.released.append
-    app = create_app(settings, files, backend, on_node=on_node, on_refused=released, store=store)
+    model = OneModel(settings, files, backend, on_node)
+    app = create_app(settings, model, on_node=on_node, on_refused=released, store=store)
     listener = socket.create_server(("127.0.0.1", 0))
     server = Server(
         app, listener, settings.cluster_secret, https_context(settings), stall_seconds=stall_seconds

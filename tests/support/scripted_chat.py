@@ -15,15 +15,15 @@ class ScriptedChat:
     def __init__(self, files, tool_call_parser="auto", reasoning_parser="auto"):
         self.files = files
         self._tokenizer = LLTokenizer(files.tokenizer.to_str(), eos_token=files.end_tokens)
-        settings = PreparerSettings(
-            ["model"], tool_call_parser, False, reasoning_parser=reasoning_parser
-        )
+        settings = PreparerSettings(tool_call_parser, False, reasoning_parser=reasoning_parser)
         self.preparer = Preparer(settings, files)
 
     def ask(self, messages, **fields):
         """Returns the prompt's tokens."""
         request = msgspec.convert({"messages": messages, **fields}, chat.ChatRequest)
-        self.order = chat.prepare(self.preparer, request, RequestContext("id", 2**16)).order
+        self.order = chat.prepare(
+            self.preparer, request, RequestContext("id", 2**16, names=["model"])
+        ).order
         self.job = self.order.jobs[0]
         return self.job.prompt
 

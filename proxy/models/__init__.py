@@ -1,0 +1,1 @@
+"""The models that a proxy fronts, their versions, and how traffic is split among those."""
