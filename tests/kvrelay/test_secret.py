@@ -22,9 +22,25 @@ def test_a_given_secret_needs_no_file(tmp_path):
     assert not (tmp_path / "secret").exists()
 
 
+def test_a_file_of_two_secrets_is_read_as_an_editor_saves_it(tmp_path, caplog):
+    (tmp_path / "secret").write_bytes(b"\xef\xbb\xbfold\r\n\r\n" + b"n" * 32 + b" \r\n")
+    both = secret.resolve(None, tmp_path / "secret", create=False)
+    assert both == SecretStr("old " + "n" * 32)
+    secret.warn_if_weak(SecretStr("n" * 32))
+    assert not caplog.text
+    secret.warn_if_weak(both)
+    assert "can be guessed" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("\n", "is empty"), ("é", "printable"), ("# a note\nb", "4 words"), (None, "No such file")],
+    [
+        ("\n", "is empty"),
+        ("é", "printable"),
+        ("my secret", "2 words"),
+        ("# a note\nb", "4 words"),
+        (None, "No such file"),
+    ],
 )
 def test_an_unusable_file_is_refused(tmp_path, content, message):
     if content is not None:

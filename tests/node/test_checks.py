@@ -1,5 +1,7 @@
 """What a node refuses before it can do harm."""
 
+from itertools import pairwise
+
 import msgspec
 import pytest
 from pydantic import SecretStr
@@ -45,6 +47,13 @@ def test_a_voucher_names_its_lease_only_within_its_cluster():
     for params, secret in ((voucher, SecretStr("other")), (altered, SECRET)):
         with pytest.raises(ApiError, match="not issued by a node of this cluster"):
             vouchers.redeem(params, secret)
+
+
+def test_a_voucher_holds_while_the_secret_is_replaced():
+    steps = [SecretStr(each) for each in ("secret", "secret other", "other secret", "other")]
+    for pair in pairwise(steps):
+        for issuer, redeemer in (pair, reversed(pair)):
+            assert vouchers.redeem(vouchers.issue(LEASE, 1, issuer), redeemer) == LEASE
 
 
 def test_without_a_secret_a_voucher_can_name_only_this_machine():
