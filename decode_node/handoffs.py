@@ -1,4 +1,4 @@
-"""A request's prefill node as a source of KV: over NIXL, or through a shared tier."""
+"""A request's prefill node as a source of KV: directly, or through a shared tier."""
 
 import time
 import uuid

@@ -42,6 +42,7 @@ class ReceivingLink:
         self.peer = peer
         self.link = link
         self.open = True
+        self.transports: set[str] = set()
         self._node = node
         self._url = url
         self._incoming: dict[str, Incoming] = {}
@@ -69,7 +70,7 @@ class ReceivingLink:
     async def _run(self) -> None:
         name = self.peer.info.id
         try:
-            with self._node.ranks_connected(self.peer):
+            with self._node.ranks_connected(self.peer) as self.transports:
                 reason = await self.link.run(self._received, self._fell_silent)
         except Exception as error:  # An open link would keep every later request waiting.
             logger.exception("The link to %s failed.", name)

@@ -14,7 +14,7 @@ from engine.live_request import PrefillReport
 from engine.ranks.block_io import require_all
 from engine.ranks.commands import Result
 from kv_cache.keys import BlockRef
-from protocol.peers import Begin
+from protocol.peers import ENCRYPTED, Begin
 from transfer.commands import Pull, Unpack, start_transfer
 from transfer.handoff import BlockBatch, Receiver
 
@@ -42,7 +42,7 @@ class Reception:
             return None
         return PrefillReport(
             self._peer.peer.info.id,
-            "nixl",
+            ENCRYPTED if ENCRYPTED in self._peer.transports else "nixl",
             "pulled" if self._incoming.receiver.slots is None else "pushed",
             chunk.cached_tokens,
             chunk.queue_seconds,

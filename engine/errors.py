@@ -20,4 +20,4 @@ class LoadFailure(Exception):
         super().__init__(detail)
         self.cause = cause
         self.may_land = False
-        """The transfer was given up, but it is still under way: NIXL cannot cancel one."""
+        """The transfer was given up, but it is still under way: bytes cannot be recalled."""

@@ -46,7 +46,7 @@ class PrefillReport:
     """What a prefill node did for a request."""
 
     node: str
-    transport: Literal["nixl", "store"]
+    transport: Literal["nixl", "tls", "store"]
     origin: Literal["pushed", "pulled", "offloaded"] = "offloaded"
     cached_tokens: int = 0
     queue_seconds: float = 0.0

@@ -194,7 +194,7 @@ class RunningJob(Owner):
             account.prefill_node, account.transport = report.node, report.transport
             seconds.queue += report.queue_seconds
             seconds.prefill += report.prefill_seconds
-            if report.transport == "nixl":
+            if report.transport != "store":
                 hidden = report.queue_seconds + report.prefill_seconds
                 seconds.transfer = max(0.0, seconds.transfer - hidden)
             cached = min(cached, report.cached_tokens)

@@ -72,8 +72,9 @@ class EngineSettings(TierSettings):
     )
     nixl_devices: str | None = Field(
         None,
-        description="Network devices that NIXL may use, such as eth0 or mlx5_0:1. "
-        "Default: the one that has the node's address.",
+        description="Private networks' devices, such as eth0 or mlx5_0:1, on which NIXL carries "
+        "KV unencrypted; `none` encrypts all KV. "
+        "Default: loopback, and the RDMA ports that have the node's address.",
     )
     require_rdma: bool = Field(False, description="Refuse to move KV over anything but RDMA.")
 

@@ -33,7 +33,7 @@ class NodeCore:
     peer_links: list[str] = field(default_factory=list)
     """The peer at the other end of each open link."""
     transports: dict[str, str] = field(default_factory=dict)
-    """By peer, what UCX chose."""
+    """By peer, what carries KV: the encrypted link, or the transport that UCX chose."""
     _tasks: set[asyncio.Task[None]] = field(default_factory=set)
 
     def spawn(self, work: Coroutine[None, None, None]) -> None:
@@ -62,15 +62,18 @@ class NodeCore:
         return None
 
     @contextmanager
-    def ranks_connected(self, peer: Hello) -> Iterator[None]:
-        """Nothing waits for the connection: a rank does its commands in order."""
-        name = peer.info.id
+    def ranks_connected(self, peer: Hello) -> Iterator[set[str]]:
+        """Gives the transports, which are filled in before any transfer's result comes.
+
+        Nothing waits for the connection: a rank does its commands in order.
+        """
+        name, names = peer.info.id, set[str]()
 
         def connected(results: asyncio.Future[list[Result]]) -> None:
             if trouble := next((each.detail for each in results.result() if each.cause), None):
-                logger.warning("NIXL cannot connect to %s: %s", name, trouble)
+                logger.warning("KV cannot move to or from %s: %s", name, trouble)
                 return
-            names = {transport for each in results.result() for transport in each.transports}
+            names.update(transport for each in results.result() for transport in each.transports)
             self.transports[name] = ", ".join(sorted(names))
             logger.info("Linked to %s over %s.", name, self.transports[name])
 
@@ -81,7 +84,7 @@ class NodeCore:
         self.peer_links.append(name)
         self.engine.io.start(Connect(peer.endpoints)).add_done_callback(connected)
         try:
-            yield
+            yield names
         finally:
             self.peer_links.remove(name)
             self.engine.io.start(Disconnect(peer.endpoints)).add_done_callback(disconnected)

@@ -40,7 +40,7 @@ class NodeMetrics(EngineMetrics):
         gauge("kv_buffer_bytes", "Paged cache and inbox, over all ranks.").set(kv_buffer_bytes)
         gauge("weight_bytes", "The weights that the fullest rank holds.").set(weight_bytes)
         self.stalled = gauge("stalled_seconds", "For how long work has waited without progress.")
-        moved = counter("transfer_bytes", "KV moved over NIXL.", "direction")
+        moved = counter("transfer_bytes", "KV moved between nodes.", "direction")
         self.bytes_sent, self.bytes_received = map(moved.labels, ("sent", "received"))
         self.transfer_seconds = counter(
             "transfer_seconds", "Time spent moving and verifying the KV received, hidden or not."

@@ -1,4 +1,4 @@
-"""Puts together the engine's rank and its NIXL mover. Each rank but the first runs this module."""
+"""Puts together the engine's rank and its mover. Each rank but the first runs this module."""
 
 import gc
 import os
@@ -20,6 +20,7 @@ from node.settings import NodeSettings
 from sandbox.parent import die_with_parent
 from telemetry.logs import configure_logging
 from transfer import ucx_settings
+from transfer.carriers import TlsPort
 from transfer.commands import TransferCommand
 from transfer.mover import Mover
 
@@ -31,7 +32,8 @@ def start_rank(settings: NodeSettings, setup: RankSetup, index: int) -> tuple[Ra
     rank = Rank(settings, setup, index)
     if rank.inbox is None:
         return rank, rank.handle
-    mover = Mover(rank.cache, rank.inbox, settings.peer_timeout)
+    port = None if settings.require_rdma else _tls_port(settings, setup)
+    mover = Mover(rank.cache, rank.inbox, settings.peer_timeout, port)
 
     def handle(command: Command) -> Future[Result]:
         if isinstance(command, TransferCommand):
@@ -39,6 +41,16 @@ def start_rank(settings: NodeSettings, setup: RankSetup, index: int) -> tuple[Ra
         return rank.handle(command)
 
     return rank, handle
+
+
+def _tls_port(settings: NodeSettings, setup: RankSetup) -> TlsPort:
+    return TlsPort(
+        secret=settings.cluster_secret,
+        address=setup.address,
+        advertised_host=setup.advertised_host or setup.address,
+        ports=settings.nixl_ports,
+        without_nixl=ucx_settings.is_off(settings.nixl_devices),
+    )
 
 
 def main(descriptor: int, index: int, node_id: str) -> NoReturn:

@@ -22,7 +22,9 @@ class NodeSettings(ServiceSettings, EngineSettings):
         None, description="Where other nodes reach this one. Default: its own address and port."
     )
     nixl_ports: str | None = Field(
-        None, pattern=r"^\d+-\d+$", description="TCP ports for NIXL, such as 5600-5663."
+        None,
+        pattern=r"^\d+-\d+$",
+        description="TCP ports for KV, over NIXL or encrypted, such as 5600-5663.",
     )
     threads: int | None = Field(
         None,

@@ -56,6 +56,7 @@ async def start_node(
     with tempfile.TemporaryDirectory(prefix="kvrelay-ranks-") as folder:
         rendezvous = Rendezvous(os.path.join(folder, "store-"))
         setup = plan.rank_setup(rendezvous, plan.memory, listener.getsockname()[0])
+        setup.advertised_host = urlsplit(url).hostname or ""
         ranks = await RankGroup.start(settings, setup, start_rank, node_id, settings.peer_timeout)
     memory, on_device = ranks.first.memory, ranks.first.samples_on_device
     sampler_type = DeviceSampler if on_device else Sampler

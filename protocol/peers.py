@@ -20,7 +20,7 @@ If the link is lost before Closed, the receiver dials again, for one question:
                      <--           Revoked
 """
 
-from typing import Annotated
+from typing import Annotated, Final
 
 from msgspec import Meta, Struct
 
@@ -29,6 +29,8 @@ from protocol.wire import Beat, Message, NodeInfo, PromptRange, Refused
 from telemetry.tracing import Trace
 
 PEER_PATH = "/cluster/peer"
+ENCRYPTED: Final = "tls"
+"""The name of the encrypted link among the transports."""
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Address = Annotated[int, Meta(ge=0, lt=2**62)]
@@ -53,6 +55,10 @@ class RankEndpoint(Struct, frozen=True):
     inbox: Region
     gpu: Count | None = None
     """The GPU on which both regions lie, as that rank numbers them. None is host memory."""
+    networks: tuple[str, ...] = ()
+    """What its NIXL may use, of "loopback", "rdma" and "named" (by --nixl-devices)."""
+    tls_address: tuple[str, Annotated[int, Meta(ge=1, le=65535)]] | None = None
+    """The host and port of its encrypted link. Under --require-rdma it has none."""
 
 
 class Hello(Message):

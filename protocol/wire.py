@@ -124,7 +124,7 @@ class NodeStatus(Struct, frozen=True, kw_only=True):
     transfer_rate: float | None = None
     """Measured tokens a second of KV arriving from peers."""
     links: dict[str, str] = {}
-    """By peer id, the transport that UCX chose."""
+    """By peer id, what carries KV: "tls", or the transport that UCX chose."""
 
 
 class Message(Struct, tag=True, kw_only=True, omit_defaults=True):

@@ -1,1 +1,1 @@
-"""Moving blocks between nodes: the hand-off's states, the inbox, and each rank's NIXL mover."""
+"""Moving blocks between nodes: the hand-off's states, the inbox, and each rank's mover."""

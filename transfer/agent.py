@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -13,11 +13,9 @@ from engine.errors import LoadFailure, StartupError
 from kv_cache.checksum import Bytes
 from kv_cache.memory import Memory
 from protocol.peers import RankEndpoint
+from transfer.spans import Direction, Span
 from transfer.ucx import UcxLog
 from transfer.ucx_routes import Operation
-
-Span = tuple[int, int, int]
-"""Local address, remote address, length."""
 
 # At 0, which the Python wrapper sets, NIXL's progress thread burns a core while idle.
 _PROGRESS_DELAY_MICROSECONDS = 100_000
@@ -108,9 +106,7 @@ class Agent:
             with suppress(self._nixl.nixlNotFoundError):  # NIXL forgets a dead peer by itself
                 self._agent.invalidateRemoteMD(agent)
 
-    def start(
-        self, direction: Literal["read", "write"], peer: RankEndpoint, spans: list[Span]
-    ) -> int:
+    def start(self, direction: Direction, peer: RankEndpoint, spans: list[Span]) -> int:
         """Post a transfer. Every handle must be released."""
         handle = self.prepare(direction, peer, spans)
         try:
@@ -125,9 +121,7 @@ class Agent:
             raise
         return handle
 
-    def prepare(
-        self, direction: Literal["read", "write"], peer: RankEndpoint, spans: list[Span]
-    ) -> int:
+    def prepare(self, direction: Direction, peer: RankEndpoint, spans: list[Span]) -> int:
         """Create a transfer, which moves nothing until it is posted."""
         self.transport(peer)
         nixl = self._nixl

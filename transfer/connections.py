@@ -7,21 +7,17 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Literal
 
 from engine.errors import LoadFailure
 from engine.ranks.commands import Result
 from protocol.peers import RankEndpoint
-from transfer.agent import Agent, Span
+from transfer.carriers import Carriers, Handle
+from transfer.spans import Direction, Span, seconds_for
 from transfer.worker import T, Task, Worker
 
-Direction = Literal["read", "write"]
 Batch = list[tuple[RankEndpoint, list[Span]]]
 """What one transfer moves: some of a peer's ranks, each with at least one span."""
 
-# A transfer with a frozen peer never ends by itself. It is allowed the peer time-out, plus
-# the time that its bytes would take at this rate.
-_SLOWEST_BYTES_PER_SECOND = 5e6
 # Within a host, UCX has the kernel copy the bytes, on the thread that posts the transfer.
 _OWN_COPY = "cma/memory"
 
@@ -43,8 +39,8 @@ class _Connection:
 class Connections:
     """All but `unless_failed` is for the worker's thread."""
 
-    def __init__(self, agent: Agent, worker: Worker, timeout: float) -> None:
-        self._agent = agent
+    def __init__(self, carriers: Carriers, worker: Worker, timeout: float) -> None:
+        self._carriers = carriers
         self._worker = worker
         self._timeout = timeout
         self._connections: dict[str, _Connection] = {}
@@ -62,7 +58,7 @@ class Connections:
 
     def transport(self, peer: RankEndpoint) -> str:
         """Connect if need be, and name the transport."""
-        return self._agent.transport(peer)
+        return self._carriers.transport(peer)
 
     def copies_itself(self, peer: RankEndpoint) -> bool:
         """Whether this thread copies the bytes, so that a transfer gains from going in pieces."""
@@ -71,14 +67,14 @@ class Connections:
     def transfer(self, direction: Direction, batch: Batch) -> Task[None]:
         with self._transferring([batch]) as handles:
             for peer, spans in batch:
-                handles.append(self._agent.start(direction, peer, spans))
+                handles.append(self._carriers.start(direction, peer, spans))
             yield from self._wait(direction, handles, [batch])
 
     def measure(self, direction: Direction, batch: Batch, watch: bool) -> Task[Result]:
         """Time a transfer. With `watch`, name the transport that really carried it."""
         transfer, started = self.transfer(direction, batch), time.monotonic()
         with ExitStack() as stack:
-            routes = stack.enter_context(self._agent.watching()) if watch else []
+            routes = stack.enter_context(self._carriers.watching()) if watch else []
             next(transfer, None)  # this posts it, and no other task runs until we yield
         yield from transfer
         return Result(seconds=time.monotonic() - started, transports=routes)
@@ -89,7 +85,7 @@ class Connections:
             for index, writes in enumerate(self._prepare(handles, "write", pieces)):
                 before(index)
                 for write in writes:
-                    self._agent.post(write)
+                    self._carriers.post(write)
             yield from self._wait("write", handles, pieces)
 
     def read_in_pieces(self, pieces: list[Batch], after: Callable[[int], object]) -> Task[None]:
@@ -97,7 +93,7 @@ class Connections:
         with self._transferring(pieces) as handles:
             for index, reads in enumerate(self._prepare(handles, "read", pieces)):
                 for read in reads:
-                    self._agent.post(read)
+                    self._carriers.post(read)
                 yield from self._wait("read", reads, [pieces[index]])
                 after(index)
 
@@ -121,27 +117,27 @@ class Connections:
         return checked()
 
     def _prepare(
-        self, handles: list[int], direction: Direction, pieces: list[Batch]
+        self, handles: list[Handle], direction: Direction, pieces: list[Batch]
     ) -> list[list[int]]:
         """Each piece's transfers. They are added to `handles` too.
 
         All are prepared first, because copying a piece evicts the interpreter from the cache,
         which makes the Python between two pieces several times slower.
         """
-        by_piece = []
-        for piece in pieces:
+        by_piece: list[list[int]] = [[] for _ in pieces]
+        for piece, transfers in zip(pieces, by_piece, strict=True):
             for peer, spans in piece:
-                handles.append(self._agent.prepare(direction, peer, spans))
-            by_piece.append(handles[len(handles) - len(piece) :])
+                transfers.append(self._carriers.prepare(direction, peer, spans))
+                handles.append(transfers[-1])
         return by_piece
 
     @contextmanager
-    def _transferring(self, batches: list[Batch]) -> Iterator[list[int]]:
+    def _transferring(self, batches: list[Batch]) -> Iterator[list[Handle]]:
         """Gives a list for handles, and releases them when their transfers have ended."""
         peers = list({peer.agent: peer for batch in batches for peer, _ in batch}.values())
         if any(self._known(peer).overdue for peer in peers):  # this one would queue behind it
-            raise LoadFailure("timeout", "an earlier NIXL transfer with this peer is overdue")
-        connections, handles = [self._connection(peer) for peer in peers], list[int]()
+            raise LoadFailure("timeout", "an earlier transfer with this peer is overdue")
+        connections, handles = [self._connection(peer) for peer in peers], list[Handle]()
         for connection in connections:
             connection.transfers += 1
         try:
@@ -162,32 +158,34 @@ class Connections:
             raise
         self._end_transfer(peers, handles)
 
-    def _wait(self, direction: Direction, handles: list[int], batches: list[Batch]) -> Task[None]:
-        size = sum(span[2] for batch in batches for _, spans in batch for span in spans)
-        allowed = self._timeout + size / _SLOWEST_BYTES_PER_SECOND
+    def _wait(
+        self, direction: Direction, handles: Sequence[Handle], batches: list[Batch]
+    ) -> Task[None]:
+        moved = (span for batch in batches for _, spans in batch for span in spans)
+        allowed = seconds_for(moved, self._timeout)
         deadline = time.monotonic() + allowed
-        while not all(map(self._agent.finished, handles)):
+        while not all(map(self._carriers.finished, handles)):
             if time.monotonic() > deadline:
-                raise LoadFailure("timeout", f"a NIXL {direction} took over {allowed:.1f} s")
+                raise LoadFailure("timeout", f"a {direction} took over {allowed:.1f} s")
             yield
 
-    def _outwait(self, peers: Sequence[RankEndpoint], handles: list[int]) -> Task[None]:
-        """NIXL cannot cancel a transfer, and only its handle tells when it has ended."""
+    def _outwait(self, peers: Sequence[RankEndpoint], handles: Sequence[Handle]) -> Task[None]:
+        """A transfer cannot be recalled, and only its handle tells when it has ended."""
         while any(map(self._under_way, handles)):
             yield
         for peer in peers:
             self._connection(peer).overdue -= 1
         self._end_transfer(peers, handles)
 
-    def _under_way(self, handle: int) -> bool:
+    def _under_way(self, handle: Handle) -> bool:
         try:
-            return not self._agent.finished(handle)
+            return not self._carriers.finished(handle)
         except LoadFailure:  # it has failed with its connection, or was never posted
             return False
 
-    def _end_transfer(self, peers: Sequence[RankEndpoint], handles: list[int]) -> None:
+    def _end_transfer(self, peers: Sequence[RankEndpoint], handles: Sequence[Handle]) -> None:
         for handle in handles:
-            self._agent.release(handle)
+            self._carriers.release(handle)
         for peer in peers:
             self._connection(peer).transfers -= 1
             self._close_if_idle(peer)
@@ -195,7 +193,7 @@ class Connections:
     def _close_if_idle(self, peer: RankEndpoint) -> None:
         connection = self._connection(peer)
         if connection.to_close and not connection.transfers:
-            self._agent.disconnect(peer.agent)
+            self._carriers.disconnect(peer.agent)
             connection.to_close = False
             if not connection.links:
                 del self._connections[peer.agent]

@@ -9,9 +9,10 @@ from kv_cache.keys import BlockRef
 from kv_cache.memory import BlockMemory, Memory
 from protocol.peers import RankEndpoint, Region
 from transfer import commands
-from transfer.agent import Agent, Span
-from transfer.connections import Batch, Connections, Direction
+from transfer.carriers import Carriers, TlsPort
+from transfer.connections import Batch, Connections
 from transfer.probe import fill_with_noise
+from transfer.spans import Direction, Span
 from transfer.worker import Task, Worker
 
 _PIECE_BYTES = 4 * 2**20
@@ -20,21 +21,25 @@ lose more to Python than they gain."""
 
 
 class Mover:
-    def __init__(self, cache: Memory, inbox: Memory, timeout: float) -> None:
+    def __init__(
+        self, cache: Memory, inbox: Memory, timeout: float, port: TlsPort | None = None
+    ) -> None:
         self._cache = cache
         self._inbox = inbox
         cache.bind_thread()
-        agent = Agent([cache, inbox], cache.gpu)
         self._worker = Worker(cache.bind_thread)
-        self._connections = Connections(agent, self._worker, timeout)
+        carriers = Carriers(cache, inbox, timeout, port, self._worker.wake)
+        self._connections = Connections(carriers, self._worker, timeout)
         self.endpoint = RankEndpoint(
-            agent=agent.name,
-            metadata=agent.metadata,
+            agent=carriers.name,
+            metadata=carriers.metadata,
             first_head=cache.heads.start,
             heads=len(cache.heads),
             cache=Region(cache.address, cache.blocks),
             inbox=Region(inbox.address, inbox.blocks),
             gpu=cache.gpu,
+            networks=carriers.networks,
+            tls_address=carriers.tls_address,
         )
 
     def handle(self, command: commands.TransferCommand) -> Future[Result]:

@@ -6,8 +6,8 @@
                      <--           Sent
     Enough            -->                       the sender then closes the link
 
-It has a link of its own, on the hand-offs' port and under their secret, and shares their NIXL
-connection.
+It has a link of its own, on the hand-offs' port and under their secret, and shares their ranks'
+connections.
 """
 
 from collections.abc import Sequence

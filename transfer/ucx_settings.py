@@ -2,6 +2,7 @@
 
 UCX opens a TCP port on every network device that it is allowed, and asks for no secret there.
 Whoever reaches that port can read and write all of the process's memory, registered or not.
+So unless the operator names devices, it gets only loopback, and RDMA ports, where it opens none.
 """
 
 import logging
@@ -29,19 +30,39 @@ def configure(
     address: str, devices: str | None = None, ports: str | None = None, require_rdma: bool = False
 ) -> None:
     """Call it before the first agent is made. `address` is the one that the node listens on."""
+    if is_off(devices):
+        if require_rdma:
+            raise StartupError("--require-rdma needs NIXL, which --nixl-devices none turns off.")
+        return
     if require_rdma:
         bar_tcp()
     _bar_system_v()
-    own = _parsed(address)
     if devices:
         os.environ["UCX_NET_DEVICES"] = devices
-    elif not own.is_unspecified:
-        _confine_to(own, require_rdma)
+        if not _read_list(devices)[0]:  # UCX passes over a bridge, even one that is named
+            os.environ.setdefault("UCX_TCP_BRIDGE_ENABLE", "y")
+    else:
+        _confine(_parsed(address), require_rdma)
     if ports:
         os.environ["UCX_TCP_PORT_RANGE"] = ports
     # A transfer ends only when it lands or its connection fails. Left to itself, Linux takes a
     # quarter of an hour to fail a connection to a host that has vanished.
     os.environ.setdefault("UCX_TCP_USER_TIMEOUT", f"{GIVE_UP_SECONDS:g}s")
+
+
+def is_off(devices: str | None) -> bool:
+    """Whether --nixl-devices asks for no NIXL at all."""
+    return (devices or "").strip().lower() == "none"
+
+
+def networks() -> tuple[str, ...]:
+    """The kinds of device that `configure` has left to UCX."""
+    devices = {
+        "loopback": ["lo"],
+        "rdma": list(_rdma_ports()),
+        "named": [device for _, device in socket.if_nameindex() if device != "lo"],
+    }
+    return tuple(kind for kind, names in devices.items() if _selected(names))
 
 
 def bar_tcp() -> None:
@@ -75,66 +96,54 @@ def _bar_system_v() -> None:
         os.environ["UCX_TLS"] = "^" + ",".join(["sysv", *names])
 
 
-def _confine_to(address: IPv4Address | IPv6Address, require_rdma: bool) -> None:
-    device = "lo" if address.is_loopback else _device_of(address)
-    rdma = _rdma_ports_of(device)
+def _confine(address: IPv4Address | IPv6Address, require_rdma: bool) -> None:
+    rdma = _rdma_ports_with(address)
     if require_rdma and not rdma:
         raise StartupError(
             f"--require-rdma is set, but no RDMA port has this node's address, {address}. Name "
             f"the devices that NIXL may use, such as --nixl-devices {ucx.rdma_devices()[0]}:1."
         )
-    if not require_rdma:
-        _listen_only_on(address, device)
-    allowed = rdma if require_rdma else [device, *rdma]
-    # An inherited list may narrow the choice. Only --nixl-devices may widen it.
+    # An inherited list may narrow the choice of RDMA ports. Only --nixl-devices may widen it.
+    chosen = _selected(rdma)
+    used = (chosen or rdma) if require_rdma else [_loopback_device(), *chosen]
     inherited = os.environ.get("UCX_NET_DEVICES", "")
+    os.environ["UCX_NET_DEVICES"] = ",".join(used)
     barring, names = _read_list(inherited)
-    chosen = [
-        name for name in allowed if bool({name, name.partition(":")[0]} & {*names}) != barring
-    ]
-    os.environ["UCX_NET_DEVICES"] = used = ",".join(chosen or allowed)
-    if inherited and inherited != used:
+    if not barring and not all(any(_names(name, each) for each in used) for name in names):
         logger.warning(
-            "NIXL uses %s, not UCX_NET_DEVICES=%s, because this node listens only on %s. "
-            "To use other devices, name them in --nixl-devices.",
-            *(used, inherited, address),
+            "NIXL uses %s, not UCX_NET_DEVICES=%s, because it asks for no secret. "
+            "To let it use other devices, name them in --nixl-devices.",
+            *(",".join(used), inherited),
         )
     elif ucx.rdma_devices() and not rdma and not address.is_loopback:
         logger.warning(
-            "KV moves between hosts over TCP, because no RDMA port has this node's address, %s. "
-            "To use RDMA (%s), name the devices in --nixl-devices.",
+            "KV moves between hosts over the encrypted link, because no RDMA port has this node's "
+            "address, %s. To use RDMA (%s), name the devices in --nixl-devices.",
             *(address, ", ".join(ucx.rdma_devices())),
         )
 
 
-def _listen_only_on(address: IPv4Address | IPv6Address, device: str) -> None:
-    """UCX takes no address. It listens on a device's first one that is not link-local."""
-    # UCX pairs only addresses of one family, so nodes on ::1 and on 127.0.0.1 all use IPv4.
-    versions = (4, 6) if address.is_loopback else (address.version,)
-    usable = [each for each in _addresses().get(device, []) if not each.is_link_local]
-    first = next((each for version in versions for each in usable if each.version == version), None)
-    if first is None or not (first.is_loopback if address.is_loopback else first == address):
+def _loopback_device() -> str:
+    """UCX takes no address. It listens on a device's first one, which may be any for lo too."""
+    os.environ["UCX_TCP_AF_PRIO"] = "inet,inet6"  # It pairs only addresses of one family.
+    first = min(_addresses().get("lo", []), key=lambda each: each.version, default=None)
+    if first is None or not first.is_loopback:
         raise StartupError(
-            f"NIXL cannot listen on this node's address, {address}: it takes the first address of "
-            f"{device} that is not link-local, "
-            + (
-                f"which is {first}. Use --host {first}, or allow it with --nixl-devices {device}."
-                if first
-                else "and there is none. Use another --host, or name a device in --nixl-devices."
-            )
+            f"NIXL listens on the first address of the device lo, which is {first or 'missing'}. "
+            f"Make that {LOOPBACK}, or name a private network's device in --nixl-devices."
         )
-    os.environ["UCX_TCP_AF_PRIO"] = "inet" if first.version == 4 else "inet6"
-    os.environ["UCX_TCP_BRIDGE_ENABLE"] = "y"  # UCX passes over a bridge unless told otherwise
+    return "lo"
 
 
-def _device_of(address: IPv4Address | IPv6Address) -> str:
-    for label, addresses in _addresses().items():
-        if address in addresses:
-            return label.partition(":")[0]  # a further address may have a label such as eth0:1
-    raise StartupError(
-        f"No network device has this node's address, {address}. "
-        "Name the device that NIXL may use in --nixl-devices."
-    )
+def _selected(devices: list[str]) -> list[str]:
+    """Those that UCX_NET_DEVICES allows."""
+    barring, names = _read_list(os.environ.get("UCX_NET_DEVICES", ""))
+    return [each for each in devices if any(_names(name, each) for name in names) != barring]
+
+
+def _names(name: str, device: str) -> bool:
+    """An RDMA card's name stands for all of its ports."""
+    return name in (device, device.partition(":")[0])
 
 
 def _addresses() -> dict[str, list[IPv4Address | IPv6Address]]:
@@ -146,10 +155,21 @@ def _addresses() -> dict[str, list[IPv4Address | IPv6Address]]:
     }
 
 
-def _rdma_ports_of(device: str) -> list[str]:
-    """The RDMA ports that carry a network device's traffic, such as mlx5_0:1."""
+def _rdma_ports() -> dict[str, Path]:
+    """Each port's folder, by a name such as mlx5_0:1."""
     ports = sorted(ucx.RDMA_FOLDER.glob("*/ports/*"))
-    return [f"{port.parents[1].name}:{port.name}" for port in ports if _carries(port, device)]
+    return {f"{port.parents[1].name}:{port.name}": port for port in ports}
+
+
+def _rdma_ports_with(address: IPv4Address | IPv6Address) -> list[str]:
+    """The RDMA ports that carry this address's traffic. A wildcard has them all."""
+    # A device's further address may have a label such as eth0:1.
+    devices = [label.partition(":")[0] for label, own in _addresses().items() if address in own]
+    return [
+        name
+        for name, port in _rdma_ports().items()
+        if address.is_unspecified or any(_carries(port, device) for device in devices)
+    ]
 
 
 def _carries(port: Path, device: str) -> bool:

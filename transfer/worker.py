@@ -18,7 +18,7 @@ _POLL_SECONDS = (0.0001, 0.02)
 
 class Worker:
     def __init__(self, prepare_thread: Callable[[], object]) -> None:
-        self._tasks: queue.SimpleQueue[tuple[Task[Any], Future[Any]]] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[tuple[Task[Any], Future[Any]] | None] = queue.SimpleQueue()
         self._prepare_thread = prepare_thread
         threading.Thread(target=self._work, name="mover", daemon=True).start()
 
@@ -28,6 +28,10 @@ class Worker:
         self._tasks.put((task, future))
         return future
 
+    def wake(self) -> None:
+        """Look at the waiting tasks now, from any thread."""
+        self._tasks.put(None)
+
     def _work(self) -> None:
         self._prepare_thread()
         waiting: list[tuple[Task[Any], Future[Any]]] = []
@@ -35,7 +39,8 @@ class Worker:
         pause = shortest
         while True:
             try:
-                waiting.append(self._tasks.get(timeout=pause if waiting else None))
+                if new := self._tasks.get(timeout=pause if waiting else None):
+                    waiting.append(new)
                 pause = shortest
             except queue.Empty:
                 pause = min(longest, pause * 1.2)

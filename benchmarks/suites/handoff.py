@@ -4,6 +4,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from benchmarks import machine, servers
 from benchmarks.command import SMALL_MODEL, Length, Model, Rounds
 from benchmarks.errors import BenchError
+from benchmarks.load.client import Client
 from benchmarks.load.generator import new_prompt
 from benchmarks.report.results import Repeats, Report
 
@@ -11,6 +12,17 @@ BLOCK = 16
 DIRECTIONS = {"push": "write", "pull": "read"}
 ALONE = "alone"
 AGES = ("never sent before", "sent before")
+
+
+async def added_seconds(
+    client: Client, transfer: str, prompt: list[int] | str, tokens: int
+) -> float:
+    """What moving a prompt that only the prefill node has cached adds to the first token's time."""
+    moved, again = [await client.must(prompt, 1) for _ in range(2)]
+    arrived = moved.account["prompt_tokens"][f"{transfer}ed"]
+    if arrived < tokens - 4 * BLOCK or (moved.cached_tokens or 0) < tokens - BLOCK:
+        raise BenchError(f"That was no pure {transfer} of the prompt: {moved.account}")
+    return moved.ttft - again.ttft
 
 
 class HandOffs:
@@ -37,21 +49,14 @@ class HandOffs:
         """What a hand-off adds to the first token's time, for each of AGES."""
         prompts = await self._new_prompt(), self._previous
         self._previous = prompts[0]
-        return [await self._time(transfer, prompt) for prompt in prompts]
+        client = self._proxies[transfer].client
+        return [await added_seconds(client, transfer, each, self._tokens) for each in prompts]
 
     async def _new_prompt(self) -> list[int] | str:
         """The prefill node computes it alone, and so has sent none of its blocks."""
         client = self._proxies[ALONE].client
         await client.must(prompt := new_prompt(client, self._tokens + 1), 1)
         return prompt
-
-    async def _time(self, transfer: str, prompt: list[int] | str) -> float:
-        client, tokens = self._proxies[transfer].client, self._tokens
-        moved, again = [await client.must(prompt, 1) for _ in range(2)]
-        arrived = moved.account["prompt_tokens"][f"{transfer}ed"]
-        if arrived < tokens - 4 * BLOCK or (moved.cached_tokens or 0) < tokens - BLOCK:
-            raise BenchError(f"That was no pure {transfer} of the prompt: {moved.account}")
-        return moved.ttft - again.ttft
 
     async def _received(self) -> int:
         return int((await self._proxies["push"].metrics("decode"))("kvrelay_transfer_bytes_total"))

@@ -71,6 +71,8 @@ class RankSetup(Struct, kw_only=True):
     rendezvous: Rendezvous
     address: str
     """The address on which the ranks move KV."""
+    advertised_host: str = ""
+    """Where other nodes reach that address, if not at the address itself."""
     draft_folders: tuple[str, str] | None = None
     """A draft model's two folders."""
 

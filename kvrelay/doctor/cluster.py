@@ -11,6 +11,7 @@ import msgspec
 from kvrelay.doctor.findings import Finding, Status, size
 from kvrelay.output import CommandError
 from kvrelay.proxy_client import ProxyClient, Refusal
+from protocol.peers import ENCRYPTED
 from protocol.wire import Measurement, Probed
 from proxy.fleet.orders import ANSWER_SECONDS
 from transfer.ucx_routes import UNKNOWN
@@ -20,8 +21,9 @@ Node = dict[str, Any]
 _LINK_ADVICE = {
     "unreachable": "Open that address to the other nodes, or set the node's --advertise-url. "
     "Both need the same cluster secret, and no HTTP gateway between them.",
-    "transport": "Open --nixl-ports between the nodes, and give both --nixl-devices and UCX_TLS "
-    "that reach each other.",
+    "transport": "Open --nixl-ports between the nodes. If both have --nixl-devices, see that those "
+    "and their UCX_TLS reach each other.",
+    "refused": "Give both nodes RDMA ports that reach each other, or leave out --require-rdma.",
     "timeout": "Open --nixl-ports between the nodes, and see that neither is frozen or overloaded.",
     "corrupt": "Bytes change on the way, so requests recompute their KV. Try other --nixl-devices "
     "or UCX_TLS=tcp (tcp,cuda_copy on a machine with a GPU), and test the memory and network "
@@ -141,7 +143,7 @@ def _judge(
     data = data | msgspec.structs.asdict(measured) | {"bytes_per_second": speed}
     detail = f"{pair}: {measured.way} of {size(measured.bytes)}, {speed / 1e9:.3g} GB/s over {used}"
     equipped = "; ".join(f"{name} has {', '.join(own)}" for name, own in rdma.items() if own)
-    if equipped and "tcp/" in used:
+    if equipped and ("tcp/" in used or ENCRYPTED in measured.transports):
         advice = (
             "Name the RDMA device in --nixl-devices on both nodes, and add --require-rdma. "
             "`kvrelay doctor` on each host checks its ports and locked memory."

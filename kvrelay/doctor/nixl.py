@@ -27,6 +27,9 @@ _BLOCKS = [0, 1]
 
 
 def check(launch: Launch) -> Iterator[Finding]:
+    if ucx_settings.is_off(launch.nixl_devices) and not launch.node.require_rdma:
+        yield Finding("ok", "nixl", "--nixl-devices turns it off; all KV takes the encrypted link")
+        return
     import torch  # noqa: F401  NIXL imports it, and once is enough for both processes
 
     os.environ["UCX_LOG_LEVEL"] = "debug"

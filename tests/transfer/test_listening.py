@@ -33,23 +33,17 @@ for device in eth0 eth1 port0 port1 br0; do ip link set $device up; done
 # The node's address, --nixl-devices and the inherited variables; then where NIXL listens.
 LISTENS = {
     "loopback": (("127.0.0.1", None, {}), ["127.0.0.1"]),
-    "IPv6 loopback": (("::1", None, {}), ["127.0.0.1"]),
-    "one address": (("10.79.0.1", None, {}), ["10.79.0.1"]),
-    "the first of several": (("10.78.0.1", None, {}), ["10.78.0.1"]),
-    "IPv6 beside IPv4": (("fd78::1", None, {"UCX_TCP_AF_PRIO": "inet"}), ["fd78::1"]),
-    "a bridge": (("10.80.0.1", None, {}), ["10.80.0.1"]),
+    "IPv6 loopback": (("::1", None, {"UCX_TCP_AF_PRIO": "inet6"}), ["127.0.0.1"]),
+    "one address": (("10.79.0.1", None, {}), ["127.0.0.1"]),
+    "the second of several": (("10.78.0.2", None, {}), ["127.0.0.1"]),
     "all are inherited": (("127.0.0.1", None, {"UCX_NET_DEVICES": "all"}), ["127.0.0.1"]),
-    "another is inherited": (("10.79.0.1", None, {"UCX_NET_DEVICES": "eth0"}), ["10.79.0.1"]),
+    "its own is inherited": (("10.79.0.1", None, {"UCX_NET_DEVICES": "eth1"}), ["127.0.0.1"]),
+    "a wildcard": (("0.0.0.0", None, {}), ["127.0.0.1"]),
+    "one is inherited by a wildcard": (("::", None, {"UCX_NET_DEVICES": "eth1"}), ["127.0.0.1"]),
     "the option": (("127.0.0.1", "eth1", {"UCX_NET_DEVICES": "eth0"}), ["10.79.0.1"]),
-    "a wildcard": (("0.0.0.0", None, {}), ["10.78.0.1", "10.79.0.1", "127.0.0.1"]),
-    "a narrowed wildcard": (("::", None, {"UCX_NET_DEVICES": "eth1"}), ["10.79.0.1"]),
+    "a named bridge": (("10.80.0.1", "br0", {}), ["10.80.0.1"]),
 }
-REFUSED = {
-    "10.78.0.2": "Use --host 10.78.0.1, or allow it with --nixl-devices eth0.",
-    "10.78.0.3": "Use --host 10.78.0.1, or allow it with --nixl-devices eth0.",
-    "10.81.0.1": "Use --host 127.0.0.1, or allow it with --nixl-devices lo.",
-}
-PAIRED = ["10.78.0.1", "fd78::1", "10.80.0.1"]
+PAIRED = [("fd78::1", None), ("10.78.0.1", "eth0"), ("10.80.0.1", "br0")]
 
 
 @pytest.fixture(scope="module")
@@ -58,17 +52,16 @@ def seen():
 
 
 @pytest.mark.parametrize("case", LISTENS)
-def test_nixl_listens_only_where_the_node_does_or_the_option_says(seen, case):
+def test_nixl_listens_only_on_loopback_or_where_the_option_says(seen, case):
     assert seen[case] == LISTENS[case][1]
 
 
-@pytest.mark.parametrize("address", REFUSED)
-def test_an_address_that_ucx_cannot_take_is_refused_with_the_way_out(seen, address):
-    assert seen[address].endswith(REFUSED[address])
+def test_a_loopback_device_whose_first_address_is_public_is_refused_with_the_way_out(seen):
+    assert "lo, which is 10.81.0.1. Make that 127.0.0.1, or name" in seen["public lo"]
 
 
-def test_two_nodes_on_one_address_still_reach_each_other(seen):
-    assert seen["paired"] == ["tcp/eth0", "tcp/eth0", "tcp/br0"]
+def test_nixl_connects_two_nodes_on_one_host_and_on_named_devices(seen):
+    assert seen["paired"] == ["tcp/lo", "tcp/eth0", "tcp/br0"]
 
 
 def test_a_node_its_ranks_the_doctor_and_the_benchmark_stay_on_loopback(seen):
@@ -109,9 +102,9 @@ def open_agent(address, devices=None, inherited=()):
     return listening()
 
 
-def pair_up(address):
+def pair_up(address, devices):
     os.environ["UCX_TLS"] = ONLY_TCP
-    ours, theirs = mover_at(address), mover_at(address)
+    ours, theirs = mover_at(address, devices), mover_at(address, devices)
     assert not ours.handle(Measure("read", [0], [theirs.endpoint], [0], False)).result().cause
     return ours.handle(Connect([theirs.endpoint])).result().transports[0]
 
@@ -144,9 +137,10 @@ def look(model):
         benchmark.stdout.readline()
         seen["benchmark"] = listening(benchmark.pid)
     seen |= {case: in_a_fork(open_agent, *given) for case, (given, _) in LISTENS.items()}
-    seen |= {address: in_a_fork(open_agent, address) for address in REFUSED}
-    seen["paired"] = [in_a_fork(pair_up, address) for address in PAIRED]
+    seen["paired"] = [in_a_fork(pair_up, *given) for given in PAIRED]
     seen["doctor"] = in_a_fork(open_doctor)
+    sh("ip address delete 127.0.0.1/8 dev lo")
+    seen["public lo"] = in_a_fork(open_agent, "10.79.0.1")
     print(json.dumps(seen))
 
 

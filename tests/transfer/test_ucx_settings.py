@@ -27,6 +27,7 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(ucx, "RDMA_FOLDER", tmp_path)
     monkeypatch.setattr(ucx_settings, "_addresses", lambda: addresses)
+    monkeypatch.setattr(ucx_settings.socket, "if_nameindex", lambda: [*enumerate(ADDRESSES)])
 
 
 @pytest.mark.parametrize(
@@ -34,15 +35,16 @@ def machine(tmp_path, monkeypatch):
     [
         ("127.0.0.1", None, "lo", None),
         ("::ffff:127.0.0.1", None, "lo", None),
-        ("10.1.0.1", None, "bond0,mlx5_bond_0:1", None),
-        ("10.2.0.1", None, "ib1,mlx4_0:2", None),
-        ("10.0.0.1", None, "eth0", "To use RDMA (mlx4_0, mlx5_bond_0)"),
-        ("10.2.0.1", "ib1", "ib1", None),
-        ("10.2.0.1", "^mlx4_0", "ib1", "not UCX_NET_DEVICES=^mlx4_0"),
-        ("10.2.0.1", "mlx4_0:1,mlx4_0:2", "mlx4_0:2", "name them in --nixl-devices"),
+        ("10.1.0.1", None, "lo,mlx5_bond_0:1", None),
+        ("10.2.0.1", None, "lo,mlx4_0:2", None),
+        ("10.0.0.1", None, "lo", "To use RDMA (mlx4_0, mlx5_bond_0)"),
+        ("10.2.0.1", "ib1", "lo", "not UCX_NET_DEVICES=ib1"),
+        ("10.2.0.1", "^mlx4_0", "lo", None),
+        ("10.2.0.1", "mlx4_0:1,mlx4_0:2", "lo,mlx4_0:2", "name them in --nixl-devices"),
         ("127.0.0.1", "mlx4_0:1", "lo", "name them in --nixl-devices"),
-        ("0.0.0.0", "mlx4_0:1", "mlx4_0:1", None),
-        ("0.0.0.0", None, None, None),
+        ("0.0.0.0", "mlx4_0:1", "lo,mlx4_0:1", None),
+        ("0.0.0.0", "eth0", "lo", "name them in --nixl-devices"),
+        ("0.0.0.0", None, "lo,mlx4_0:1,mlx4_0:2,mlx5_bond_0:1", None),
     ],
 )
 def test_only_rdma_ports_with_the_nodes_address_are_used_and_a_loss_is_logged(
@@ -53,6 +55,28 @@ def test_only_rdma_ports_with_the_nodes_address_are_used_and_a_loss_is_logged(
     configure(address)
     assert os.environ.get("UCX_NET_DEVICES") == used
     assert warning in caplog.text if warning else not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("address", "devices", "require_rdma", "networks"),
+    [
+        ("10.0.0.1", None, False, ("loopback",)),
+        ("10.2.0.1", None, False, ("loopback", "rdma")),
+        ("0.0.0.0", None, True, ("rdma",)),
+        ("10.0.0.1", "lo", False, ("loopback",)),
+        ("10.0.0.1", "eth0", False, ("named",)),
+        ("10.0.0.1", "mlx4_0:1, eth0", False, ("rdma", "named")),
+        ("10.0.0.1", "all", False, ("loopback", "rdma", "named")),
+    ],
+)
+def test_a_rank_offers_its_peers_only_what_nixl_may_use(address, devices, require_rdma, networks):
+    configure(address, devices, require_rdma=require_rdma)
+    assert ucx_settings.networks() == networks
+
+
+def test_require_rdma_refuses_to_go_without_nixl():
+    with pytest.raises(StartupError, match="which --nixl-devices none turns off"):
+        configure("0.0.0.0", "None", require_rdma=True)
 
 
 def test_require_rdma_needs_a_port_that_has_the_nodes_address_or_is_named(monkeypatch, tmp_path):
