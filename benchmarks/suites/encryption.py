@@ -13,6 +13,8 @@ from benchmarks.suites.handoff import BLOCK, DIRECTIONS, added_seconds
 CARRIERS = {"nixl": "NIXL over TCP", "tls": "encrypted link"}
 """By the account's name for each."""
 MOVES_PER_ROUND = 3
+# Beside a GPU, NIXL insists on cuda_copy, which carries nothing between processes.
+ONLY_TCP = {"UCX_TLS": "tcp,self" + ",cuda_copy" * Path("/dev/nvidiactl").exists()}
 Proxies = dict[tuple[str, str], servers.Server]
 """By carrier and transfer."""
 
@@ -69,8 +71,6 @@ async def _bandwidths(
 @asynccontextmanager
 async def _cluster(model: str, cores: list[int], tokens: int) -> AsyncIterator[Proxies]:
     """One prefill node, and a decode node for each carrier, with a proxy for each transfer."""
-    # Beside a GPU, NIXL insists on cuda_copy, which carries nothing between processes.
-    only_tcp = {"UCX_TLS": "tcp,self" + ",cuda_copy" * Path("/dev/nvidiactl").exists()}
     async with AsyncExitStack() as stack:
         start, proxies = stack.enter_async_context, Proxies()
         for carrier, transfer in product(CARRIERS, DIRECTIONS):
@@ -87,7 +87,7 @@ async def _cluster(model: str, cores: list[int], tokens: int) -> AsyncIterator[P
                 "inbox_tokens": 2 * tokens,
             }
             argv = servers.python("kvrelay", role, model, *servers.flags(options))
-            return await start(servers.server(role, argv, [core], only_tcp, wait=False))
+            return await start(servers.server(role, argv, [core], ONLY_TCP, wait=False))
 
         nodes = [await node("prefill", cores[0], 2, *CARRIERS)]
         nodes += [await node("decode", cores[1], 1, carrier) for carrier in CARRIERS]

@@ -18,6 +18,7 @@ from benchmarks import machine, servers
 from benchmarks.load.client import connect
 from benchmarks.report.results import Repeats, Report
 from benchmarks.suites import (
+    encryption,
     endpoints,
     faults,
     features,
@@ -204,6 +205,16 @@ async def test_handoff_moves_a_prompts_bytes_in_every_way(model, report):
     megabytes = 512 // 16 * layout.kv_heads * layout.unit_bytes / 1e6
     assert [size for size, _ in rows.values()] == pytest.approx([megabytes] * 6, rel=0.13)
     assert rows["raw NIXL, write"][1].median > 0
+
+
+async def test_encryption_moves_a_prompts_bytes_over_both_carriers(model, report):
+    await encryption.run(report, model, prompt_len=256, rounds=1)
+    layout, rows = Checkpoint.open(model).layout(16), by_name(report.tables[0])
+    megabytes = 256 // 16 * layout.kv_heads * layout.unit_bytes / 1e6
+    assert list(rows) == ["NIXL over TCP", "encrypted link"] and len(report.targets) == 3
+    for size, push, pull, first_token in rows.values():
+        assert size == pytest.approx(megabytes) and first_token.median > 0
+        assert len(push.values) == len(pull.values) == encryption.MOVES_PER_ROUND
 
 
 async def test_models_writes_each_family_and_halves_its_weights_over_two_ranks(monkeypatch, report):

@@ -11,6 +11,8 @@ from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 
+import pytest
+
 from tests.support.checkpoints import tiny_model
 from tests.support.cluster import KVRELAY, run, service, wait_until
 from tests.support.namespaces import sh
@@ -19,6 +21,9 @@ from tests.support.transports import ONLY_TCP
 
 PROXY, PREFILL, DECODE = "10.77.0.1", "10.77.0.2", "10.77.0.3"
 LENGTH = 200
+KV_PORTS = "5600-5603"
+DEVICES = {"nixl": "eth0", "tls": None}
+"""The --nixl-devices with which each carries KV."""
 
 
 @contextmanager
@@ -36,11 +41,11 @@ def new_host(name, address):
 
 
 @contextmanager
-def cut(host, peer):
+def cut(host, peer, only=""):
     """Packets vanish without a word, as they do when a cable is pulled."""
     rules = f"""table ip cut {{
-        chain incoming {{ type filter hook input priority 0; ip saddr {peer} drop; }}
-        chain outgoing {{ type filter hook postrouting priority 0; ip daddr {peer} drop; }}
+        chain incoming {{ type filter hook input priority 0; ip saddr {peer} {only} drop; }}
+        chain outgoing {{ type filter hook postrouting priority 0; ip daddr {peer} {only} drop; }}
     }}"""
     subprocess.run([*host, "nft", "-f", "-"], input=rules, text=True, check=True)
     try:
@@ -49,7 +54,14 @@ def cut(host, peer):
         sh("nft delete table ip cut", host)
 
 
-def scenario(model):
+def open_ports(host):
+    """The listening addresses that its network reaches."""
+    lines = run([*host, "ss", "--no-header", "--listening", "--tcp", "--numeric"], 60).stdout
+    addresses = [line.split()[3] for line in lines.splitlines()]
+    return [address for address in addresses if not address.startswith("127.0.0.1:")]
+
+
+def scenario(model, carrier):
     sh("ip link set lo up; ip link add bridge0 type bridge")
     sh(f"ip address add {PROXY}/24 dev bridge0; ip link set bridge0 up")
     shared = {"cluster_secret": "only-for-this-test", "max_model_len": 2048, "wait": False}
@@ -59,9 +71,11 @@ def scenario(model):
         hosts = {}
         for role, address in (("prefill", PREFILL), ("decode", DECODE)):
             hosts[role] = enter(new_host(role, address))
-            node = {"host": address, "proxy": proxy.url, "node_id": role, "nixl_devices": None}
-            # Shared memory would carry KV past the cut.
-            how = {"program": (*hosts[role], *KVRELAY), "env": {"UCX_TLS": ONLY_TCP}}
+            node = {"host": address, "proxy": proxy.url, "node_id": role}
+            node |= {"nixl_devices": DEVICES[carrier], "nixl_ports": KV_PORTS}
+            # With NIXL, shared memory would carry KV past the cut.
+            env = {"UCX_TLS": ONLY_TCP} if carrier == "nixl" else {}
+            how = {"program": (*hosts[role], *KVRELAY), "env": env}
             enter(service(role, model, **node, **how, **shared))
         proxy.wait_healthy()
         salts = count()
@@ -82,11 +96,21 @@ def scenario(model):
 
         expected = ask()
         assert transferred(expected) == LENGTH - 1
+        assert expected.kvrelay["transport"] == carrier
 
         with cut(hosts["prefill"], DECODE):
             assert transferred(ask()) == 0
             assert {node["state"] for node in proxy.nodes().values()} == {"ready"}
         wait_until(lambda: transferred(ask()) == LENGTH - 1, what="transfers to resume")
+
+        if carrier == "tls":
+            # One is the node's own, and the other is the encrypted link's. Neither is NIXL's.
+            assert [len(open_ports(host)) for host in hosts.values()] == [2, 2]
+            wait_until(lambda: proxy.node("decode")["links"] == {"prefill": "tls"})
+            with cut(hosts["prefill"], DECODE, only=f"tcp dport {KV_PORTS}"):
+                assert transferred(ask()) == 0
+            wait_until(lambda: transferred(ask()) == LENGTH - 1, what="the firewall to open")
+            return
 
         whole = ask(max_tokens=1500).choices[0].text
         chunks = [next(stream := ask(max_tokens=1500, stream=True))]
@@ -100,10 +124,11 @@ def scenario(model):
         assert "tcp" in proxy.node("decode")["links"]["prefill"]
 
 
-def test_a_cut_link_costs_only_time_and_transfers_resume_when_it_is_back():
+@pytest.mark.parametrize("carrier", DEVICES)
+def test_a_cut_link_costs_only_time_and_transfers_resume_when_it_is_back(carrier):
     # With its own PID namespace, nothing that the scenario started can outlive it.
     isolated = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
-    program = [sys.executable, "-m", "tests.cluster.test_partition", tiny_model()]
+    program = [sys.executable, "-m", "tests.cluster.test_partition", tiny_model(), carrier]
     root = Path(__file__).parents[2]
     run([*isolated, *program], 400, cwd=root, stdout=None, stderr=None).check_returncode()
 
@@ -117,4 +142,4 @@ if __name__ == "__main__":
     # This comes before the test's time-out, so that the services end in order and show their logs.
     signal.signal(signal.SIGALRM, give_up)
     signal.alarm(240)
-    scenario(sys.argv[1])
+    scenario(*sys.argv[1:])

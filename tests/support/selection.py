@@ -27,6 +27,7 @@ SLOW = (
     "tests/node/test_states.py",
     "tests/node/test_stages.py",
     "tests/node/test_drafters.py",
+    "tests/node/test_encrypted_handoff.py",
     "tests/engine/test_drafters.py",
     "tests/planner/test_profiles.py",
     "tests/planner/test_commands.py",
