@@ -96,7 +96,7 @@ def open_agent(address, devices=None, inherited=()):
 
     os.environ.update(inherited)
     try:
-        mover_at(address, devices)
+        _kept_open = mover_at(address, devices)
     except StartupError as error:
         return str(error)
     return listening()
@@ -113,7 +113,7 @@ def open_doctor():
     from kvrelay.doctor import nixl
     from tests.doctor.test_machine import launch_of
 
-    nixl._mover(launch_of(), 0)
+    _kept_open = nixl._mover(launch_of(), 0)
     return listening()
 
 
