@@ -253,8 +253,8 @@ class Prefixes:
     def _trim(self, owner: Member | str) -> None:
         cache = self._caches[owner]
         excess_marks, excess_tokens = len(cache.recent) - self._share, 0
-        # A guess is also held to the paged cache's size. That of a node's tiers is not known here.
-        if isinstance(owner, Member) and not (owner.info.reports_holdings or owner.info.tiers):
+        # A guess is also held to the paged cache's size.
+        if isinstance(owner, Member) and not owner.info.reports_holdings:
             excess_tokens = cache.tokens - owner.kv_tokens
         oldest: list[bytes] = []
         for key, tokens in cache.recent.items():

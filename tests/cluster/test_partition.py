@@ -15,7 +15,7 @@ import pytest
 
 from tests.support.checkpoints import tiny_model
 from tests.support.cluster import KVRELAY, run, service, wait_until
-from tests.support.namespaces import sh
+from tests.support.namespaces import new_bridge, new_host, open_ports, sh
 from tests.support.stacks import all_stacks
 from tests.support.transports import ONLY_TCP
 
@@ -24,20 +24,6 @@ LENGTH = 200
 KV_PORTS = "5600-5603"
 DEVICES = {"nixl": "eth0", "tls": None}
 """The --nixl-devices with which each carries KV."""
-
-
-@contextmanager
-def new_host(name, address):
-    """Yields the words that run a command there. UCX finds its devices in /sys."""
-    hold = "mount -t sysfs sysfs /sys && echo up && exec cat"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(["unshare", "--net", "--mount", "sh", "-c", hold], **pipes) as holder:
-        assert holder.stdout.readline() == b"up\n"
-        host = ("nsenter", "--target", str(holder.pid), "--net", "--mount", "--wd")
-        sh(f"ip link add name {name} type veth peer name eth0 netns {holder.pid}")
-        sh(f"ip link set dev {name} master bridge0 up")
-        sh(f"ip link set lo up; ip address add {address}/24 dev eth0; ip link set eth0 up", host)
-        yield host
 
 
 @contextmanager
@@ -54,16 +40,8 @@ def cut(host, peer, only=""):
         sh("nft delete table ip cut", host)
 
 
-def open_ports(host):
-    """The listening addresses that its network reaches."""
-    lines = run([*host, "ss", "--no-header", "--listening", "--tcp", "--numeric"], 60).stdout
-    addresses = [line.split()[3] for line in lines.splitlines()]
-    return [address for address in addresses if not address.startswith("127.0.0.1:")]
-
-
 def scenario(model, carrier):
-    sh("ip link set lo up; ip link add bridge0 type bridge")
-    sh(f"ip address add {PROXY}/24 dev bridge0; ip link set bridge0 up")
+    new_bridge(PROXY)
     shared = {"cluster_secret": "only-for-this-test", "max_model_len": 2048, "wait": False}
     with ExitStack() as stack:
         enter = stack.enter_context

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -13,6 +14,33 @@ from tests.support.selection import skip_if_quick
 
 def sh(script, host=()):
     subprocess.run([*host, "sh", "-ec", script], check=True)
+
+
+def new_bridge(address):
+    """The network that `new_host` joins, on which this namespace has the address."""
+    sh("ip link set lo up; ip link add bridge0 type bridge")
+    sh(f"ip address add {address}/24 dev bridge0; ip link set bridge0 up")
+
+
+@contextmanager
+def new_host(name, address):
+    """Yields the words that run a command there. UCX finds its devices in /sys."""
+    hold = "mount -t sysfs sysfs /sys && echo up && exec cat"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["unshare", "--net", "--mount", "sh", "-c", hold], **pipes) as holder:
+        assert holder.stdout.readline() == b"up\n"
+        host = ("nsenter", "--target", str(holder.pid), "--net", "--mount", "--wd")
+        sh(f"ip link add name {name} type veth peer name eth0 netns {holder.pid}")
+        sh(f"ip link set dev {name} master bridge0 up")
+        sh(f"ip link set lo up; ip address add {address}/24 dev eth0; ip link set eth0 up", host)
+        yield host
+
+
+def open_ports(host):
+    """The listening addresses that its network reaches."""
+    lines = run([*host, "ss", "--no-header", "--listening", "--tcp", "--numeric"], 60).stdout
+    addresses = [line.split()[3] for line in lines.splitlines()]
+    return [address for address in addresses if not address.startswith("127.0.0.1:")]
 
 
 def run_isolated(module, *arguments, env=None):
