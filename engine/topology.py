@@ -59,6 +59,9 @@ class Topology(Struct, frozen=True):
         count = self.ranks // self.hosts
         return range(host * count, (host + 1) * count)
 
+    def host_of(self, rank: int) -> int:
+        return rank * self.hosts // self.ranks
+
 
 def cut_layers(layers: int, stages: int, joined: Container[int] = ()) -> tuple[int, ...]:
     """The most even `Topology.cuts`. A layer in `joined` must stay with the one before it."""

@@ -71,7 +71,7 @@ def switch(
 
 
 def _row(node: dict[str, Any]) -> list[object]:
-    blocks = node.get("kv_blocks")
+    blocks, ranks = node.get("kv_blocks"), node.get("tensor_parallel_size")
     return [
         node["id"],
         node["role"],
@@ -79,7 +79,7 @@ def _row(node: dict[str, Any]) -> list[object]:
         node["running"],
         node["waiting"],
         f"{node['kv_blocks_in_use']}/{blocks}" if blocks else None,
-        node.get("tensor_parallel_size"),
+        ranks and ranks * node.get("pipeline_parallel_size", 1),
         node.get("kernels"),
         ",".join(sorted(set(node.get("links", {}).values()))) or None,
         node["url"],

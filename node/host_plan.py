@@ -56,7 +56,7 @@ class HostPlan:
             self.memory = plan_memory(settings, shares, weights, max_model_len, self.shadow_bytes)
 
     def rank_setup(
-        self, rendezvous: Rendezvous, memory: MemoryPlan | None, address: str
+        self, rendezvous: Rendezvous, memory: MemoryPlan | None, address: str, advertised_host: str
     ) -> RankSetup:
         return RankSetup(
             folder=str(self.checkpoint.folder),
@@ -69,6 +69,7 @@ class HostPlan:
             threads=self.threads,
             rendezvous=rendezvous,
             address=address,
+            advertised_host=advertised_host,
             draft_folders=self.draft.folders if self.draft else None,
         )
 

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import socket
+import threading
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -18,17 +19,21 @@ from engine.errors import StartupError
 from engine.ranks.commands import Flush
 from engine.ranks.pipe import RankLost
 from node.app import create_node_app
+from node.host_plan import HostPlan
+from node.hosts.follower import follow
+from node.hosts.leader import Followers
 from node.membership import proxy_urls, stay_joined
 from node.roles import Roles
 from node.service import Node
 from node.settings import NodeSettings
-from node.startup import start_node
+from node.startup import name_of, start_node
 from protocol.wire import BEAT_SECONDS, Role
 from telemetry.tracing import flush_traces, start_tracing
 
 logger = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 10.0
+_REPORT_SECONDS = 5.0
 
 
 def run(
@@ -44,6 +49,13 @@ def run(
         loop.run_until_complete(_serve(settings, role, listener, roles, started))
     except RankLost as error:
         raise StartupError(f"{error} while the node was starting.") from error
+    finally:
+        if settings.ranks > 1:
+            # The first rank may still wait for a peer that is lost, and Python, having reported
+            # the error, would wait for that thread before it ends.
+            backstop = threading.Timer(_REPORT_SECONDS, os._exit, [2])
+            backstop.daemon = True
+            backstop.start()
     raise AssertionError("a node that has started ends the process itself")
 
 
@@ -55,7 +67,11 @@ async def _serve(
     started: Callable[[], object],
 ) -> NoReturn:
     files = ModelFiles.load(settings)
-    node, ranks = await start_node(settings, role, listener, files, roles)
+    if settings.node_rank:
+        plan = HostPlan(settings, files.max_model_len)
+        await follow(plan, name_of(settings, role, listener), listener, started)
+    followers = Followers(settings) if settings.nnodes > 1 else None
+    node, ranks = await start_node(settings, role, listener, files, roles, followers)
     start_tracing(settings, role, node.core.info.id)
     app = create_node_app(node, files)
     server = Server(app, listener, settings.cluster_secret, https_context(settings))
@@ -77,6 +93,7 @@ async def _serve(
         ranks.while_whole(node.core.engine.run()),
         node.watch_progress(),
         *(stay_joined(node, url) for url in proxy_urls(settings.proxy)),
+        *([followers.lead(node.draining)] if followers else []),
     ]
     tasks = [asyncio.create_task(duty) for duty in duties]
     done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -28,6 +28,8 @@ from kv_cache.manager import CacheManager
 from kv_cache.states import snapshot_stride
 from node.core import NodeCore
 from node.host_plan import HostPlan
+from node.hosts.leader import Followers, Gathered
+from node.hosts.terms import terms_of
 from node.membership import proxy_urls
 from node.metrics import NodeMetrics
 from node.rank_main import start_rank
@@ -46,18 +48,22 @@ async def start_node(
     listener: socket.socket,
     files: ModelFiles,
     roles: Roles,
+    followers: Followers | None = None,
 ) -> tuple[Node, RankGroup]:
-    url = _advertised_url(settings, listener)
-    host = re.sub(r"[^\w.-]", "-", socket.gethostname())
-    node_id = settings.node_id or f"{role}-{host}-{listener.getsockname()[1]}"
+    """A node with several hosts needs `followers`, and waits for them."""
+    url, node_id = _advertised_url(settings, listener), name_of(settings, role, listener)
     plan = HostPlan(settings, files.max_model_len)
     settings, checkpoint, topology = plan.settings, plan.checkpoint, plan.topology
     layout, shadows, size = plan.layout, plan.shadows, topology.tensor_size
     with tempfile.TemporaryDirectory(prefix="kvrelay-ranks-") as folder:
-        rendezvous = Rendezvous(os.path.join(folder, "store-"))
-        setup = plan.rank_setup(rendezvous, plan.memory, listener.getsockname()[0])
-        setup.advertised_host = urlsplit(url).hostname or ""
-        ranks = await RankGroup.start(settings, setup, start_rank, node_id, settings.peer_timeout)
+        hosts = Gathered(Rendezvous(os.path.join(folder, "store-")), plan.memory, [])
+        if followers:
+            hosts = await followers.gather(topology, terms_of(plan), plan.memory)
+        addresses = listener.getsockname()[0], urlsplit(url).hostname or ""
+        setup = plan.rank_setup(hosts.rendezvous, hosts.memory, *addresses)
+        ranks = await RankGroup.start(
+            settings, setup, start_rank, node_id, settings.peer_timeout, hosts.ranks
+        )
     memory, on_device = ranks.first.memory, ranks.first.samples_on_device
     sampler_type = DeviceSampler if on_device else Sampler
     sampler = sampler_type(checkpoint.vocab_size, files.tokenizer.to_str(), files.end_tokens)
@@ -123,6 +129,11 @@ async def start_node(
     core = NodeCore(settings, info, checkpoint.vocab_size, endpoints, engine, metrics, holdings)
     core.description = description.encode()
     return Node(core, role, roles), ranks
+
+
+def name_of(settings: NodeSettings, role: Role, listener: socket.socket) -> str:
+    host = re.sub(r"[^\w.-]", "-", socket.gethostname())
+    return settings.node_id or f"{role}-{host}-{listener.getsockname()[1]}"
 
 
 def _kv_bytes(plan: HostPlan, memory: MemoryPlan) -> int:

@@ -1,9 +1,7 @@
 """A node's ranks, as its event loop sees them. The first runs in the node's own process."""
 
 import asyncio
-import os
-import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol, Self, TypeVar
 
 from pydantic import SecretStr
@@ -18,8 +16,6 @@ from protocol.wire import BEAT_SECONDS
 
 T = TypeVar("T")
 Settings = TypeVar("Settings", bound=EngineSettings)
-
-_REPORT_SECONDS = 5.0
 
 
 class Ranks(Protocol):
@@ -69,33 +65,18 @@ class RankGroup:
         start_rank: Callable[[Settings, RankSetup, int], tuple[Rank, Handler]],
         node_id: str,
         peer_timeout: float,
+        remote: Sequence[RankProcess] = (),
     ) -> Self:
         """Call `start_rank` for the first rank, and run its module as a process for each other.
 
-        A rank that is silent for `peer_timeout` seconds counts as lost.
+        The `remote` ranks, of other hosts, are starting already. A rank that is silent for
+        `peer_timeout` seconds counts as lost.
         """
-        others = [
-            await RankProcess.spawn(start_rank.__module__, index, node_id)
-            for index in setup.topology.ranks_on(0)[1:]
-        ]
-        options = settings.model_dump(mode="json")
-        for name, value in settings:
-            if isinstance(value, SecretStr):  # a dump turns secrets into stars
-                options[name] = value.get_secret_value()
-        await asyncio.gather(*(other.expect(IMPORTED) for other in others))
-        for other in others:
-            other.send(0, (options, setup))
+        local = await spawn_ranks(start_rank.__module__, setup.topology.ranks_on(0)[1:], node_id)
+        send_setup(local, settings, setup)
+        others = [*local, *remote]
         first = asyncio.ensure_future(asyncio.to_thread(start_rank, settings, setup, 0))
-        try:
-            await asyncio.gather(first, *(other.expect(STARTED) for other in others))
-        except Exception:
-            if len(setup.gpus) > 1:
-                # NCCL does not notice a dead peer. The first rank may stay in a collective, and
-                # Python, having reported the error, would wait for that thread before it ends.
-                backstop = threading.Timer(_REPORT_SECONDS, os._exit, [2])
-                backstop.daemon = True
-                backstop.start()
-            raise
+        await asyncio.gather(first, *(other.expect(STARTED) for other in others))
         return cls(*first.result(), others, setup.topology, peer_timeout)
 
     async def while_whole(self, awaitable: Awaitable[T]) -> T:
@@ -131,4 +112,20 @@ class RankGroup:
             for other in self._others:
                 other.silence += BEAT_SECONDS
                 if other.silence > peer_timeout:
-                    raise RankLost(f"rank {other.index} has been silent for {other.silence:g} s")
+                    raise RankLost(f"{other.name} has been silent for {other.silence:g} s")
+
+
+async def spawn_ranks(module: str, indices: range, node_id: str) -> list[RankProcess]:
+    """Run a module as a process for each of these ranks, until all wait for their setup."""
+    ranks = [await RankProcess.spawn(module, index, node_id) for index in indices]
+    await asyncio.gather(*(rank.expect(IMPORTED) for rank in ranks))
+    return ranks
+
+
+def send_setup(ranks: list[RankProcess], settings: EngineSettings, setup: RankSetup) -> None:
+    options = settings.model_dump(mode="json")
+    for name, value in settings:
+        if isinstance(value, SecretStr):  # a dump turns secrets into stars
+            options[name] = value.get_secret_value()
+    for rank in ranks:
+        rank.send(0, (options, setup))

@@ -1,4 +1,7 @@
-"""The socket between a node and the process of one of its ranks, with both of its ends."""
+"""The socket between a node and the process of one of its ranks, with both of its ends.
+
+A rank on another host has such a socket to that host's process, which relays its bytes.
+"""
 
 import asyncio
 import itertools
@@ -11,6 +14,7 @@ import sys
 import threading
 import time
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Self
 
 import msgspec
@@ -37,11 +41,14 @@ class RankProcess:
     def __init__(
         self,
         index: int,
-        process: subprocess.Popen[bytes],
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
+        process: subprocess.Popen[bytes] | None = None,
+        host: int = 0,
     ) -> None:
+        """A rank has its `process` here, or runs on another `host`."""
         self.index = index
+        self.name = f"rank {index} on host {host}" if host else f"rank {index}"
         self.silence = 0.0
         """Seconds since the rank's last message, as the group counts them."""
         self.weight_bytes = 0
@@ -59,17 +66,17 @@ class RankProcess:
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
             )
-        return cls(index, process, *await asyncio.open_connection(sock=ours))
+        return cls(index, *await asyncio.open_connection(sock=ours), process)
 
     def send(self, number: int, message: object) -> None:
         if not self._writer.is_closing():
-            self._writer.write(_framed(number, message))
+            self._writer.write(framed(number, message))
 
     async def expect(self, expected: int) -> None:
         number, result = await self._receive()
         assert number == expected
         if result.cause:
-            raise StartupError(result.detail)
+            raise StartupError(result.detail if self._process else f"{self.name}: {result.detail}")
         self.weight_bytes = result.count
 
     def call(self, command: Command) -> asyncio.Future[Result]:
@@ -86,16 +93,28 @@ class RankProcess:
             if future is not None and not future.done():
                 future.set_result(result)
 
+    async def relay(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, peer: str
+    ) -> None:
+        """Hand the pipe to the host at the other end of these streams. It ends with RankLost."""
+        await asyncio.gather(
+            _copy(reader, self._writer, f"{peer} has gone"),
+            _copy(self._reader, writer, f"{self.name} died"),
+        )
+
     def kill(self) -> None:
-        self._process.kill()
-        self._process.wait()
+        if self._process is None:  # Its host ends when the connection does.
+            self._writer.transport.abort()
+        else:
+            self._process.kill()
+            self._process.wait()
 
     async def _receive(self) -> tuple[int, Result]:
         try:
-            number, size = _HEADER.unpack(await self._reader.readexactly(_HEADER.size))
-            return number, msgspec.msgpack.decode(await self._reader.readexactly(size), type=Result)
+            number, data = await read_frame(self._reader)
         except (asyncio.IncompleteReadError, OSError):
-            raise RankLost(f"rank {self.index} died") from None
+            raise RankLost(f"{self.name} died") from None
+        return number, msgspec.msgpack.decode(data, type=Result)
 
 
 class NodePipe:
@@ -116,7 +135,7 @@ class NodePipe:
 
     def send(self, call: int, result: Result | None = None) -> None:
         with self._lock:
-            self._socket.sendall(_framed(call, result or Result()))
+            self._socket.sendall(framed(call, result or Result()))
 
     def answer(self, call: int, future: Future[Result] | Future[None]) -> None:
         try:
@@ -131,6 +150,20 @@ class NodePipe:
             self.send(BEAT)
 
 
-def _framed(call: int, message: object) -> bytes:
+def framed(call: int, message: object) -> bytes:
     data = msgspec.msgpack.encode(message)
     return _HEADER.pack(call, len(data)) + data
+
+
+async def read_frame(reader: asyncio.StreamReader) -> tuple[int, bytes]:
+    number, size = _HEADER.unpack(await reader.readexactly(_HEADER.size))
+    return number, await reader.readexactly(size)
+
+
+async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, at_end: str) -> None:
+    """Heartbeats bound what can pile up for a frozen reader, so it never waits for one."""
+    with suppress(OSError):
+        while data := await reader.read(2**20):
+            if not writer.is_closing():
+                writer.write(data)
+    raise RankLost(at_end)

@@ -131,4 +131,6 @@ def _may_switch(node: Member) -> bool:
 
 def _kind(node: Member) -> tuple[object, ...]:
     """Pools that differ in these were made to differ, so a node only joins its own kind."""
-    return node.info.tensor_parallel_size, node.info.kernels, frozenset(node.info.tiers)
+    info = node.info
+    sizes = info.tensor_parallel_size, info.pipeline_parallel_size, info.expert_parallel
+    return sizes, info.kernels, frozenset(info.tiers)

@@ -70,7 +70,9 @@ function drawNode(card, node) {
     node.role_pinned && "role pinned",
     speed,
     node.kernels,
-    node.tensor_parallel_size > 1 && `${node.tensor_parallel_size} ranks`,
+    node.tensor_parallel_size > 1 && `${node.tensor_parallel_size * node.pipeline_parallel_size} ranks`,
+    node.pipeline_parallel_size > 1 && `${node.pipeline_parallel_size} stages`,
+    node.hosts > 1 && `${node.hosts} hosts`,
     node.tiers?.length && `tiers: ${node.tiers.join(", ")}`,
   ].filter(Boolean).join(" · ");
   const reporting = node.state === "ready" || node.state === "draining";
