@@ -203,7 +203,8 @@ _REFUSED = {
     _FILES: """tokenizer tokenizer-revision code-revision hf-config-path hf-overrides rope-*
         skip-tokenizer-init disable-sliding-window ignore-patterns model-loader-extra-config
         quantization-config allow-deprecated-quantization""",
-    _MORE_NODES: "data-parallel-* dp-* headless* aggregate-engine-logging",
+    _MORE_NODES: "data-parallel-* dp-* aggregate-engine-logging",
+    "A host with a --node-rank above 0 serves no API by itself. Leave it out.": "headless*",
     _RANKS: "*distributed-timeout-seconds pp-* dcp-* cp-* ray-*",
     "--enable-expert-parallel places experts evenly, and for good.": """*eplb* *elastic-ep*
         enable-ep-* all2all-* expert-placement-strategy""",
