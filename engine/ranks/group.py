@@ -48,7 +48,7 @@ class RankGroup:
         self.draft_share = first.draft_share
         self._handle = handle
         self._others = others
-        self.weight_bytes = max(rank.weight_bytes for rank in (first, *others))
+        self.weight_bytes = max([first.weight_bytes, *(other.weight_bytes for other in others)])
         """Those of the fullest rank."""
         owning = owners(first.cache.layout, topology.tensor_size)
         self._other_owners = [o for o in others if topology.place(o.index).tensor_rank in owning]

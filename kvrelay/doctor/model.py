@@ -31,7 +31,8 @@ def check(launch: Launch) -> Iterator[Finding]:
     nodes = map(launch.settings_of, launch.roles.values())
     by_sizes = {(node.ranks, node.pipeline_parallel_size): node for node in nodes}
     for _, node in sorted(by_sizes.items()):
-        yield from _needs(node, checkpoint, node.rank_drafter and draft, files.max_model_len)
+        own_draft = draft if node.rank_drafter else None
+        yield from _needs(node, checkpoint, own_draft, files.max_model_len)
 
 
 def _served(settings: NodeSettings, checkpoint: "Checkpoint", files: ModelFiles) -> Finding:
