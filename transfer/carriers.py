@@ -9,7 +9,7 @@ import socket
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
 from pydantic import SecretStr
@@ -132,15 +132,15 @@ class Carriers:
                     "refused", "one node has --require-rdma, and the other's NIXL has no RDMA port"
                 )
             return None
-        if "named" in shared or ("loopback" in shared and _shares_our_loopback(peer)):
+        if "named" in shared:
             return None
-        if "rdma" in shared:
+        if "rdma" in shared or ("loopback" in shared and _shares_our_loopback(peer)):
             try:
                 self._nixl.transport(peer)
                 return None
-            except LoadFailure as failure:  # a card that UCX cannot drive, or separate fabrics
+            except LoadFailure as failure:  # such as for a card that UCX cannot drive
                 logger.warning(
-                    "RDMA does not reach %s (%s), so KV takes the encrypted link.",
+                    "NIXL does not reach %s (%s), so KV takes the encrypted link.",
                     *(peer.tls_address[0], failure),
                 )
         return Dialler(self._own, peer.agent, peer.tls_address)
@@ -152,5 +152,7 @@ def _beacon_of(agent: str) -> str:
 
 
 def _shares_our_loopback(peer: RankEndpoint) -> bool:
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-        return probe.connect_ex(_beacon_of(peer.agent)) == 0
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe, suppress(OSError):
+        probe.connect(_beacon_of(peer.agent))
+        return True
+    return False

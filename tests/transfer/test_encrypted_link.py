@@ -275,4 +275,4 @@ def test_nixl_is_chosen_only_on_a_shared_network(monkeypatch, caplog, ours, thei
         peer = other.endpoint if how == "one host" else replace(other.endpoint, agent="far")
         result = mover.handle(Connect([peer])).result()
         assert (result.cause or result.transports[0]) == chosen
-    assert ("RDMA does not reach" in caplog.text) == (how == "no fabric")
+    assert ("NIXL does not reach" in caplog.text) == (how == "no fabric")
