@@ -78,6 +78,7 @@ async def join(settings: NodeSettings, offer: Join) -> tuple[HostLink, Welcome]:
     while True:
         try:
             link = await _dial(settings)
+            logger.info("Reached host 0, which starts the node once it has all hosts.")
             return link, await _await_welcome(link, offer)
         except RankLost as error:
             if str(error) != last_cause:

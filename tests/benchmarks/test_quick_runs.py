@@ -26,6 +26,7 @@ from benchmarks.suites import (
     latency,
     light,
     models,
+    parallel,
     perplexity,
     proxy,
     routing,
@@ -235,6 +236,16 @@ async def test_models_writes_each_family_and_halves_its_weights_over_two_ranks(m
     await models.run(report, layers=2, prompt_len=16, steps=4, rounds=1)
     assert [measured for _, measured, _, _ in report.targets[:4]] == ["2.00x"] * 4
     assert verdicts(report)["qwen3_moe: a rank's weights at size 2"] == "met"
+
+
+async def test_parallel_holds_two_stages_against_one(monkeypatch, clusters, model, report):
+    share_by(monkeypatch, clusters, lambda options: options.get("pipeline_parallel_size") == 2)
+    monkeypatch.setattr(parallel, "SIZES", {})
+    await parallel.run(report, model, prompt_len=64, rounds=1, parts="first-token,weights")
+    (one, whole), (two, part) = by_name(report.tables[0]).values()
+    first_token, weights = (float(measured[:-1]) for _, measured, _, _ in report.targets[:2])
+    assert first_token == pytest.approx(one.over(two), rel=0.01)
+    assert weights == pytest.approx(100 * part / whole, rel=0.01) and part < whole
 
 
 async def test_proxy_carries_every_stream_from_its_stand_ins(model, report):

@@ -5,9 +5,8 @@ holds the bridge. So it neither needs nor changes the machine's network.
 """
 
 import signal
-import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import pytest
 
 from tests.support.checkpoints import tiny_model
 from tests.support.cluster import KVRELAY, run, service, wait_until
-from tests.support.namespaces import new_bridge, new_host, open_ports, sh
+from tests.support.namespaces import cut, new_bridge, new_host, open_ports
 from tests.support.stacks import all_stacks
 from tests.support.transports import ONLY_TCP
 
@@ -24,20 +23,6 @@ LENGTH = 200
 KV_PORTS = "5600-5603"
 DEVICES = {"nixl": "eth0", "tls": None}
 """The --nixl-devices with which each carries KV."""
-
-
-@contextmanager
-def cut(host, peer, only=""):
-    """Packets vanish without a word, as they do when a cable is pulled."""
-    rules = f"""table ip cut {{
-        chain incoming {{ type filter hook input priority 0; ip saddr {peer} {only} drop; }}
-        chain outgoing {{ type filter hook postrouting priority 0; ip daddr {peer} {only} drop; }}
-    }}"""
-    subprocess.run([*host, "nft", "-f", "-"], input=rules, text=True, check=True)
-    try:
-        yield
-    finally:
-        sh("nft delete table ip cut", host)
 
 
 def scenario(model, carrier):

@@ -36,6 +36,20 @@ def new_host(name, address):
         yield host
 
 
+@contextmanager
+def cut(host, peer, only=""):
+    """Packets vanish without a word, as they do when a cable is pulled."""
+    rules = f"""table ip cut {{
+        chain incoming {{ type filter hook input priority 0; ip saddr {peer} {only} drop; }}
+        chain outgoing {{ type filter hook postrouting priority 0; ip daddr {peer} {only} drop; }}
+    }}"""
+    subprocess.run([*host, "nft", "-f", "-"], input=rules, text=True, check=True)
+    try:
+        yield
+    finally:
+        sh("nft delete table ip cut", host)
+
+
 def open_ports(host):
     """The listening addresses that its network reaches."""
     lines = run([*host, "ss", "--no-header", "--listening", "--tcp", "--numeric"], 60).stdout
