@@ -48,6 +48,13 @@ class EngineSettings(TierSettings):
     gpu_memory_share: float = Field(
         0.9, gt=0, le=1, description="The part of a GPU's memory to use. `serve` splits it."
     )
+    gpu_tuning_seconds: float = Field(
+        60.0,
+        ge=0,
+        le=500,  # the other ranks wait for 600
+        description="How long a start may spend timing the kernels that it has no timings for. "
+        "0 keeps the default kernels, whatever has been timed before.",
+    )
     batch_invariant: bool = Field(
         False, description="On a GPU, give up speed so that tokens never depend on the batch."
     )

@@ -34,6 +34,8 @@ def pytest_configure(config):
     if config.option.markexpr != "gpu":
         os.environ["TRITON_INTERPRET"] = "1"
         os.environ.update(quick_starts.VARIABLES)
+    else:
+        os.environ["KVRELAY_GPU_TUNING_SECONDS"] = "0"  # the tuner's own tests ask for it
     # Without cached bytecode, each of hundreds of processes would compile the product again.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 

@@ -1,4 +1,4 @@
-"""Measures how much of a GPU the steps need, so that the KV buffers can have the rest."""
+"""Rehearses steps on a GPU: to tune their kernels, and to learn what they leave for KV."""
 
 from collections.abc import Callable
 from itertools import permutations
@@ -9,6 +9,9 @@ import torch
 from engine.errors import StartupError
 from engine.kernels.cuda.graphs import buckets
 from engine.kernels.cuda.memory import BATCH_BYTES
+from engine.kernels.cuda.ops import TritonKernels
+from engine.kernels.cuda.tiles import SCRATCH_BYTES
+from engine.kernels.cuda.tuner import Result, tune
 from engine.ranks.drafter import RankDrafter
 from engine.ranks.home_copies import copy_across
 from engine.ranks.runner import Runner
@@ -17,6 +20,9 @@ from engine.settings import EngineSettings
 from engine.sizing import GpuMemory, MemoryPlan, plan_gpu_memory
 
 Rehearse = Callable[[int, int], object]
+Step = tuple[int, int]
+"""Its tokens, and the most in a row."""
+_SHORT_ROW = 128
 
 # Allowances for what a profiling step cannot show.
 _FRAGMENTATION = 1.25
@@ -33,6 +39,8 @@ def size_buffers(
 ) -> MemoryPlan:
     """All ranks come to the same plan. A stage's ranks raise the same error: its fullest GPU's."""
     parallel, device = runner.parallel, runner.device
+    if device.type == "cuda" and (seconds := settings.gpu_tuning_seconds):
+        tune_kernels(runner, max_tokens, settings.most_stream_tokens, seconds, drafter)
     steps = profile(runner, max_tokens, settings.most_stream_tokens)
     if drafter:  # It has graphs of its own, and its steps' results stay while the model's run.
         steps += profile(runner, max_tokens, settings.most_stream_tokens, drafter.rehearse)
@@ -61,12 +69,52 @@ def profile(
     runner.share([torch.zeros(1, device=device)])
     routes = permutations(range(runner.parallel.home.homes), 2)
     copy_across(torch.zeros(1, 1, device=device), routes, runner.parallel)
-    total = _BYTES_FOR_LATER_KERNELS + _BYTES_PER_GRAPH * len(buckets(max_rows))
-    # Graphs keep a memory pool of their own, so the peaks of a prefill and a decode step add up.
-    for tokens, per_row in ((max_tokens, runner.max_model_len), (max_rows, 1)):
+    total = _BYTES_FOR_LATER_KERNELS + SCRATCH_BYTES + _BYTES_PER_GRAPH * len(buckets(max_rows))
+    # Graphs keep a memory pool of their own, so the peaks of prefill and of decode add up.
+    for steps in _steps(max_tokens, max_rows, runner.max_model_len):
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_reserved(device)
+        _rehearse_all(rehearse, steps, device)
+        torch.cuda.synchronize(device)
+        total += int(_FRAGMENTATION * (torch.cuda.max_memory_reserved(device) - before))
+    torch.cuda.empty_cache()
+    return total
+
+
+def tune_kernels(
+    runner: Runner,
+    max_tokens: int,
+    max_rows: int,
+    seconds: float,
+    drafter: RankDrafter | None = None,
+) -> list[Result]:
+    """Rehearse every size of step to learn its shapes, and choose their kernels by timing.
+
+    `profile` must follow, to compile what was chosen and to measure its memory.
+    """
+    prompts, streams = _steps(max_tokens, max_rows, runner.max_model_len)
+    _rehearse_all(runner.rehearse, prompts + streams, runner.device)
+    if drafter:
+        _rehearse_all(drafter.rehearse, prompts + streams, runner.device)
+    assert isinstance(runner.kernels, TritonKernels)
+    return tune(runner.kernels, seconds, ranks=runner.parallel.ranks)
+
+
+def _steps(max_tokens: int, max_rows: int, length: int) -> tuple[list[Step], list[Step]]:
+    """Steps of prompts and of streams, which between them compile all that a request can need."""
+
+    def sizes(most: int) -> list[int]:  # the largest first, so that the others reuse its memory
+        return [most, *(1 << power for power in reversed(range((most - 1).bit_length())))]
+
+    # Long rows and short ones may take different kernels.
+    rows = sorted({length, min(length, _SHORT_ROW)}, reverse=True)
+    prompts = {(n, min(n, row)): None for n in sizes(max_tokens) for row in rows}
+    return list(prompts), [(n, 1) for n in sizes(max_rows)]
+
+
+def _rehearse_all(rehearse: Rehearse, steps: list[Step], device: torch.device) -> None:
+    for tokens, per_row in steps:
         try:
             rehearse(tokens, per_row)
         except torch.OutOfMemoryError as error:
@@ -74,11 +122,3 @@ def profile(
                 f"A step of {tokens} tokens does not fit beside the weights on {device}. "
                 "Lower --max-num-batched-tokens, or raise --tensor-parallel-size."
             ) from error
-        torch.cuda.synchronize(device)
-        total += int(_FRAGMENTATION * (torch.cuda.max_memory_reserved(device) - before))
-    # Tile sizes change with the size of a step. Compile them all now, so no request waits for it.
-    for power in range(1, max_tokens.bit_length()):
-        rehearse(1 << power, runner.max_model_len)
-    torch.cuda.synchronize(device)
-    torch.cuda.empty_cache()
-    return total

@@ -85,6 +85,10 @@ class Runner:
             self._forward = _Captured(kernels, self._forward)
             self._forward_but_last = _Captured(kernels, self._forward_but_last)
 
+    @property
+    def kernels(self) -> Kernels:
+        return self._kernels
+
     def attach(self, data: Tensor, max_rows: int) -> None:
         """Take the cache, uint8 `[blocks, local heads, unit_bytes]`, and capture decode graphs."""
         fits = data.shape[1:] == self._block_shape and data.dtype == torch.uint8

@@ -17,6 +17,8 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu.shapes import LLAMA_3_8B, random_checkpoint
 from engine.kernels.cuda import blocks, rowwise
+from engine.kernels.cuda.candidates import matmul_tiles
+from engine.kernels.cuda.matmul import multiply
 from engine.kernels.cuda.ops import TritonKernels
 from engine.kernels.cuda.tiles import Tuning
 from engine.kernels.weights import INT8, Scheme
@@ -24,7 +26,7 @@ from engine.parallel import Parallel
 from engine.plan import Row, StepPlan
 from engine.ranks.runner import Runner
 from kv_cache.keys import BlockRef
-from tests.support.attention_shapes import attend_sparsely, attend_with_sinks
+from tests.support.attention_shapes import attend_sparsely, attend_with_sinks, empty
 from tests.support.parts import SCHEMES, random_order, random_part
 
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
@@ -57,6 +59,8 @@ MODELS = {
         "num_key_value_heads": 128,
         "first_k_dense_replace": 0,
     },
+    # Its five matrices have three shapes, which is quicker to compile.
+    "invariant": _ONE_LAYER | {"intermediate_size": 4096, "vocab_size": 6144},
 }
 
 
@@ -81,15 +85,16 @@ def main(arch):
             print(json.dumps({"model": model, **_describe(kernel), **named}), flush=True)
 
     triton.JITFunction.run = compile_only
-    for model, invariant in [*((name, False) for name in MODELS), ("Llama-3-8B", True)]:
+    for model in MODELS:
         checkpoint = random_checkpoint(MODELS[model], META)
         layout, kernels = checkpoint.layout(16), TritonKernels(META)
-        kernels.tuning = Tuning(invariant, shared_bytes=SHARED_BYTES[arch])
+        kernels.tuning = Tuning(model == "invariant", shared_bytes=SHARED_BYTES[arch])
         runner = Runner(checkpoint, layout, kernels, Parallel.single(), 4096)
         state = bytes(4 * layout.state_blocks)
         data = torch.empty(4, layout.kv_heads, layout.unit_bytes, dtype=torch.uint8, device=META)
         runner.attach(data, 2)
         runner.rehearse(4096, 4096)
+        runner.rehearse(4096, 128)  # MLA's short rows take other kernels
         compiled = len(seen)
         runner.rehearse(4001, 3000)
         assert len(seen) == compiled, "another count of tokens compiled a kernel anew"
@@ -99,6 +104,10 @@ def main(arch):
         # Prompts of which the last layer skips all tokens but one, or all.
         runner.run(StepPlan([Row([0] * 40, 0, [bytes(12)], logits, state) for logits in (1, 0)]))
         assert len(seen) == compiled, "skipping the last layer compiled a kernel anew"
+    model = "split"
+    router = kernels.pack(torch.empty(256, 7168, device=META))
+    tile = matmul_tiles(kernels.tuning, 16, router, 1)[0]
+    multiply(torch.empty(1, 7168, dtype=torch.bfloat16, device=META), router, empty(1, 256), tile)
     model, kernels.tuning = "fp8 KV", Tuning(shared_bytes=SHARED_BYTES[arch])
     attend_with_sinks(kernels, 1, "fp8")
     attend_sparsely(kernels, 512, "fp8")

@@ -1,6 +1,7 @@
 """A batch as the device sees it: one int32 array, uploaded in one copy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import triton
@@ -14,6 +15,15 @@ PADDING = ELSEWHERE
 """The position of a token that only fills a bucket. It reads and writes no KV and no state."""
 
 
+class LongRow(NamedTuple):
+    tokens: slice
+    start: int
+    end: int
+    """The positions of its first token, and of the one after its last."""
+    table: Tensor
+    """Its block table, which runs on into the next."""
+
+
 @dataclass(frozen=True, eq=False)
 class DeviceBatch(Batch):
     """The ops read only these device arrays, so a replayed graph sees each new batch."""
@@ -23,7 +33,7 @@ class DeviceBatch(Batch):
     owners: Tensor
     """These three are per token. An owner is an index into `records`."""
     records: Tensor
-    """`rows`, `table_starts` and `states` side by side, with the rows of one token first."""
+    """`rows`, `table_starts` and `states` side by side, with the shortest rows first."""
     runs: Tensor
     """The records that a recurrent state goes through, each row's tokens one after another."""
     blocks: Tensor
@@ -32,6 +42,23 @@ class DeviceBatch(Batch):
     """How many rows have one token."""
     longest: int
     """The most tokens in a row."""
+
+    def long_rows(self, limit: int, group: int) -> list[LongRow]:
+        """The rows of more than `limit` tokens, in the batch's order."""
+        if self.longest <= limit:
+            return []
+        long = self.rows[:, 2] > limit
+        rows = zip(self.rows[long].tolist(), self.table_starts[long, group].tolist(), strict=True)
+        return [
+            LongRow(slice(first, first + count), start, start + count, self.blocks[table:])
+            for (first, start, count), table in rows
+        ]
+
+    def short_rows(self, limit: int) -> "DeviceBatch":
+        """The batch without its `long_rows`' records. Every token keeps its place."""
+        counts = self.rows[self.rows[:, 2] <= limit, 2]
+        longest = int(counts.max(initial=0))
+        return replace(self, records=self.records[: len(counts)], longest=longest)
 
 
 def buffer_size(rows: int, groups: int, state_blocks: int, blocks_per_table: int) -> int:
@@ -60,7 +87,7 @@ def to_device(
     records[rows - extra :, 0] = np.arange(real, tokens)
     records[rows - extra :, 1:3] = PADDING, 1
     firsts, starts, counts = records[:, :3].T
-    order = np.argsort(counts > 1, kind="stable")
+    order = np.argsort(counts, kind="stable")
 
     has_runs = into is not None and batch.states.shape[1] > 0
     at = _sections(tokens, *records.shape, has_runs)

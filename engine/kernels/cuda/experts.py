@@ -12,7 +12,7 @@ from torch import Tensor
 from engine.kernels.cuda.launch import ceil_div, launch, padded
 from engine.kernels.cuda.matmul import Groups, multiply
 from engine.kernels.cuda.rowwise import tile_of, tiling
-from engine.kernels.cuda.tiles import Tuning
+from engine.kernels.cuda.tiles import ExpertTiles, Rival, Shape, Tuning, describe
 from engine.kernels.interface import Matrix, Routing
 
 
@@ -30,12 +30,19 @@ def mix_experts(
     members, counts = torch.empty_like(ranks), ranks.new_empty(down.count)
     launch(_list_members, (down.count,), members, counts, ranks, tokens, TOP_K=top_k, TILE=512)
 
-    rows = tokens * top_k
-    each = ceil_div(rows, experts)
-    inner = x.new_empty(rows, gate_up.outputs)
-    multiply(x, gate_up, inner, tuning.matmul(each, gate_up), groups=Groups(members, counts, top_k))
-    products = x.new_empty(rows, down.outputs)
-    multiply(inner, down, products, tuning.matmul(each, down), groups=Groups(members, counts, 1))
+    groups, most = Groups(members, counts, top_k), padded(tokens)
+    each = ceil_div(most * top_k, experts)
+    shape = Shape("experts", f"{top_k}/{experts} {describe(gate_up)}, {describe(down)}", most)
+    default = ExpertTiles(tuning.matmul(each, gate_up), tuning.matmul(each, down))
+    choice = tuning.choose(shape, default, experts, routing, gate_up, down)
+    if isinstance(choice, Rival):
+        products = choice.run(x, gate_up, down, groups)
+    else:
+        assert isinstance(choice, ExpertTiles)
+        inner = x.new_empty(tokens * top_k, gate_up.outputs)
+        multiply(x, gate_up, inner, choice.gate_up, groups=groups)
+        products = x.new_empty(tokens * top_k, down.outputs)
+        multiply(inner, down, products, choice.down, groups=groups._replace(fan_out=1))
 
     out = weights.new_empty(tokens, down.outputs)
     grid, constants = tiling(*out.shape)

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.batch import Batch
+from engine.kernels.cuda.launch import ceil_div
 
 # A code's bits, moved to a bf16's lowest exponent bits, give its value times 2^-120. Rather than
 # undo that for every code, attention multiplies a query or a weight by BOOST, and the result too.
@@ -25,6 +26,27 @@ def cache_arguments(batch: Batch) -> tuple[Tensor, Tensor | None]:
 def cache_constants(batch: Batch) -> dict[str, int]:
     _, unit, layer, _, row, _ = batch.cache.stride()
     return {"BLOCK": batch.cache.shape[4], "UNIT": unit, "LAYER": layer, "ROW": row}
+
+
+def read_context(batch: Batch, table: Tensor, slot: int, positions: range) -> Tensor:
+    """A sequence's rows from a block's start on, copied as `[positions, kv_heads, planes, row]`."""
+    size = batch.cache.shape[4]
+    pages = batch.cache[:, :, slot].permute(0, 3, 1, 2, 4)
+    blocks = table[positions.start // size : ceil_div(positions.stop, size)]
+    return pages.index_select(0, blocks).flatten(0, 1)[: len(positions)]
+
+
+def widen(rows: Tensor, widths: list[int]) -> list[Tensor]:
+    """The parts of a vector that these rows begin with, as bf16. In fp8, each has a scale."""
+    width = sum(widths)
+    parts = torch.split(rows[:, :width], widths, 1)
+    if rows.dtype == torch.bfloat16:
+        return list(parts)
+    scales = rows.view(torch.float32)[:, ceil_div(width, 4) :]
+    return [
+        (part.view(torch.float8_e4m3fn).float() * scales[:, index, None]).bfloat16()
+        for index, part in enumerate(parts)
+    ]
 
 
 @triton.jit

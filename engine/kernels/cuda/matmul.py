@@ -1,4 +1,7 @@
-"""The matmuls that torch cannot do for us: quantized, per expert, per head, or invariant."""
+"""The matmuls that torch cannot do for us: quantized, per expert, per head, or invariant.
+
+A sum takes a matrix's `parts` in order, and a part's inputs in order, whatever the tile is.
+"""
 
 from math import gcd
 from typing import NamedTuple
@@ -10,8 +13,8 @@ from torch import Tensor
 
 from engine.kernels.cuda.codes import load_tile
 from engine.kernels.cuda.launch import ceil_div, launch, padded
-from engine.kernels.cuda.rowwise import gated
-from engine.kernels.cuda.tiles import Tile
+from engine.kernels.cuda.rowwise import gated, tile_of, tiling
+from engine.kernels.cuda.tiles import MOST_DEPTH, Tile, parts
 from engine.kernels.interface import Matrix
 from engine.kernels.weights import by_column
 
@@ -34,7 +37,10 @@ def multiply(
     residual: Tensor | None = None,
     groups: Groups | None = None,
 ) -> Tensor:
-    """Fill `out` from bf16 `x`. Without `groups`, both are cut into `matrix.count` heads."""
+    """Fill `out` from bf16 `x`. Without `groups`, both are cut into `matrix.count` heads.
+
+    An `x` of only one head's width goes to all heads.
+    """
     assert x.dtype == torch.bfloat16
     rows = len(out)
     heads, tiles = matrix.count, ceil_div(rows, tile.rows)
@@ -45,20 +51,26 @@ def multiply(
     if order is not None and matrix.count == 1:  # once, rather than in every program
         x, order = by_column(x, order[0]), None
     group = (scheme and scheme.group) or padded(matrix.columns, tile.depth)
+    part = ceil_div(matrix.columns, parts(matrix) * MOST_DEPTH) * MOST_DEPTH
+    splits = ceil_div(matrix.columns, part) if tile.split else 1
+    stride = 0 if residual is None else residual.stride(0)
+    sums, terms = out, (matrix.bias, residual)
+    if tile.split:
+        sums = out.new_empty(splits * rows, matrix.outputs, dtype=torch.float32)
+        terms = None, None
     launch(
         _multiply,
-        (tiles * ceil_div(matrix.outputs, tile.columns), heads),
-        *(out, x, matrix.data, matrix.scales, matrix.zeros, order),
-        *(matrix.bias, residual, members, counts),
-        *(rows if members is None else members.shape[1], tiles, out.stride(0), x.stride(0)),
-        0 if residual is None else residual.stride(0),
+        (tiles * ceil_div(matrix.outputs, tile.columns), heads, splits),
+        *(sums, x, matrix.data, matrix.scales, matrix.zeros, order, *terms, members, counts),
+        *(rows if members is None else members.shape[1], tiles, sums.stride(0), x.stride(0)),
+        stride,
         OUTPUTS=matrix.outputs,
         INPUTS=matrix.columns,
         ENCODING=scheme and scheme.encoding,
         GROUP=group,
         RUN=gcd(group, tile.depth),
         OUT_HEAD=out.shape[1] // heads,
-        X_HEAD=x.shape[1] // heads,
+        X_HEAD=0 if x.shape[1] == matrix.inputs else x.shape[1] // heads,
         ACTIVATION=matrix.activation,
         FAN_OUT=fan_out,
         EXPERTS=matrix.count,
@@ -66,9 +78,15 @@ def multiply(
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         DEPTH=tile.depth,
+        PART=part,
+        SPLIT=tile.split,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
+    if tile.split:
+        grid, constants = tiling(rows, matrix.outputs)
+        arguments = out, sums, matrix.bias, residual, rows, out.stride(0), stride
+        launch(_add_parts, grid, *arguments, PARTS=splits, **constants)
     return out
 
 
@@ -81,6 +99,7 @@ def _multiply(
     ACTIVATION: tl.constexpr, FAN_OUT: tl.constexpr,
     EXPERTS: tl.constexpr, EXPERT_TILE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    PART: tl.constexpr, SPLIT: tl.constexpr,
 ):  # fmt: skip
     # Programs go through bands of eight row tiles, so that neighbours share loads in the L2 cache.
     per_band = 8 * ((OUTPUTS + COLUMNS - 1) // COLUMNS)
@@ -114,28 +133,36 @@ def _multiply(
     up_at = weights + ((stored + OUTPUTS) * INPUTS)[None, :] + inner[:, None]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     up = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for done in range(0, INPUTS, DEPTH):
-        x_live, w_live = live[:, None], (column < OUTPUTS)[None, :]
-        if INPUTS % DEPTH != 0:
-            x_live = x_live & (done + inner < INPUTS)[None, :]
-            w_live = w_live & (done + inner < INPUTS)[:, None]
-        if order is None:
-            values = tl.load(x_at + done, x_live, 0.0)
-        else:
-            source = tl.load(order + index * INPUTS + done + inner, done + inner < INPUTS, -1)
-            values = tl.load(x_rows + source[None, :], x_live & (source >= 0)[None, :], 0.0)
-        for side in tl.static_range(HEIGHT // OUTPUTS):
-            if ENCODING is None:
-                w = tl.load((w_at if side == 0 else up_at) + done, w_live, 0.0)
+    first_part, end_part = 0, (INPUTS + PART - 1) // PART
+    if SPLIT:
+        first_part, end_part = tl.program_id(2), tl.program_id(2) + 1
+        out += tl.program_id(2).to(tl.int64) * tokens * OUTPUTS
+    for part in range(first_part, end_part):
+        earlier, total = total, tl.zeros((ROWS, COLUMNS), tl.float32)
+        for done in range(part * PART, tl.minimum(part * PART + PART, INPUTS), DEPTH):
+            x_live, w_live = live[:, None], (column < OUTPUTS)[None, :]
+            if INPUTS % DEPTH != 0:
+                x_live = x_live & (done + inner < INPUTS)[None, :]
+                w_live = w_live & (done + inner < INPUTS)[:, None]
+            if order is None:
+                values = tl.load(x_at + done, x_live, 0.0)
             else:
-                w = load_tile(
-                    weights, scales, zeros, index, side * OUTPUTS + column, column < OUTPUTS, done,
-                    ENCODING, HEIGHT, INPUTS, GROUP, RUN, DEPTH,
-                )  # fmt: skip
-            if side == 0:
-                total = tl.dot(values, w, total)
-            else:
-                up = tl.dot(values, w, up)
+                source = tl.load(order + index * INPUTS + done + inner, done + inner < INPUTS, -1)
+                values = tl.load(x_rows + source[None, :], x_live & (source >= 0)[None, :], 0.0)
+            for side in tl.static_range(HEIGHT // OUTPUTS):
+                if ENCODING is None:
+                    w = tl.load((w_at if side == 0 else up_at) + done, w_live, 0.0)
+                else:
+                    w = load_tile(
+                        weights, scales, zeros, index, side * OUTPUTS + column, column < OUTPUTS,
+                        done, ENCODING, HEIGHT, INPUTS, GROUP, RUN, DEPTH,
+                    )  # fmt: skip
+                if side == 0:
+                    total = tl.dot(values, w, total)
+                else:
+                    up = tl.dot(values, w, up)
+        if PART < INPUTS and not SPLIT:
+            total = earlier + total
 
     wanted = live[:, None] & (column < OUTPUTS)[None, :]
     if bias is not None:
@@ -149,3 +176,20 @@ def _multiply(
         total += tl.load(at, wanted, 0.0).to(tl.float32)
     out_at = out + (row * out_stride + head * OUT_HEAD)[:, None] + column[None, :]
     tl.store(out_at, total.to(out.dtype.element_ty), wanted)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _add_parts(
+    out, sums, bias, residual, tokens, out_stride, residual_stride,
+    PARTS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Ends as `_multiply` does when one program has all the parts."""
+    token, column, live = tile_of(tokens, WIDTH, ROWS, COLUMNS)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for part in tl.static_range(PARTS):
+        total += tl.load(sums + (part * tokens + token) * WIDTH + column, live, 0.0)
+    if bias is not None:
+        total += tl.load(bias + column, column < WIDTH, 0.0)
+    if residual is not None:
+        total += tl.load(residual + token * residual_stride + column, live, 0.0).to(tl.float32)
+    tl.store(out + token * out_stride + column, total.to(out.dtype.element_ty), live)

@@ -5,9 +5,8 @@ norm, a gate, attention, a product per head) is bf16, and every op accepts both.
 """
 
 from engine.kernels.cuda.attention_ops import TritonAttention
-from engine.kernels.cuda.product_ops import TritonProducts
 from engine.kernels.cuda.recurrence_ops import TritonRecurrence
 
 
-class TritonKernels(TritonProducts, TritonAttention, TritonRecurrence):
+class TritonKernels(TritonAttention, TritonRecurrence):
     """The Triton kernels, on a GPU or in Triton's interpreter."""

@@ -11,7 +11,9 @@ from engine.kernels.cuda import rowwise
 from engine.kernels.cuda.backend import TritonBackend
 from engine.kernels.cuda.batch import DeviceBatch
 from engine.kernels.cuda.experts import mix_experts
+from engine.kernels.cuda.launch import padded
 from engine.kernels.cuda.matmul import multiply
+from engine.kernels.cuda.tiles import Rival, Shape, Tile, describe
 from engine.kernels.interface import Activation, Matrix, Norm, Routing
 from engine.kernels.weights import Part
 
@@ -45,31 +47,32 @@ class TritonProducts(TritonBackend):
     ) -> Tensor:
         x = x.bfloat16() if norm is None else rowwise.normalize(x, norm)
         # cuBLAS reads no codes, and picks its order of sums by the number of rows.
-        if matrix.scheme is not None or self.tuning.batch_invariant:
-            narrow = matrix.activation is not None and residual is None
-            out = x.new_empty(len(x), matrix.outputs, dtype=x.dtype if narrow else torch.float32)
-            return multiply(x, matrix, out, self.tuning.matmul(len(x), matrix), residual=residual)
-        weights = matrix.data[0].T
-        if matrix.activation is not None:
-            y = rowwise.gate(torch.mm(x, weights), matrix.activation, matrix.bias)
-            return y if residual is None else residual + y
-        if x.is_cpu:  # where torch has no bf16 product with an fp32 result
-            y = torch.mm(x.float(), weights.float())
-        else:
-            y = torch.mm(x, weights, out_dtype=torch.float32)
-        for term in (matrix.bias, residual):
-            if term is not None:
-                y += term
-        return y
+        ours = matrix.scheme is not None or self.tuning.batch_invariant
+        added = residual is not None
+        shape = Shape("linear", describe(matrix) + " residual" * added, padded(len(x), 16))
+        default = self.tuning.matmul(len(x), matrix) if ours else _CUBLAS
+        choice = self.tuning.choose(shape, default, matrix, added)
+        if isinstance(choice, Rival):
+            return choice.run(x, matrix, residual)
+        assert isinstance(choice, Tile)
+        narrow = matrix.activation is not None and not added
+        out = x.new_empty(len(x), matrix.outputs, dtype=x.dtype if narrow else torch.float32)
+        return multiply(x, matrix, out, choice, residual=residual)
 
     def linear_heads(self, x: Tensor, matrix: Matrix) -> Tensor:
-        x = x.bfloat16()
+        rest = x.shape[1] // matrix.count - matrix.inputs
+        out = x.new_empty(len(x), matrix.count * (matrix.outputs + rest), dtype=torch.bfloat16)
+        return self.multiply_heads(x.bfloat16(), matrix, out)
+
+    def multiply_heads(self, x: Tensor, matrix: Matrix, out: Tensor) -> Tensor:
+        """`linear_heads`, from bf16 into `out`."""
         heads = x.view(len(x), matrix.count, -1)
-        rest = heads.shape[2] - matrix.inputs
-        out = x.new_empty(len(x), matrix.count, matrix.outputs + rest)
-        if rest:
-            out[:, :, matrix.outputs :] = heads[:, :, matrix.inputs :]
-        return multiply(x, matrix, out.flatten(1), self.tuning.matmul(len(x), matrix))
+        if rest := heads.shape[2] - matrix.inputs:
+            out.view(len(x), matrix.count, -1)[:, :, -rest:] = heads[:, :, -rest:]
+        shape = Shape("heads", f"{describe(matrix)} rest={rest}", padded(len(x), 16))
+        tile = self.tuning.choose(shape, self.tuning.matmul(len(x), matrix), matrix, rest)
+        assert isinstance(tile, Tile)
+        return multiply(x, matrix, out, tile)
 
     def rms_norm(self, x: Tensor, norm: Norm, *, residual: Tensor | None = None) -> Tensor:
         return rowwise.normalize(x, norm, residual)
@@ -85,3 +88,21 @@ class TritonProducts(TritonBackend):
         residual: Tensor | None = None,
     ) -> Tensor:
         return mix_experts(x.bfloat16(), logits, routing, gate_up, down, residual, self.tuning)
+
+
+def _library_product(x: Tensor, matrix: Matrix, residual: Tensor | None) -> Tensor:
+    weights = matrix.data[0].T
+    if matrix.activation is not None:
+        y = rowwise.gate(torch.mm(x, weights), matrix.activation, matrix.bias)
+        return y if residual is None else residual + y
+    if x.is_cpu:  # where torch has no bf16 product with an fp32 result
+        y = torch.mm(x.float(), weights.float())
+    else:
+        y = torch.mm(x, weights, out_dtype=torch.float32)
+    for term in (matrix.bias, residual):
+        if term is not None:
+            y += term
+    return y
+
+
+_CUBLAS = Rival("cuBLAS", _library_product)

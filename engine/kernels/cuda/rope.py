@@ -24,6 +24,11 @@ def rotate_and_write(
     return _prepare(q, k, v, width, layer, batch, blank=blank)
 
 
+def rotate(q: Tensor, width: int, layer: Attention, batch: DeviceBatch) -> Tensor:
+    """Only the queries, whose heads need not be as wide as the keys'."""
+    return _prepare(q, q[:, :0], None, width, layer, batch)
+
+
 def rotate_and_write_index(q: Tensor, k: Tensor, layer: Attention, batch: DeviceBatch) -> Tensor:
     """The same for the indexer's queries and keys, of which either may have no columns."""
     indexer = layer.indexer

@@ -38,7 +38,7 @@ def test_every_kernel_compiles_within_the_shared_memory(reports, arch):
     for kernel in reports[arch]:
         assert kernel["shared"] <= SHARED_BYTES[arch], kernel
         assert kernel["stack"] == 0, kernel  # or it spills registers
-        if kernel["name"] in ("_attend", "_multiply"):
+        if kernel["name"] in ("_attend", "_attend_piece", "_multiply"):
             assert kernel["tensor_cores"], kernel
             one_turn = "DEPTH" in kernel and kernel["INPUTS"] <= kernel["DEPTH"]
             assert kernel["pipelined"] or one_turn, kernel

@@ -6,10 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from engine.kernels.batch import Batch
 from engine.kernels.cuda.batch import to_device
+from engine.kernels.cuda.launch import launch
 from engine.kernels.cuda.ops import TritonKernels
+from engine.kernels.cuda.softmax import count_spans, span_of, span_start
+from engine.kernels.cuda.tiles import Tuning
 from engine.kernels.interface import Attention, Norm, Rope
 from engine.kernels.reference import TorchKernels
 from engine.plan import NO_BLOCK, Row
@@ -163,6 +168,41 @@ def test_with_batch_invariance_a_token_ignores_its_chunk_and_company(device, nam
         for span in [(110, 17), (127, 1), (128, 5), (133, 1)]
     ]
     assert torch.equal(torch.cat(pieces), whole)
+
+
+@pytest.mark.parametrize(
+    ("case", "fp8"),
+    [(Case(2, 1, 16, sinks=True), False), (Case(2, 1, 16, window=70), True)],
+    ids=["sinks", "fp8 window"],
+)
+def test_decode_that_shares_out_the_spans_gives_a_prompt_s_bits(device, case, fp8, monkeypatch):
+    scene, kernels = Scene(case, [(0, 0)], device), TritonKernels(device, batch_invariant=True)
+    row = vector_bytes(case.width, fp8=True, latent=False)
+    past = torch.zeros(*scene.cache.shape[:-1], row, dtype=torch.uint8) if fp8 else scene.cache
+    scene.run(TorchKernels(), past, {0: (0, 190)})
+    kernels.tuning = replace(kernels.tuning, span=64)
+    prompt = scene.run(kernels, past.to(device, copy=True), {0: (190, 4)})
+    cache = past.to(device, copy=True)
+    assert_near(prompt, scene.run(TorchKernels(), past, {0: (190, 4)}))
+    for position, programs in zip(range(190, 194), (1, 2, 3, 4), strict=True):
+        monkeypatch.setattr(Tuning, "splits", lambda *_, programs=programs: programs)
+        assert torch.equal(scene.run(kernels, cache, {0: (position, 1)})[0], prompt[position - 190])
+
+
+def test_spans_grow_with_the_position_and_the_host_counts_them_as_the_kernels_do(device):
+    positions = torch.tensor([-1, 0, 255, 256, 4095, 4096, 4607, 4608, 8192, 131_071, 2**20])
+    spans, starts = torch.empty(2, len(positions), dtype=torch.int32, device=device)
+    launch(_find_spans, (len(positions),), spans, starts, positions.int().to(device))
+    assert spans.tolist() == [-1, 0, 0, 1, 15, 16, 16, 17, 24, 55, 80]
+    assert starts.tolist()[1:] == [0, 0, 256, 3840, 4096, 4096, 4608, 8192, 122_880, 2**20]
+    assert [count_spans(n + 1, 256) - 1 for n in positions.tolist()[1:]] == spans.tolist()[1:]
+
+
+@triton.jit
+def _find_spans(spans, starts, positions):
+    span = span_of(tl.load(positions + tl.program_id(0)), 256)
+    tl.store(spans + tl.program_id(0), span)
+    tl.store(starts + tl.program_id(0), span_start(span, 256))
 
 
 @pytest.mark.parametrize("invariant", [False, True])

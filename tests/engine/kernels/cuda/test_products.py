@@ -9,7 +9,10 @@ import torch
 from engine.kernels.batch import Batch
 from engine.kernels.cuda.batch import to_device
 from engine.kernels.cuda.experts import route
+from engine.kernels.cuda.matmul import multiply
 from engine.kernels.cuda.ops import TritonKernels
+from engine.kernels.cuda.tiles import Tile
+from engine.kernels.cuda.tiles import parts as parts_of
 from engine.kernels.interface import Norm, Routing
 from engine.kernels.reference import TorchKernels
 from engine.kernels.reference.products import _route
@@ -86,6 +89,25 @@ def test_with_batch_invariance_a_product_ignores_the_other_rows(device):
     torch.testing.assert_close(whole, x @ matrix.data[0].float().T, rtol=0, atol=0.02)
     for rows in (slice(599, 600), slice(61, 70)):
         assert torch.equal(kernels.linear(x[rows], matrix), whole[rows])
+
+
+@pytest.mark.parametrize("scheme", [None, "int4 with zeros"])
+def test_a_narrow_matrix_gives_the_same_bits_whether_or_not_its_parts_are_split(device, scheme):
+    part = random_part(SCHEMES[scheme], 20, 1700) if scheme else weights(20, 1700)
+    x, bias, residual = torch.randn(5, 1700).bfloat16(), torch.randn(20), torch.randn(5, 20)
+    matrix = TritonKernels(device).pack(part, bias=bias)
+    assert parts_of(matrix) == 3
+    whole, split = (
+        multiply(x.to(device), matrix, out, tile, residual=residual.to(device)).cpu()
+        for out, tile in zip(
+            torch.empty(2, 5, 20, device=device),
+            (Tile(16, 32, 4, 2, 256), Tile(16, 16, 4, 2, 256, split=True)),
+            strict=True,
+        )
+    )
+    assert torch.equal(whole, split)
+    expected = x.float() @ (part.widen() if scheme else part).bfloat16().float().T
+    torch.testing.assert_close(whole, expected + bias + residual, rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.parametrize(("tokens", "rest"), [(1, 8), (40, 0), (130, 3)])

@@ -45,6 +45,7 @@ def test_with_batch_invariance_a_token_ignores_its_chunk_and_the_room_for_scores
     device, monkeypatch
 ):
     scene, kernels = SparseScene(144, 70, "fp8"), TritonKernels(device, batch_invariant=True)
+    kernels.tuning = replace(kernels.tuning, span=64)  # so that the single token's list is split
     single = with_past(scene, kernels).run({0: (137, 138)})
     monkeypatch.setattr(sparse, "SCORES", 512)  # for two tokens at a time
     assert torch.equal(with_past(scene, kernels).run({1: (68, 71), 0: (137, 139)})[3:4], single)
