@@ -48,7 +48,8 @@ class Peer:
         self.inbox = np.frombuffer(mmap.mmap(-1, 2**16), np.uint8)
         self._pipe, theirs = multiprocessing.Pipe()
         if (pid := os.fork()) == 0:
-            theirs.send(new_mover(self.inbox).endpoint)
+            mover = new_mover(self.inbox)
+            theirs.send(mover.endpoint)
             theirs.recv()
         self.pid = pid
 
