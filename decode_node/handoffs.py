@@ -95,6 +95,7 @@ class PeerHandoff:
             have=sequence.tokens_with_kv,
             state_at=load.start if sequence.state else None,
             cache_salt=self._cache_salt,
+            home=sequence.home,
             leased=source.lease is not None,
             cached_only=self._holds is not None,
             targets=load.request.targets_for_peer(time.monotonic()),

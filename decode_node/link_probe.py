@@ -17,7 +17,16 @@ from protocol.wire import Measurement, Probed
 from transfer import ucx
 from transfer.commands import Measure, Transfer, Unpack, start_transfer
 from transfer.inbox import Inbox
-from transfer.probe import PROBE_PATH, Enough, Sent, ToProber, Want, probe_refs
+from transfer.probe import (
+    PROBE_PATH,
+    Enough,
+    Sent,
+    ToProber,
+    Want,
+    probe_refs,
+    probe_step,
+    whole_steps,
+)
 
 _TIMED_ROUNDS = 3
 _SLOW_SECONDS = 0.5
@@ -43,7 +52,8 @@ async def probe_link(
         held.callback(running.cancel)
         held.enter_context(node.ranks_connected(peer))
         most = min(probe_blocks(node), (inbox.free - inbox.pull_reserve) // 2)
-        with node.engine.spare_blocks(most) as blocks:
+        with node.engine.spare_blocks(most) as spare:
+            blocks = whole_steps(node.engine.layout, spare)
             slots = (inbox.reserve_for_push(len(blocks)) if blocks else None) or []
             receiver = _Receiver(node, inbox, talk, peer, blocks, slots, result)
             try:
@@ -102,8 +112,8 @@ class _Receiver:
             inbox.release(slots)
 
     async def _measure(self, way: Literal["push", "pull"]) -> None:
-        """One block completes the connection. The watched round touches the pages for the rest."""
-        await self._round(way, 1)
+        """A small round completes the connection. The watched one touches the rest's pages."""
+        await self._round(way, probe_step(self._node.engine.layout))
         rounds = [await self._round(way, len(self._slots), watch=True)]
         while len(rounds) <= _TIMED_ROUNDS and rounds[-1].seconds < _SLOW_SECONDS:
             rounds.append(await self._round(way, len(self._slots)))
@@ -125,7 +135,7 @@ class _Receiver:
         count, seconds, transports = len(sent.blocks), sent.seconds, sent.transports
         slots, refs = self._slots[:count], probe_refs(layout, seed, self._blocks[:count])
         if way == "pull":
-            read = Measure("read", slots, self._peer.endpoints, sent.blocks, watch)
+            read = Measure("read", slots, self._peer.endpoints, sent.blocks, watch, home=0)
             self._last_read = start_transfer(io, read)
             replies = require_all(await asyncio.shield(self._last_read.results))
             seconds = max(reply.seconds for reply in replies)
@@ -144,7 +154,9 @@ class _Receiver:
         if sent.cause:
             raise LoadFailure(sent.cause, sent.detail)
         count, shape = len(sent.blocks), list(map(len, sent.checksums))
-        if not 0 < count <= want.count or shape != [count] * self._node.engine.layout.kv_heads:
+        layout = self._node.engine.layout
+        fits = 0 < count <= want.count and not count % probe_step(layout)
+        if not fits or shape != [count] * layout.kv_heads:
             raise LoadFailure("protocol", "the peer's checksums do not fit its blocks")
         self._result.rdma_devices[self._peer.info.id] = sent.rdma_devices
         return sent

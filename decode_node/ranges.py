@@ -138,6 +138,7 @@ class RangesHandoff:
             tokens=load.request.sequence.tokens[:end],
             have=load.start,
             cache_salt=self._cache_salt,
+            home=load.request.sequence.home,
             earlier_ranges=self._earlier[:-1],
             targets=load.request.targets_for_peer(time.monotonic()),
             request_id=timeline.request_id,

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from msgspec.structs import replace
@@ -16,6 +17,7 @@ from engine.ranks.commands import Result
 from kv_cache.keys import BlockRef
 from protocol.peers import ENCRYPTED, Begin
 from transfer.commands import Pull, Unpack, start_transfer
+from transfer.geometry import has_stages
 from transfer.handoff import BlockBatch, Receiver
 
 logger = logging.getLogger(__name__)
@@ -30,6 +32,7 @@ class Reception:
         self._peer = peer
         self._incoming = incoming
         self._busy = 0.0
+        self._has_stages = has_stages(self._node.endpoints, peer.peer.endpoints)
 
     @property
     def seconds(self) -> float:
@@ -55,8 +58,9 @@ class Reception:
         while done < len(refs):
             batch = await self._next_batch(len(refs) - done)
             started, part = time.monotonic(), refs[done : done + len(batch.places)]
+            cuts = self._cuts(part)
             if receiver.slots is None:
-                await self._pull(part, batch)
+                await self._pull(part, batch, cuts)
             else:
                 unpack = Unpack(part, batch.places, batch.checksums)
                 self._accept(part, await self._node.engine.io.ask(unpack, part))
@@ -76,12 +80,24 @@ class Reception:
             raise LoadFailure("protocol", "the peer announced parcels of two layers at once")
         return batch
 
-    async def _pull(self, refs: list[BlockRef], batch: BlockBatch) -> None:
+    def _cuts(self, refs: list[BlockRef]) -> Sequence[int]:
+        """After how many of these blocks a command may end."""
+        if not self._has_stages:
+            return range(1, len(refs) + 1)
+        try:
+            runs = self._node.engine.layout.family_runs([ref.group for ref in refs])
+        except ValueError as error:
+            raise LoadFailure("protocol", f"in the peer's chunk, {error}") from error
+        return [run.stop for run in runs]
+
+    async def _pull(self, refs: list[BlockRef], batch: BlockBatch, cuts: Sequence[int]) -> None:
         """Blocks pass through the inbox, so that a read that ends late can hurt nothing else."""
         inbox, done = self._inbox, 0
         while done < len(refs):
             slots = await self._slots(len(refs) - done)
-            part = slice(done, done + len(slots))
+            # As many families as fit the slots, but at least one.
+            fitting = max(bisect_right(cuts, done + len(slots)) - 1, bisect_right(cuts, done))
+            part = slice(done, cuts[fitting])
             sums = [head[part] for head in batch.checksums]
             pull = Pull(refs[part], slots, self._peer.peer.endpoints, batch.places[part], sums)
             read = start_transfer(self._node.engine.io, pull, refs[part])

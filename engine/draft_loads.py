@@ -98,7 +98,8 @@ class DraftLoads:
 
         runs = self.lacking(load)
         refs = [ref for run in runs for ref in run.refs]
-        replies = await self._io.ask(commands.LookUp(load.source, refs))
+        home = load.request.sequence.home
+        replies = await self._io.ask(commands.LookUp(load.source, refs, home=home))
         answers = zip(refs, *(reply.present for reply in replies), strict=True)
         missing = {ref.key for ref, *present in answers if not all(present)}
         there = [run for run in runs if run.refs[0].key not in missing]

@@ -101,6 +101,7 @@ class Engine:
             )
         loads = LoadPath(
             settings,
+            layout,
             cache,
             self.io,
             metrics,
@@ -108,7 +109,7 @@ class Engine:
             self._wake.set,
             self.draft_loads,
         )
-        replicated = settings.tensor_parallel_size > layout.kv_heads
+        replicated = settings.tensor_parallel_size > layout.kv_heads and cache.pool.homes == 1
         seqs, tokens = settings.max_num_seqs, settings.max_num_batched_tokens
         self._scheduler: Scheduler[LiveRequest] = Scheduler(
             cache,

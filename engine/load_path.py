@@ -16,6 +16,7 @@ from engine.request import LOCAL, Load
 from engine.scheduler import Scheduler
 from engine.settings import EngineSettings
 from kv_cache.keys import BlockRef
+from kv_cache.layout import KVLayout
 from kv_cache.manager import CacheManager
 from protocol.errors import Failure
 
@@ -75,7 +76,8 @@ class TierSource:
         return load.start
 
     async def _find(self, load: Load[LiveRequest], refs: list[BlockRef]) -> _Places:
-        replies = await self._io.ask(commands.LookUp(load.source, refs))
+        home = load.request.sequence.home
+        replies = await self._io.ask(commands.LookUp(load.source, refs, home=home))
         answers = zip(refs, *(reply.present for reply in replies), strict=True)
         return {(ref.group, ref.depth) for ref, *present in answers if all(present)}
 
@@ -90,6 +92,7 @@ class LoadPath:
     def __init__(
         self,
         settings: EngineSettings,
+        layout: KVLayout,
         cache: CacheManager,
         io: BlockIO,
         metrics: EngineMetrics,
@@ -99,7 +102,7 @@ class LoadPath:
     ) -> None:
         self._io = io
         self._scheduler = scheduler
-        self._block_size = cache.block_size
+        self._layout = layout
         self._drafts = drafts
         self._tiers = settings.tier_names
         self._tier_source = TierSource(cache, io, drafts)
@@ -166,14 +169,22 @@ class LoadPath:
         except Exception as error:
             cause = _cause(error)
             first_bad = load.refs[min(load.verified, len(load.refs) - 1)]
-            kept = load.start if load.request.sequence.state else first_bad.depth * self._block_size
+            has_state, size = load.request.sequence.state, self._layout.block_size
+            kept = load.start if has_state else first_bad.depth * size
             self._failed(load, error, load.end - kept, first_bad.key)
+            self._keep_whole_families(load)
         stage = load.request.timeline.stage("transfer" if load.source == PEER else "load", started)
         stage.end(cause, source=load.source, tokens=load.end - load.start)
         if self._still_wanted(load, started):
             gained = self._scheduler().loaded(load)
             received = load.request.loads.received(load.source, load.start, load.start + gained)
             self._metrics.loaded_tokens.labels(load.source).inc(received)
+
+    def _keep_whole_families(self, load: Load[LiveRequest]) -> None:
+        """On a stage, a block that was verified may also hold bytes of one that was not."""
+        refs, begins = load.refs, self._layout.begins_family
+        while 0 < load.verified < len(refs) and not begins(refs[load.verified].group):
+            load.verified -= 1
 
     def _still_wanted(self, load: Load[LiveRequest], started: float) -> bool:
         load.request.loads.seconds += time.monotonic() - started

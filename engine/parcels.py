@@ -61,7 +61,8 @@ class PackingList:
             first, last = run[0], run[-1]
             name = b"parcel" + last.key + struct.pack("<II", layer, first.depth)
             key = sha256(name).digest()[:KEY_BYTES]
-            ref = BlockRef(key, group, first.depth, self._block_size, block)
+            # The first group has no padding, which would be cleared.
+            ref = BlockRef(key, 0, first.depth, self._block_size, block)
             contents = list(tables[group][first.depth : last.depth + 1])
             parcels.append(Parcel(ref, slot, contents, last.tokens))
         return parcels

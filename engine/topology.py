@@ -11,6 +11,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from engine.errors import StartupError
+from kv_cache.homes import Home
 from kv_cache.layout import KVLayout
 from kv_cache.shares import Share, Stage
 
@@ -49,7 +50,19 @@ class Topology(Struct, frozen=True):
         """What the rank holds of the KV cache."""
         _, layers, tensor_rank = self.place(rank)
         stage = Stage(layers.start, layers.stop, self.cuts[-1]) if self.stages > 1 else None
-        return Share(layout, layout.heads_of(tensor_rank, self.tensor_size), stage)
+        heads = layout.heads_of(tensor_rank, self.tensor_size)
+        homes = layout.homes(self.tensor_size, self.expert_parallel)
+        return Share(layout, heads, stage, Home(tensor_rank % homes, homes))
+
+    def owners(self, layout: KVLayout) -> list[int]:
+        """The ranks that move and store blocks: the first of each set that holds the same share.
+
+        The other ranks of a set are replicas. They get loaded blocks through `StepPlan.shares`.
+        """
+        firsts: dict[Share, int] = {}
+        for rank in range(self.ranks):
+            firsts.setdefault(self.share(layout, rank), rank)
+        return list(firsts.values())
 
     def ranks_of(self, stage: int) -> range:
         first = (self.stages - 1 - stage) * self.tensor_size

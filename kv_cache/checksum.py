@@ -7,8 +7,8 @@ With `seed` from the unit's name, and all arithmetic modulo 2^64:
     x[i] = w[i] xor (seed + i * STEP)
     sum  = seed + the total over i of (low32(x[i]) * high32(x[i]) + w[i])
 
-The terms are independent, so any device can add them in any order. It catches damage and
-mix-ups; it is no defence against a forger.
+The terms are independent, so any device can add them in any order, and stages can sum their parts
+of a unit apart. It catches damage and mix-ups; it is no defence against a forger.
 """
 
 import ctypes
@@ -19,7 +19,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from hashlib import sha256
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -33,6 +33,7 @@ STEP = 0x9E3779B97F4A7C15
 _GROUP_AND_HEAD = struct.Struct("<II").pack
 
 Bytes = NDArray[np.uint8]
+Words = NDArray[np.uint64]
 
 
 class Unit(NamedTuple):
@@ -44,6 +45,18 @@ class Unit(NamedTuple):
     data: Bytes
     copy_from: Bytes | None = None
     """If given, it is copied to `data` first. The sum covers the copy, never the source."""
+
+
+class Part(NamedTuple):
+    """Bytes of a unit that lie together in some memory: whole planes, or lines of a state."""
+
+    ref: BlockRef
+    head: int
+    start: int
+    """Where they begin in the unit."""
+    size: int
+    at: int
+    """Where they begin in the memory."""
 
 
 def checksums(layout: KVLayout, units: Sequence[Unit]) -> list[int]:
@@ -100,20 +113,56 @@ class Summing:
         return sums.tolist()
 
 
+def sum_parts(layout: KVLayout, parts: Sequence[Part], address: int) -> list[int]:
+    """What each part adds to its unit's checksum. The memory is the host's, at `address`."""
+    masks, seeds = masks_of(layout, parts)
+    by_shape: dict[tuple[int, int, int], list[int]] = {}
+    for index, part in enumerate(parts):
+        plane, held = layout.block_size * layout.row_bytes, part.ref.tokens * layout.row_bytes
+        if held == plane and not plane % 8:  # The words run on from one plane to the next.
+            plane = held = part.size
+        by_shape.setdefault((part.size, plane, held), []).append(index)
+    terms, native = np.empty(len(parts), np.uint64), _native()
+    for (size, plane, held), chosen in by_shape.items():
+        places = [address + parts[index].at for index in chosen]
+        if native is None:
+            runs = (_view(at, size).reshape(-1, plane)[:, :held] for at in places)
+            terms[chosen] = [*map(_terms, runs, masks[chosen].tolist())]
+            continue
+        jobs, sums = np.zeros((len(chosen), 4), np.uint64), np.empty(len(chosen), np.uint64)
+        jobs[:, 1], jobs[:, 2], jobs[:, 3] = places, masks[chosen], held
+        native(jobs.ctypes.data, len(chosen), size // plane, plane, sums.ctypes.data)
+        terms[chosen] = sums - masks[chosen]  # It takes a mask for a seed, and adds that.
+    return cast("list[int]", (terms + seeds).tolist())
+
+
+def masks_of(layout: KVLayout, parts: Sequence[Part]) -> tuple[Words, Words]:
+    """For each part, `seed + i * STEP` of its first word, and the seed if it begins its unit."""
+    seeds = seeds_of([(part.ref, part.head) for part in parts])
+    first_words = []
+    for part in parts:
+        planes, rest = divmod(part.start, layout.block_size * layout.row_bytes)
+        first_words.append(planes * -(-part.ref.tokens * layout.row_bytes // 8) + rest // 8)
+    firsts = np.array(first_words, np.uint64)
+    return seeds + firsts * np.uint64(STEP), np.where(firsts == 0, seeds, np.uint64(0))
+
+
 def reference_checksum(layout: KVLayout, unit: Unit) -> int:
     """The definition, in numpy."""
     if unit.copy_from is not None:
         unit.data[:] = unit.copy_from
     rows = unit.data.reshape(-1, layout.block_size, layout.row_bytes)[:, : unit.ref.tokens]
-    planes = rows.reshape(len(rows), -1)
-    words = np.pad(planes, ((0, 0), (0, -planes.shape[1] % 8))).reshape(-1).view("<u8")
     seed = int(seeds_of([(unit.ref, unit.head)])[0])
-    mixed = words ^ (np.arange(len(words), dtype=np.uint64) * np.uint64(STEP) + np.uint64(seed))
-    terms = (mixed & np.uint64(0xFFFFFFFF)) * (mixed >> np.uint64(32)) + words
-    return (seed + int(terms.sum())) % 2**64
+    return (seed + _terms(rows.reshape(len(rows), -1), seed)) % 2**64
 
 
-def seeds_of(names: Sequence[tuple[BlockRef, int]]) -> NDArray[np.uint64]:
+def _terms(planes: Bytes, mask: int) -> int:
+    words = np.pad(planes, ((0, 0), (0, -planes.shape[1] % 8))).reshape(-1).view("<u8")
+    mixed = words ^ (np.arange(len(words), dtype=np.uint64) * np.uint64(STEP) + np.uint64(mask))
+    return int(((mixed & np.uint64(0xFFFFFFFF)) * (mixed >> np.uint64(32)) + words).sum())
+
+
+def seeds_of(names: Sequence[tuple[BlockRef, int]]) -> Words:
     """The first eight bytes of each name's SHA-256."""
     digests = [sha256(ref.key + _GROUP_AND_HEAD(ref.group, head)).digest() for ref, head in names]
     return np.frombuffer(b"".join(digests), "<u8")[::4]

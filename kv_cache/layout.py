@@ -6,8 +6,8 @@ KV head, side by side. A unit is what gets checksummed, moved and stored, and it
     [layers_per_group, planes, block_size, row_bytes]
 
 where the planes are K (after rope) and V, or MLA's one plane of latent vector and rope part.
-Layers that only pad a group stay zero. A row holds one token's vector of `width` values. With
-sparse attention, the indexer's key follows it, or zeros in a layer that has no indexer.
+Layers that only pad a group are sent as zeros. A row holds one token's vector of `width` values.
+With sparse attention, the indexer's key follows it, or zeros in a layer that has no indexer.
 
 A vector is little-endian bf16. In fp8 it is e4m3 codes, zeros up to a multiple of 4 bytes, and a
 float32 scale that maps the largest value to 448. No code is subnormal. MLA's rope part can be far
@@ -16,6 +16,7 @@ the same however a prompt was chunked.
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from msgspec import UNSET, Struct, UnsetType
@@ -101,6 +102,39 @@ class KVLayout(Struct, frozen=True, kw_only=True):
     def state_groups(self) -> range:
         """Each block of a state counts as a group of its own."""
         return range(len(self.groups), len(self.groups) + self.state_blocks)
+
+    def family_runs(self, groups: Sequence[int]) -> list[range]:
+        """Cut a list of blocks, given their groups, into families. ValueError if one is not whole.
+
+        A family is the blocks of one depth that have the same window, or those of one state.
+        """
+        families = {
+            family.start: family for family in (*self.families, self.state_groups) if family
+        }
+        runs, start, carriers = [], 0, self.state_groups.stop
+        while start < len(groups):
+            group = groups[start]
+            family = [group] if group >= carriers else [*families.get(group, ())]
+            if not family or [*groups[start : start + len(family)]] != family:
+                raise ValueError(f"a block of group {group} comes without the rest of its family")
+            runs.append(range(start, start := start + len(family)))
+        return runs
+
+    def begins_family(self, group: int) -> bool:
+        if group >= len(self.groups):
+            return group not in self.state_groups[1:]
+        return group == 0 or self.groups[group].window != self.groups[group - 1].window
+
+    @property
+    def padding(self) -> dict[int, int]:
+        """For each group whose units end in bytes that nothing uses, where those begin."""
+        used = [len(group.layers) * self.layer_bytes for group in self.groups]
+        if self.state is not UNSET:
+            lines, size = self.state.lines, self.state.line_bytes
+            each = self.unit_bytes // size
+            used += (min(each, lines - first) * size for first in range(0, lines, each))
+        whole = self.unit_bytes
+        return {group: size for group, size in enumerate(used) if size < whole}
 
     @property
     def state_blocks(self) -> int:

@@ -2,16 +2,17 @@
 
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import product
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kv_cache.checksum import Bytes, Summing, Unit, checksums
+from kv_cache.checksum import Bytes, Part, Summing, Unit, checksums, sum_parts
 from kv_cache.keys import BlockRef
+from kv_cache.layout import KVLayout
 from kv_cache.shares import Share
 
 
@@ -21,6 +22,18 @@ def zeroed_rows(count: int, size: int) -> Bytes:
     with suppress(OSError, AttributeError):  # huge pages are only a hint
         pages.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, np.uint8).reshape(count, size)
+
+
+class Units(Protocol):
+    """What a tier copies its entries from and to: a `Memory`, or all stages' memories together."""
+
+    layout: KVLayout
+    heads: range
+    block_bytes: int
+
+    def copy_out(self, units: Sequence[Unit]) -> list[int]: ...
+
+    def copy_in(self, units: Sequence[Unit]) -> list[int]: ...
 
 
 class Memory(ABC):
@@ -38,6 +51,7 @@ class Memory(ABC):
         self.heads = share.heads
         self.blocks = blocks
         self.block_bytes = share.block_bytes
+        self._padding = self.layout.padding
 
     @property
     @abstractmethod
@@ -51,8 +65,16 @@ class Memory(ABC):
         """Let the calling thread hand this memory's addresses to other libraries."""
 
     @abstractmethod
+    def clear_unheld(self, refs: Sequence[BlockRef]) -> None:
+        """Zero the rest of partial blocks, so that another request's KV never leaves with them."""
+
+    @abstractmethod
     def seal(self, refs: Sequence[BlockRef]) -> list[int]:
-        """Zero the unused part of partial blocks, and return each unit's checksum."""
+        """Zero the padding and the rest of partial blocks, and return each unit's checksum."""
+
+    @abstractmethod
+    def copy_blocks(self, inbox: Self, slots: Sequence[int], blocks: Sequence[int]) -> None:
+        """Copy slots into blocks, without a checksum."""
 
     @abstractmethod
     def unpack(self, inbox: Self, refs: Sequence[BlockRef], slots: Sequence[int]) -> list[int]:
@@ -65,6 +87,27 @@ class Memory(ABC):
     @abstractmethod
     def copy_in(self, units: Sequence[Unit]) -> list[int]:
         """The reverse of `copy_out`. It zeroes a partial block's rest, which no checksum covers."""
+
+    @abstractmethod
+    def sum_parts(self, parts: Sequence[Part]) -> list[int]:
+        """What each part of one of the model's units adds to that unit's checksum."""
+
+    @abstractmethod
+    def read_parts(self, parts: Sequence[Part], into: Sequence[Bytes]) -> None: ...
+
+    @abstractmethod
+    def write_parts(self, parts: Sequence[Part], data: Sequence[Bytes]) -> None: ...
+
+    def _clear_padding(self, refs: Sequence[BlockRef], blocks: Iterable[int]) -> None:
+        """Padding is in the checksum as zeros, since stages neither hold nor send it."""
+        if self._padding:
+            for ref, block in zip(refs, blocks, strict=True):
+                if ref.group in self._padding:
+                    self.data[block, :, self._padding[ref.group] :] = 0
+
+    def _check_parts(self, parts: Sequence[Part]) -> None:
+        if not all(0 <= part.at <= self.nbytes - part.size for part in parts):
+            raise IndexError(f"there are {self.blocks} blocks")
 
 
 class BlockMemory(Memory):
@@ -82,7 +125,6 @@ class BlockMemory(Memory):
         return int(self.data.ctypes.data)
 
     def clear_unheld(self, refs: Sequence[BlockRef]) -> None:
-        """Zero the rest of partial blocks, so that another request's KV never leaves with them."""
         layout = self.layout
         for ref in refs:
             if ref.tokens < layout.block_size:
@@ -95,9 +137,15 @@ class BlockMemory(Memory):
     def sealing(self, refs: Sequence[BlockRef]) -> Summing:
         """Prepare a `seal` that the caller can run in parts, as the blocks leave."""
         self.clear_unheld(refs)
+        self._clear_padding(refs, (ref.block for ref in refs))
         return self._summing(refs, 0)
 
+    def copy_blocks(self, inbox: Self, slots: Sequence[int], blocks: Sequence[int]) -> None:
+        for slot, block in zip(slots, blocks, strict=True):
+            self.data[block] = inbox.data[slot]
+
     def unpack(self, inbox: Self, refs: Sequence[BlockRef], slots: Sequence[int]) -> list[int]:
+        inbox._clear_padding(refs, slots)
         return self.unpacking(inbox, refs, slots).all()
 
     def unpacking(self, inbox: Self, refs: Sequence[BlockRef], slots: Sequence[int]) -> Summing:
@@ -120,6 +168,18 @@ class BlockMemory(Memory):
         sums = checksums(self.layout, copies)
         self.clear_unheld([unit.ref for unit in units])
         return sums
+
+    def sum_parts(self, parts: Sequence[Part]) -> list[int]:
+        self._check_parts(parts)
+        return sum_parts(self.layout, parts, self.address)
+
+    def read_parts(self, parts: Sequence[Part], into: Sequence[Bytes]) -> None:
+        for part, room in zip(parts, into, strict=True):
+            room[:] = self.data.reshape(-1)[part.at : part.at + part.size]
+
+    def write_parts(self, parts: Sequence[Part], data: Sequence[Bytes]) -> None:
+        for part, values in zip(parts, data, strict=True):
+            self.data.reshape(-1)[part.at : part.at + part.size] = values
 
     def _addresses(self, blocks: Sequence[int]) -> NDArray[np.int64]:
         """Of these blocks' units."""

@@ -1,4 +1,4 @@
-"""A rank's share of the KV cache: its heads, and its stage's part of each unit.
+"""A rank's share of the KV cache: its heads, its stage's part of each unit, and its blocks.
 
 Groups with the same window are one *family*, and so are the blocks of a recurrent state. A
 family's blocks of one depth are always taken, loaded and sent together. Laid end to end, their
@@ -13,6 +13,7 @@ family's blocks, so that each of them is as small as can be:
 """
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -20,9 +21,12 @@ from typing import NamedTuple
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from kv_cache.homes import Home
+from kv_cache.keys import BlockRef
 from kv_cache.layout import KVLayout, LayerGroup, StateLayout
 
 NO_LAYER = -1
+ONLY_HOME = Home()
 
 
 class Stage(NamedTuple):
@@ -60,6 +64,8 @@ class Share:
     heads: range
     stage: Stage | None = None
     """None if the rank has all layers."""
+    home: Home = ONLY_HOME
+    """Which of the node's blocks it holds."""
 
     @property
     def block_bytes(self) -> int:
@@ -90,6 +96,13 @@ class Share:
             return local
         lines = layout.state_blocks * (local.unit_bytes // layout.state.line_bytes)
         return replace(local, state=StateLayout(lines, layout.state.line_bytes))
+
+    def placed(self, refs: Sequence[BlockRef]) -> Sequence[BlockRef]:
+        """Those of the node's blocks that lie here, each under its place in the rank's memory."""
+        home = self.home
+        if home.homes == 1:
+            return refs
+        return [replace(ref, block=home.place(ref.block)) for ref in refs if home.holds(ref.block)]
 
     def pieces(self, group: int) -> list[Piece]:
         """What the rank holds of a unit of this group, in order. A stage holds no padding."""
@@ -124,11 +137,13 @@ class Share:
         for family in layout.families:
             layers = [layer for group in family for layer in layout.groups[group].layers]
             runs.append(_Run(family, _among(layers, stage), layout.layer_bytes))
+        attending = {layer for group in layout.groups for layer in group.layers}
+        recurrent = [layer for layer in range(stage.total) if layer not in attending]
+        if max(attending) >= stage.total or bool(recurrent) != bool(layout.state):
+            raise ValueError(f"the model does not have {stage.total} layers")
         if layout.state is not UNSET:
             if layout.block_size * layout.row_bytes % 8:  # The checksum's words would span stages.
                 raise ValueError("stages of this model need a --block-size that is a multiple of 4")
-            attending = {layer for group in layout.groups for layer in group.layers}
-            recurrent = [layer for layer in range(stage.total) if layer not in attending]
             own, each = _among(recurrent, stage), layout.state.lines // len(recurrent)
             lines = range(own.start * each, own.stop * each)
             runs.append(_Run(layout.state_groups, lines, layout.state.line_bytes))

@@ -14,6 +14,7 @@ from node.settings import NodeSettings
 from protocol.peers import Hello, RankEndpoint, check_endpoints
 from protocol.wire import PROTOCOL_VERSION, NodeInfo, disagreement
 from transfer.commands import Connect, Disconnect
+from transfer.geometry import share_of
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +58,7 @@ class NodeCore:
             return reason
         try:
             check_endpoints(peer.endpoints, self.engine.layout.kv_heads)
+            share_of(peer.endpoints[0], self.engine.layout).pieces(0)  # It checks the layers.
         except ValueError as error:
             return f"{peer.info.id} describes itself wrongly: {error}"
         return None

@@ -62,7 +62,7 @@ class Scrape(Collector):
             yield GaugeMetricFamily(f"kvrelay_{name}", text, getattr(self.status, name))
         text = "Cached blocks that the paged cache gave up for new ones."
         yield CounterMetricFamily("kvrelay_kv_blocks_evicted", text, self.evicted_blocks)
-        by_tier = {tier: [rank[tier] for rank in self.tiers] for r in self.tiers for tier in r}
+        by_tier = {tier: [r[tier] for r in self.tiers if tier in r] for tier in self.tiers[0]}
         for name, text in _TIER_COUNTERS.items():
             family = CounterMetricFamily(f"kvrelay_tier_{name}", text, labels=["tier"])
             for tier, ranks in by_tier.items():

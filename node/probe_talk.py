@@ -7,12 +7,13 @@ from node.core import NodeCore
 from protocol.link import GIVE_UP_SECONDS, Link, LinkError, Socket
 from protocol.peers import Hello
 from protocol.wire import Message
+from transfer.probe import probe_step
 
 PROBE_BYTES = 32 * 2**20
 
 
 def probe_blocks(node: NodeCore) -> int:
-    return max(1, PROBE_BYTES // node.bytes_of(1))
+    return max(probe_step(node.engine.layout), PROBE_BYTES // node.bytes_of(1))
 
 
 class ProbeTalk:

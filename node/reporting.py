@@ -36,12 +36,13 @@ class TierWatcher:
         holdings, doubts, self._doubts = self._holdings, self._doubts, {}
         ranks = [result.reports for result in await self._io.ask(GetTierReports(doubts))]
         stores = {}
-        for tier, first in ranks[0].items():
-            reports = [rank[tier] for rank in ranks]
+        for tier in ranks[0]:
+            reports = [rank[tier] for rank in ranks if tier in rank]
             for seen in chain.from_iterable(report.sightings for report in reports):
                 note = holdings.gain if seen.held else holdings.miss
                 note(tier, seen.key, seen.group, seen.depth)
-            if first.store and all(report.store for report in reports):
-                stores[tier] = first.store
+            if all(report.store for report in reports):
+                # Ranks on several machines may each have a disk, and a hit needs them all.
+                stores[tier] = "+".join(dict.fromkeys(str(report.store) for report in reports))
                 self._doubts[tier] = holdings.doubts(tier, min(report.room for report in reports))
         holdings.share(stores)

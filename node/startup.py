@@ -18,7 +18,6 @@ from engine.calibration import calibrate
 from engine.engine import Engine
 from engine.errors import StartupError
 from engine.ranks.group import RankGroup
-from engine.ranks.rank import owners
 from engine.rendezvous import Rendezvous
 from engine.sampling.device_sampler import DeviceSampler
 from engine.sampling.sampler import Sampler
@@ -139,11 +138,11 @@ def name_of(settings: NodeSettings, role: Role, listener: socket.socket) -> str:
 def _kv_bytes(plan: HostPlan, memory: MemoryPlan) -> int:
     """The paged cache, its shadows and the inbox, over all ranks."""
     topology, total = plan.topology, 0
-    owning = owners(plan.layout, topology.tensor_size)
+    owning = topology.owners(plan.layout)
     for rank in range(topology.ranks):
         block = topology.share(plan.layout, rank).block_bytes
         total += memory.kv_blocks * (block + plan.shadow_bytes)
-        total += memory.inbox_blocks * block if topology.place(rank).tensor_rank in owning else 0
+        total += memory.inbox_blocks * block if rank in owning else 0
     return total
 
 

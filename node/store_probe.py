@@ -12,7 +12,7 @@ from kv_cache.tiers.entry import entries_of, entry_bytes
 from node.core import NodeCore
 from protocol.wire import Measurement, Probed, ProbeStore
 from transfer.commands import Fill
-from transfer.probe import probe_refs
+from transfer.probe import probe_refs, probe_step
 
 _STORE_BYTES = 2**20
 """Little, since a full tier evicts as much to take it."""
@@ -22,6 +22,7 @@ _MOST_BLOCKS = 4
 
 async def probe_store(node: NodeCore, order: ProbeStore) -> Probed:
     layout, count = node.engine.layout, min(_MOST_BLOCKS, max(1, _STORE_BYTES // node.bytes_of(1)))
+    count += -count % probe_step(layout)
     if order.step == "delete":
         entries = entries_of(probe_refs(layout, order.seed, range(count)), range(layout.kv_heads))
         names = [entry.name for entry in entries]

@@ -12,7 +12,8 @@ from protocol.link import LinkError, Socket
 from protocol.peers import Hello
 from transfer import ucx
 from transfer.commands import Fill, Measure
-from transfer.probe import Sent, ToProbed, Want, probe_refs
+from transfer.geometry import at_home
+from transfer.probe import Sent, ToProbed, Want, probe_refs, whole_steps
 
 
 async def answer_probe(node: NodeCore, permits: WritePermits, socket: Socket) -> None:
@@ -34,7 +35,7 @@ async def answer_probe(node: NodeCore, permits: WritePermits, socket: Socket) ->
 async def _send(
     node: NodeCore, permits: WritePermits, peer: Hello, permit: str, want: Want, blocks: list[int]
 ) -> Sent:
-    if not blocks:
+    if not (blocks := whole_steps(node.engine.layout, blocks)):
         raise LoadFailure("busy", f"{node.info.id} has no blocks to spare")
     io, refs = node.engine.io, probe_refs(node.engine.layout, want.seed, blocks)
     sums = [head for reply in await io.ask(Fill(refs), refs) for head in reply.checksums]
@@ -42,7 +43,8 @@ async def _send(
     if want.slots is not None:
         if len(want.slots) < len(blocks):
             raise LoadFailure("protocol", f"{len(want.slots)} slots for {len(blocks)} blocks")
-        write = Measure("write", blocks, peer.endpoints, want.slots[: len(blocks)], want.watch)
+        ranks = at_home(peer.endpoints, 0)
+        write = Measure("write", blocks, ranks, want.slots[: len(blocks)], want.watch)
         replies = require_all(await asyncio.shield(permits.write(permit, write, refs).results))
         sent.seconds = max(reply.seconds for reply in replies)
         sent.transports = [name for reply in replies for name in reply.transports]

@@ -18,6 +18,7 @@ from prefill_node.write_permits import WritePermits
 from protocol.link import Link, LinkError
 from protocol.peers import Begin, Chunk, Claim, Closed, End, Failed, Hello, ToSender
 from transfer.commands import Seal, Transfer, Write
+from transfer.geometry import at_home, has_stages
 from transfer.handoff import Sender
 
 logger = logging.getLogger(__name__)
@@ -133,12 +134,17 @@ class SendingLink:
         start = end if begin.bundles_from is None else begin.bundles_from
         runs = drafts.runs(request.sequence, start, end) if drafts else []
         _check_slots(begin, len(refs) + sum(len(run.refs) for run in runs))
-        sender = Sender([min(end, (ref.depth + 1) * size) for ref in refs])
+        joined: set[int] = set()
+        if has_stages(self._node.endpoints, self._peer.endpoints):
+            joined = {
+                at for at, ref in enumerate(refs) if not engine.layout.begins_family(ref.group)
+            }
+        sender = Sender([min(end, (ref.depth + 1) * size) for ref in refs], joined)
         while (needed := sender.waits_for) is not None:
             await export.reach(needed)
             batch = sender.next_batch(request.sequence.computed_tokens)
             slots = None if begin.slots is None else begin.slots[batch]
-            await self._send_chunk(begin.id, export, engine.locate(request, refs[batch]), slots)
+            await self._send_chunk(begin, export, engine.locate(request, refs[batch]), slots)
         if drafts and runs:
             async with drafts.packed(request.sequence, runs) as packed:
                 await self._send_bundles(begin, export, packed, len(refs))
@@ -151,7 +157,7 @@ class SendingLink:
     async def _send_bundles(self, begin: Begin, export: Export, runs: list[Run], sent: int) -> None:
         for run in runs:
             slots = None if begin.slots is None else begin.slots[sent : sent + len(run.refs)]
-            await self._send_chunk(begin.id, export, run.refs, slots)
+            await self._send_chunk(begin, export, run.refs, slots)
             sent += len(run.refs)
 
     async def _send_parcels(self, begin: Begin, export: Export, refs: list[BlockRef]) -> None:
@@ -170,23 +176,30 @@ class SendingLink:
                 for first in range(0, len(parcels), Sender.MAX_BATCH):
                     batch = [parcel.ref for parcel in parcels[first : first + Sender.MAX_BATCH]]
                     theirs = None if slots is None else slots[sent : sent + len(batch)]
-                    await self._send_chunk(begin.id, export, batch, theirs)
+                    await self._send_chunk(begin, export, batch, theirs)
                     sent += len(batch)
             if is_pull:
                 await asyncio.Future()  # End cancels this task.
 
     async def _send_chunk(
-        self, handoff: str, export: Export, refs: list[BlockRef], slots: list[int] | None
+        self, begin: Begin, export: Export, refs: list[BlockRef], slots: list[int] | None
     ) -> None:
         node, started = self._node, time.monotonic()
-        blocks = [ref.block for ref in refs]
+        blocks, groups = [ref.block for ref in refs], [ref.group for ref in refs]
         by_block = {ref.block: sums for ref in refs if (sums := node.engine.checksums(ref))}
-        unsealed, peers = [ref for ref in refs if ref.block not in by_block], self._peer.endpoints
+        if has_stages(node.endpoints):  # They seal a family only as a whole.
+            for run in node.engine.layout.family_runs(groups):
+                if not all(blocks[at] in by_block for at in run):
+                    for at in run:
+                        by_block.pop(blocks[at], None)
+        unsealed = [ref for ref in refs if ref.block not in by_block]
         if slots is None:
             replies = require_all(await node.engine.io.ask(Seal(unsealed), refs))
         else:
-            command = Write(unsealed, blocks, peers, slots)
-            write = self._writes[handoff] = self._permits.write(self._permit, command, refs)
+            command = Write(
+                unsealed, blocks, at_home(self._peer.endpoints, begin.home), slots, groups
+            )
+            write = self._writes[begin.id] = self._permits.write(self._permit, command, refs)
             replies = require_all(await asyncio.shield(write.results))
         by_head = (sums for reply in replies for sums in reply.checksums)
         for ref, *fresh in zip(unsealed, *by_head, strict=True):
@@ -197,7 +210,7 @@ class SendingLink:
         export.timeline.stage("send", started).end(blocks=len(refs), bytes=moved)
         self._link.send(
             Chunk(
-                id=handoff,
+                id=begin.id,
                 count=len(refs),
                 checksums=[list(sums) for sums in zip(*(by_block[b] for b in blocks), strict=True)],
                 blocks=blocks if slots is None else None,

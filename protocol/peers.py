@@ -12,7 +12,8 @@ The sender says Closed early if it cannot go on. If one of its writes can still 
 first, and Closed when that write has ended. Both sides derive the list of blocks, and their keys,
 from the tokens; messages only count along that list. For a split prompt it is a list of parcels
 (`engine.parcels`), layer after layer. A drafter's bundles (`kv_cache.shadows`) come last on the
-list, and the sender says Failed after the last one that it has.
+list, and the sender says Failed after the last one that it has. If either node has stages, a chunk
+is whole families of blocks (`kv_cache.shares`).
 
 If the link is lost before Closed, the receiver dials again, for one question:
 
@@ -20,6 +21,7 @@ If the link is lost before Closed, the receiver dials again, for one question:
                      <--           Revoked
 """
 
+from itertools import pairwise, product
 from typing import Annotated, Final
 
 from msgspec import Meta, Struct
@@ -33,6 +35,7 @@ ENCRYPTED: Final = "tls"
 """The name of the encrypted link among the transports."""
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Layer = Annotated[int, Meta(ge=0, lt=2**12)]
 Address = Annotated[int, Meta(ge=0, lt=2**62)]
 Seconds = Annotated[float, Meta(ge=0, lt=2**24)]
 
@@ -45,7 +48,7 @@ class Region(Struct, frozen=True):
 
 
 class RankEndpoint(Struct, frozen=True):
-    """One rank that moves blocks: its NIXL agent, its heads and its memory."""
+    """One rank that moves blocks: its NIXL agent, its share of the cache and its memory."""
 
     agent: str
     metadata: bytes
@@ -59,6 +62,11 @@ class RankEndpoint(Struct, frozen=True):
     """What its NIXL may use, of "loopback", "rdma" and "named" (by --nixl-devices)."""
     tls_address: tuple[str, Annotated[int, Meta(ge=1, le=65535)]] | None = None
     """The host and port of its encrypted link. Under --require-rdma it has none."""
+    stage: tuple[Layer, Layer, Layer] | None = None
+    """Its first layer, the one after its last, and the model's layers. None if it has them all."""
+    home: Count = 0
+    homes: Annotated[int, Meta(ge=1, lt=2**16)] = 1
+    """It holds the node's blocks whose number leaves `home` when it is divided by this."""
 
 
 class Hello(Message):
@@ -96,6 +104,8 @@ class Begin(Message):
     cache_salt: Salt = None
     slots: list[Count] | None = None
     """For a push, the inbox slot of each block. None asks for a pull."""
+    home: Count = 0
+    """Which of the receiver's homes takes the blocks, and so has those slots."""
     leased: bool = False
     cached_only: bool = False
     """The sender is to give what its paged cache holds, at once, and compute nothing."""
@@ -150,11 +160,21 @@ ToReceiver = Hello | Refused | Beat | Chunk | Failed | Closed
 
 
 def check_endpoints(endpoints: list[RankEndpoint], kv_heads: int) -> None:
-    """Raise ValueError unless a peer's ranks hold each head exactly once."""
-    covered = 0
+    """Raise ValueError unless each of a peer's homes holds each layer of each head exactly once."""
+    homes = endpoints[0].homes if endpoints else 1
+    stages = sorted({endpoint.stage or () for endpoint in endpoints})
+    if stages != [()]:
+        ends = [0, *(stage[1] for stage in stages if stage)]
+        if stages != [(first, stop, ends[-1]) for first, stop in pairwise(ends) if first < stop]:
+            raise ValueError("its stages skip or repeat a layer")
+    covered = dict.fromkeys(product(range(min(homes, len(endpoints) + 1)), stages or [()]), 0)
     for endpoint in endpoints:
-        if endpoint.first_head != covered or endpoint.heads == 0:
-            raise ValueError(f"its ranks skip or repeat KV head {covered}")
-        covered += endpoint.heads
-    if covered != kv_heads:
-        raise ValueError(f"its ranks hold {covered} KV heads, not {kv_heads}")
+        place = endpoint.home, endpoint.stage or ()
+        if endpoint.homes != homes or place not in covered:
+            raise ValueError("its ranks disagree on which of them holds a block")
+        if endpoint.first_head != covered[place] or endpoint.heads == 0:
+            raise ValueError(f"its ranks skip or repeat KV head {covered[place]}")
+        covered[place] += endpoint.heads
+    for heads in covered.values():
+        if heads != kv_heads:
+            raise ValueError(f"its ranks hold {heads} KV heads, not {kv_heads}")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from engine.ranks.commands import Command, Result
 from kv_cache.keys import BlockRef
+from kv_cache.parts import add
 from protocol.peers import RankEndpoint
 
 if TYPE_CHECKING:  # it would load torch, which `kvrelay doctor` imports only when it must
@@ -26,29 +27,62 @@ class Disconnect(Command):
     peers: list[RankEndpoint]
 
 
-class Seal(Command):
+class _Sealing(Command):
+    """Its result has checksums."""
+
+    def join(self, stages: list[Result], heads: range) -> list[Result]:
+        return [stage for stage in stages if stage.cause] or [Result(checksums=_added(stages))]
+
+
+def _added(stages: list[Result]) -> list[list[int]]:
+    return [add(*terms) for terms in zip(*(stage.checksums for stage in stages), strict=True)]
+
+
+def _verified(stages: list[Result], expected: list[list[int]], heads: range) -> list[Result]:
+    """No stage can verify a block by itself."""
+    if failed := [stage for stage in stages if stage.cause]:
+        return failed
+    good = count_matches(_added(stages), expected[heads.start : heads.stop])
+    return [Result(count=good, moved=sum(stage.moved for stage in stages))]
+
+
+def count_matches(ours: list[list[int]], theirs: list[list[int]]) -> int:
+    """How many leading blocks have the same checksums. Both are indexed by head, then by block."""
+    pairs = zip(zip(*ours, strict=True), zip(*theirs, strict=True), strict=True)
+    return next((block for block, (a, b) in enumerate(pairs) if a != b), len(ours[0]))
+
+
+class Seal(_Sealing):
     """Clear the unused rest of partial blocks, and compute the blocks' checksums."""
 
     refs: list[BlockRef]
 
 
-class Write(Command):
+class Write(_Sealing):
     """Seal `unsealed`, and write `blocks`, which include those, to the peer's slots."""
 
     unsealed: list[BlockRef]
     blocks: list[int]
     peers: list[RankEndpoint]
     slots: list[int]
+    groups: list[int] = []
+    """Of each block. They matter only if either node has stages."""
 
 
 class Pull(Command):
-    """Read the peer's `blocks` into slots of our inbox, and unpack them."""
+    """Read the peer's `blocks` into slots of our inbox, and unpack them.
+
+    If either node has stages, there may be fewer slots than blocks, and they are used in turns.
+    """
 
     refs: list[BlockRef]
     slots: list[int]
     peers: list[RankEndpoint]
     blocks: list[int]
     checksums: list[list[int]]
+
+    def join(self, stages: list[Result], heads: range) -> list[Result]:
+        return _verified(stages, self.checksums, heads)
 
 
 class Settle(Command):
@@ -64,8 +98,11 @@ class Unpack(Command):
     slots: list[int]
     checksums: list[list[int]]
 
+    def join(self, stages: list[Result], heads: range) -> list[Result]:
+        return _verified(stages, self.checksums, heads)
 
-class Fill(Command):
+
+class Fill(_Sealing):
     """Put random bytes in blocks, and seal them."""
 
     refs: list[BlockRef]

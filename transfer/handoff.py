@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections import deque
+from collections.abc import Container
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -115,8 +116,12 @@ class Sender:
     # Small batches keep other transfers from waiting long, and let the receiver unpack meanwhile.
     MAX_BATCH = 64
 
-    def __init__(self, complete_at: list[int]) -> None:
-        """`complete_at` has, for each block, how many computed tokens make it final."""
+    def __init__(self, complete_at: list[int], joined: Container[int] = ()) -> None:
+        """`complete_at` has, for each block, how many computed tokens make it final.
+
+        The blocks at `joined` must be in one batch with the block before.
+        """
+        self._joined = joined
         self._complete_at = complete_at
         self._sent = 0
 
@@ -128,4 +133,6 @@ class Sender:
     def next_batch(self, ready_tokens: int) -> slice:
         start = self._sent
         self._sent = min(bisect_right(self._complete_at, ready_tokens), start + self.MAX_BATCH)
+        while self._sent in self._joined:
+            self._sent += 1
         return slice(start, self._sent)

@@ -1,18 +1,21 @@
-"""Says which bytes of one rank's blocks go to which rank of a peer, and seals and verifies them."""
+"""Moves one rank's share of blocks to and from a peer's ranks, and seals and verifies them."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
 
 from engine.errors import LoadFailure
 from engine.ranks.commands import Result
+from kv_cache.homes import Home
 from kv_cache.keys import BlockRef
 from kv_cache.memory import BlockMemory, Memory
+from kv_cache.parts import seal_parts
 from protocol.peers import RankEndpoint, Region
 from transfer import commands
 from transfer.carriers import Carriers, TlsPort
 from transfer.connections import Batch, Connections
-from transfer.probe import fill_with_noise
-from transfer.spans import Direction, Span
+from transfer.geometry import Side, at_home, has_stages, meet, share_of, spans
+from transfer.probe import fill_with_noise, probe_groups
+from transfer.spans import Direction
 from transfer.worker import Task, Worker
 
 _PIECE_BYTES = 4 * 2**20
@@ -40,6 +43,9 @@ class Mover:
             gpu=cache.gpu,
             networks=carriers.networks,
             tls_address=carriers.tls_address,
+            stage=cache.share.stage,
+            home=cache.share.home.number,
+            homes=cache.share.home.homes,
         )
 
     def handle(self, command: commands.TransferCommand) -> Future[Result]:
@@ -50,7 +56,7 @@ class Mover:
         return self._worker.submit(task)
 
     def _carry_out(self, command: commands.TransferCommand) -> Task[Result]:
-        connections = self._connections
+        connections, share = self._connections, self._cache.share
         match command:
             case commands.GetEndpoint():
                 return Result(endpoint=self.endpoint)
@@ -64,58 +70,95 @@ class Mover:
                 yield from connections.settle(peers)
                 return Result()
             case commands.Seal(refs):
-                return self._seal(refs)
+                return Result(checksums=self._by_head(self._seal(share.placed(refs))))
             case commands.Fill(refs):
-                fill_with_noise(self._cache, refs)
-                return self._seal(refs)
-            case commands.Write(unsealed, blocks, peers, slots):
-                if unsealed and self._goes_in_pieces(peers):
-                    return (yield from self._write_in_pieces(unsealed, blocks, peers, slots))
-                sealed = self._seal(unsealed)
-                yield from connections.transfer("write", self._batch("write", blocks, peers, slots))
-                return sealed
+                fill_with_noise(self._cache, placed := share.placed(refs))
+                return Result(checksums=self._by_head(self._seal(placed)))
+            case commands.Write(unsealed, blocks, peers, slots, groups):
+                placed, blocks = share.placed(unsealed), [*map(share.home.place, blocks)]
+                if placed and self._goes_in_pieces(peers):
+                    totals = yield from self._write_in_pieces(placed, blocks, peers, slots)
+                else:
+                    totals = self._seal(placed)
+                    batch = self._batch("write", blocks, peers, slots, groups)
+                    yield from connections.transfer("write", batch)
+                return Result(checksums=self._by_head(totals))
             case commands.Unpack(refs, slots, sums):
-                return self._verify(self._cache.unpack(self._inbox, refs, slots), sums)
+                return self._verify(self._unpack(share.placed(refs), slots), sums)
             case commands.Pull(refs, slots, peers, blocks, sums):
-                if self._goes_in_pieces(peers):
-                    totals = yield from self._pull_in_pieces(refs, slots, peers, blocks)
+                placed, (peers, blocks) = share.placed(refs), _holders(peers, blocks)
+                if has_stages([self.endpoint], peers):
+                    totals = yield from self._pull_parts(placed, slots, peers, blocks)
+                elif self._goes_in_pieces(peers):
+                    totals = yield from self._pull_in_pieces(placed, slots, peers, blocks)
                 else:
                     batch = self._batch("read", slots, peers, blocks)
                     yield from connections.transfer("read", batch)
-                    totals = self._cache.unpack(self._inbox, refs, slots)
+                    totals = self._unpack(placed, slots)
                 return self._verify(totals, sums)
             case commands.Measure(direction, ours, peers, theirs, watch):
-                batch = self._batch(direction, ours, peers, theirs)
+                if direction == "write":
+                    ours = [*map(share.home.place, ours)]
+                else:
+                    peers, theirs = _holders(peers, theirs)
+                groups = probe_groups(share.layout, len(ours))
+                batch = self._batch(direction, ours, peers, theirs, groups)
                 return (yield from connections.measure(direction, batch, watch))
 
-    def _seal(self, refs: list[BlockRef]) -> Result:
-        return self._by_head(self._cache.seal(refs) if refs else [])
+    def _seal(self, refs: Sequence[BlockRef]) -> list[int]:
+        if not refs:
+            return []
+        return seal_parts(self._cache, refs) if self.endpoint.stage else self._cache.seal(refs)
 
-    def _by_head(self, sums: list[int]) -> Result:
+    def _unpack(self, refs: Sequence[BlockRef], slots: list[int]) -> list[int]:
+        if not self.endpoint.stage:
+            return self._cache.unpack(self._inbox, refs, slots)
+        self._cache.copy_blocks(self._inbox, slots, [ref.block for ref in refs])
+        return self._seal(refs)
+
+    def _by_head(self, sums: list[int]) -> list[list[int]]:
         heads = len(self._cache.heads)
-        return Result(checksums=[sums[head::heads] for head in range(heads)])
+        return [sums[head::heads] for head in range(heads)]
 
     def _verify(self, totals: list[int], sums: list[list[int]]) -> Result:
         """Count the leading blocks whose checksums all match the sender's `sums[head][block]`."""
-        heads = self._cache.heads
+        heads, ours = self._cache.heads, self._by_head(totals)
         moved = len(totals) * self._cache.layout.unit_bytes
-        for index, total in enumerate(totals):
-            block, local = divmod(index, len(heads))
-            if total != sums[heads[local]][block]:
-                return Result(count=block, moved=moved)
-        return Result(count=len(totals) // len(heads), moved=moved)
+        if self.endpoint.stage:  # The node compares, once it has added all stages' terms.
+            return Result(checksums=ours, moved=moved)
+        good = commands.count_matches(ours, sums[heads.start : heads.stop])
+        return Result(count=good, moved=moved)
 
     def _goes_in_pieces(self, peers: Sequence[RankEndpoint]) -> bool:
-        in_host = isinstance(self._cache, BlockMemory)
-        return in_host and all(map(self._connections.copies_itself, self._sharing(peers)))
+        if has_stages([self.endpoint], peers) or not isinstance(self._cache, BlockMemory):
+            return False
+        return all(map(self._connections.copies_itself, self._sharing(peers)))
+
+    def _pull_parts(
+        self,
+        refs: Sequence[BlockRef],
+        slots: list[int],
+        peers: list[RankEndpoint],
+        blocks: list[int],
+    ) -> Task[list[int]]:
+        """Fill as many of our blocks at a time as there are slots, and sum when all are there."""
+        groups = [ref.group for ref in refs]
+        for start in range(0, len(refs), len(slots)):
+            turn = [ref.block for ref in refs[start : start + len(slots)]]
+            used = slots[: len(turn)]
+            places = [*[None] * start, *used, *[None] * (len(refs) - start - len(used))]
+            batch = self._batch("read", places, peers, blocks, groups)
+            yield from self._connections.transfer("read", batch)
+            self._cache.copy_blocks(self._inbox, used, turn)
+        return self._seal(refs)
 
     def _write_in_pieces(
         self,
-        unsealed: list[BlockRef],
+        unsealed: Sequence[BlockRef],
         blocks: list[int],
         peers: list[RankEndpoint],
         slots: list[int],
-    ) -> Task[Result]:
+    ) -> Task[list[int]]:
         """Seal each piece just before the kernel copies it, so that memory is read only once."""
         cache = self._cache
         assert isinstance(cache, BlockMemory)
@@ -129,10 +172,14 @@ class Mover:
             sums.extend(sealing.run(len(sums), units))
 
         yield from self._connections.write_in_pieces(pieces, seal)
-        return self._by_head(sums)
+        return sums
 
     def _pull_in_pieces(
-        self, refs: list[BlockRef], slots: list[int], peers: list[RankEndpoint], blocks: list[int]
+        self,
+        refs: Sequence[BlockRef],
+        slots: list[int],
+        peers: list[RankEndpoint],
+        blocks: list[int],
     ) -> Task[list[int]]:
         """Pull piece by piece through the same few slots, which then stay in cache.
 
@@ -168,32 +215,32 @@ class Mover:
     def _batch(
         self,
         direction: Direction,
-        ours: list[int],
+        ours: Sequence[int | None],
         peers: Sequence[RankEndpoint],
         theirs: list[int],
+        groups: Sequence[int] = (),
     ) -> Batch:
-        return [(peer, self._spans(direction, ours, peer, theirs)) for peer in self._sharing(peers)]
+        """Whichever way they go, bytes leave a cache and land in an inbox."""
+        writes, share, batch = direction == "write", self._cache.share, Batch()
+        here = Side(share, (self._cache if writes else self._inbox).address, ours)
+        for peer in self._sharing(peers):
+            far = peer.inbox if writes else peer.cache
+            if any(block >= far.blocks for block in theirs):
+                raise LoadFailure("protocol", "the peer named a block outside its own memory")
+            there = Side(share_of(peer, share.layout), far.address, theirs)
+            if found := spans(here, there, groups):
+                batch.append((peer, found))
+        return batch
 
     def _sharing(self, peers: Sequence[RankEndpoint]) -> list[RankEndpoint]:
-        """Those of a peer's ranks that hold some of our heads."""
-        return [peer for peer in peers if self._shared_heads(peer)]
+        """Those of a peer's ranks that hold some of our heads and layers."""
+        share = self._cache.share
+        return [peer for peer in peers if meet(share, share_of(peer, share.layout))]
 
-    def _shared_heads(self, peer: RankEndpoint) -> range:
-        ours = self._cache.heads
-        return range(max(ours.start, peer.first_head), min(ours.stop, peer.first_head + peer.heads))
 
-    def _spans(
-        self, direction: Direction, ours: list[int], peer: RankEndpoint, theirs: list[int]
-    ) -> list[Span]:
-        """Whichever way they go, bytes leave a cache and land in an inbox."""
-        writes = direction == "write"
-        memory, far = (self._cache, peer.inbox) if writes else (self._inbox, peer.cache)
-        if any(block >= far.blocks for block in theirs):
-            raise LoadFailure("protocol", "the peer named a block outside its own memory")
-        heads, unit = self._shared_heads(peer), memory.layout.unit_bytes
-        local = memory.address + (heads.start - memory.heads.start) * unit
-        remote = far.address + (heads.start - peer.first_head) * unit
-        return [
-            (local + a * memory.block_bytes, remote + b * peer.heads * unit, len(heads) * unit)
-            for a, b in zip(ours, theirs, strict=True)
-        ]
+def _holders(peers: list[RankEndpoint], blocks: list[int]) -> tuple[list[RankEndpoint], list[int]]:
+    """Those of a peer's ranks that hold these of its blocks, and the blocks' places there."""
+    home = Home(blocks[0] % peers[0].homes, peers[0].homes)
+    if not all(map(home.holds, blocks)):
+        raise LoadFailure("protocol", "the peer named blocks of several ranks at once")
+    return at_home(peers, home.number), [*map(home.place, blocks)]

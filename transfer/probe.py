@@ -7,11 +7,12 @@
     Enough            -->                       the sender then closes the link
 
 It has a link of its own, on the hand-offs' port and under their secret, and shares their ranks'
-connections.
+connections. Where a node's ranks hold different blocks, it uses those of the first home.
 """
 
 from collections.abc import Sequence
 from hashlib import sha256
+from itertools import cycle, islice
 
 import numpy as np
 
@@ -53,10 +54,26 @@ ToProbed = Hello | Beat | Want | Enough
 ToProber = Hello | Beat | Sent
 
 
+def probe_step(layout: KVLayout) -> int:
+    """A probe moves multiples of this many blocks: whole families, as stages need them."""
+    return len(layout.families[0])
+
+
+def probe_groups(layout: KVLayout, count: int) -> list[int]:
+    return list(islice(cycle(layout.families[0]), count))
+
+
 def probe_refs(layout: KVLayout, seed: str, blocks: Sequence[int]) -> list[BlockRef]:
     """Blocks whose keys follow from no tokens, so that no request can ask for them."""
-    keys = (sha256(f"probe {seed} {at}".encode()).digest()[:KEY_BYTES] for at in range(len(blocks)))
-    return [BlockRef(key, 0, 0, layout.block_size, b) for key, b in zip(keys, blocks, strict=True)]
+    refs = []
+    for at, group in enumerate(probe_groups(layout, len(blocks))):
+        key = sha256(f"probe {seed} {at}".encode()).digest()[:KEY_BYTES]
+        refs.append(BlockRef(key, group, 0, layout.block_size, blocks[at]))
+    return refs
+
+
+def whole_steps(layout: KVLayout, blocks: list[int]) -> list[int]:
+    return blocks[: len(blocks) - len(blocks) % probe_step(layout)]
 
 
 def fill_with_noise(memory: Memory, refs: Sequence[BlockRef]) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from engine.errors import LoadFailure
 from engine.plan import StepPlan
 from engine.ranks.commands import Command, Result
@@ -28,6 +30,10 @@ class BlockIO:
         return self.start_on(command, [ref.block for ref in reversed(refs)])
 
     def start_on(self, command: Command, blocks: list[int]) -> asyncio.Future[list[Result]]:
+        """If the blocks have one home, only its ranks get the command."""
+        count = self._pool.homes
+        if count > 1 and len(homes := {block % count for block in blocks}) == 1:
+            command = replace(command, home=homes.pop())
         return self._holding(blocks, self._ranks.ask(command))
 
     def run_between_steps(self, plan: StepPlan, blocks: list[int]) -> asyncio.Future[None]:

@@ -18,28 +18,51 @@ from protocol.peers import RankEndpoint
 T = TypeVar("T")
 
 
-class Command(Struct, tag=True):
-    """Only `Run` goes to every rank. The others go to the ranks that own their KV heads."""
+class Command(Struct, tag=True, kw_only=True):
+    """Only `Run` goes to every rank. The others go to the ranks that own a share of the cache."""
+
+    home: int | None = None
+    """If set, it goes only to the ranks of this home."""
+
+    @property
+    def is_for_every_stage(self) -> bool:
+        """If not, it is for the last, which alone uses the disk and remote tiers."""
+        return True
+
+    def join(self, stages: list["Result"], heads: range) -> list["Result"]:
+        """What to make of the results of the ranks that hold these heads, one for each stage."""
+        return stages
 
 
 class Run(Command):
     plan: StepPlan
 
 
-class LookUp(Command):
+class _OfTier(Command):
     tier: str
     refs: list[BlockRef]
 
+    @property
+    def is_for_every_stage(self) -> bool:
+        return self.tier == "host"
 
-class Fetch(Command):
-    tier: str
-    refs: list[BlockRef]
+
+class LookUp(_OfTier):
+    pass
+
+
+class Fetch(_OfTier):
+    pass
 
 
 class Store(Command):
     refs: list[BlockRef]
     stamp: float
     confirmed: bool = False
+
+    @property
+    def is_for_every_stage(self) -> bool:
+        return not self.confirmed
 
 
 class GetTierStats(Command):
@@ -73,7 +96,7 @@ class Result(Struct, omit_defaults=True):
     moved: int = 0
     """Bytes that this rank took out of its inbox."""
     checksums: list[list[int]] = []
-    """[local head][block]"""
+    """[local head][block]. A stage gives only its terms of each, which `Command.join` adds."""
     present: list[bool] = []
     transports: list[str] = []
     seconds: float = 0.0

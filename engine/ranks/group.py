@@ -8,8 +8,9 @@ from pydantic import SecretStr
 
 from engine.plan import StepPlan
 from engine.ranks.commands import Command, Handler, Result, Run
+from engine.ranks.dispatch import Dispatch
 from engine.ranks.pipe import IMPORTED, STARTED, RankLost, RankProcess
-from engine.ranks.rank import Rank, RankSetup, Sample, owners
+from engine.ranks.rank import Rank, RankSetup, Sample
 from engine.settings import EngineSettings
 from engine.topology import Topology
 from protocol.wire import BEAT_SECONDS
@@ -31,7 +32,7 @@ class Ranks(Protocol):
         """
 
     def ask(self, command: Command) -> asyncio.Future[list[Result]]:
-        """The results of the ranks that own KV heads, in the order of their heads."""
+        """The results of the ranks that the command concerns, in the order of their heads."""
 
 
 class RankGroup:
@@ -50,8 +51,8 @@ class RankGroup:
         self._others = others
         self.weight_bytes = max([first.weight_bytes, *(other.weight_bytes for other in others)])
         """Those of the fullest rank."""
-        owning = owners(first.cache.layout, topology.tensor_size)
-        self._other_owners = [o for o in others if topology.place(o.index).tensor_rank in owning]
+        self._by_index = {other.index: other for other in others}
+        self._dispatch = Dispatch(topology, first.cache.share.layout, self._call)
         listeners = (other.listen() for other in others)
         self._watching = asyncio.gather(self._count_silence(peer_timeout), *listeners)
         # If the event loop cancels it at its end, nobody reads the result, and asyncio would warn.
@@ -96,12 +97,16 @@ class RankGroup:
         return result
 
     def ask(self, command: Command) -> asyncio.Future[list[Result]]:
-        calls = [other.call(command) for other in self._other_owners]
-        return asyncio.gather(asyncio.wrap_future(self._handle(command)), *calls)
+        return self._dispatch.ask(command)
 
     def kill(self) -> None:
         for other in self._others:
             other.kill()
+
+    def _call(self, rank: int, command: Command) -> asyncio.Future[Result]:
+        if rank == 0:
+            return asyncio.wrap_future(self._handle(command))
+        return self._by_index[rank].call(command)
 
     async def _count_silence(self, peer_timeout: float) -> None:
         """It counts beats instead of reading a clock, so a pause of this process blames no rank."""

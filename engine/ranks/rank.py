@@ -22,6 +22,7 @@ from engine.ranks.range_commands import Pack
 from engine.ranks.runner import Runner
 from engine.ranks.stage import Stage
 from engine.ranks.tier_commands import handle_tiers
+from engine.ranks.tier_links import open_tiers
 from engine.rendezvous import Rendezvous
 from engine.sampling.drafts import Drafted
 from engine.settings import EngineSettings
@@ -32,8 +33,6 @@ from kv_cache.checksum import Unit
 from kv_cache.keys import KEY_BYTES, BlockRef
 from kv_cache.layout import KVLayout
 from kv_cache.memory import Memory
-from kv_cache.tiers.settings import TierError
-from kv_cache.tiers.tier_set import TierSet
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -77,14 +76,6 @@ class RankSetup(Struct, kw_only=True):
     """A draft model's two folders."""
 
 
-def owners(layout: KVLayout, ranks: int) -> list[int]:
-    """The ranks that move and store blocks: the first of each set that holds the same heads.
-
-    The other ranks of a set are replicas. They get loaded blocks through `StepPlan.shares`.
-    """
-    return [rank for rank in range(ranks) if layout.replicas_of(rank, ranks).start == rank]
-
-
 class Rank:
     """Only an owner has an `inbox` and handles commands."""
 
@@ -106,11 +97,8 @@ class Rank:
         self._compute.submit(self._load, settings, setup, index, kernels).result()
         if self.inbox is not None:
             _warm_up_copies(self.cache, self.inbox)
-            count = len(owners(setup.layout, settings.tensor_parallel_size))
-            try:
-                self._tiers = TierSet(settings, self.cache, count)
-            except TierError as error:
-                raise StartupError(str(error)) from error
+            address, exchange = setup.rendezvous.address, self._stage.exchange
+            self._tiers = open_tiers(settings, setup.topology, index, self.cache, address, exchange)
 
     def run(self, plan: StepPlan, sample: Sample[T] | None) -> Future[T | None]:
         """Run a step, and give what `sample(logits).read()` returns. Steps run in order."""
@@ -194,7 +182,7 @@ class Rank:
         try:
             self.cache = kernels.allocate(share, self.memory.kv_blocks)
             self.inbox: Memory | None = None
-            if self._parallel.rank in owners(layout, self._parallel.ranks):
+            if index in setup.topology.owners(layout):
                 self.inbox = kernels.allocate(share, self.memory.inbox_blocks)
             self._runner.attach(torch.as_tensor(self.cache.data), settings.most_stream_tokens)
             if self._drafter:

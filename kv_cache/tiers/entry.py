@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kv_cache.checksum import Bytes, Unit
 from kv_cache.keys import BlockRef
 from kv_cache.layout import KVLayout
-from kv_cache.memory import Memory
+from kv_cache.memory import Units
 from kv_cache.tiers.settings import HEADER_BYTES
 
 FORMAT_VERSION = 1
@@ -53,7 +53,7 @@ def entry_bytes(layout: KVLayout) -> int:
     return HEADER_BYTES + layout.unit_bytes
 
 
-def pack(memory: Memory, entries: Sequence[Entry], slots: Sequence[Bytes]) -> None:
+def pack(memory: Units, entries: Sequence[Entry], slots: Sequence[Bytes]) -> None:
     """Copy each entry out of the paged cache into its slot."""
     if not entries:
         return
@@ -71,7 +71,7 @@ def pack(memory: Memory, entries: Sequence[Entry], slots: Sequence[Bytes]) -> No
 
 
 def unpack(
-    memory: Memory, entries: Sequence[Entry], stored: Sequence[Bytes | None]
+    memory: Units, entries: Sequence[Entry], stored: Sequence[Bytes | None]
 ) -> list[Flaw | None]:
     """Copy what a tier returned into the paged cache, and say what is wrong with each copy."""
     size = memory.layout.unit_bytes

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from kv_cache.checksum import Bytes
-from kv_cache.memory import Memory, zeroed_rows
+from kv_cache.memory import Units, zeroed_rows
 from kv_cache.tiers.entry import Entry, entry_bytes, pack
 from kv_cache.tiers.settings import TierError
 from kv_cache.tiers.tier import Tier
@@ -21,11 +21,13 @@ class HostTier(Tier):
     location = "host memory"
     batch_bytes = 8 * 2**20
 
-    def __init__(self, size: int, memory: Memory) -> None:
+    def __init__(self, size: int, memory: Units) -> None:
         self.size = size
         self._memory = memory
         self._entry_bytes = entry_bytes(memory.layout)
         self._capacity = size // self._entry_bytes
+        if not self._capacity:
+            raise TierError(f"--cpu-cache leaves a rank {size} bytes, too few for a block")
         try:
             self._slots = zeroed_rows(self._capacity, self._entry_bytes)
         except (OSError, OverflowError) as error:

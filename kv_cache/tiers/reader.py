@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from kv_cache.checksum import Bytes
 from kv_cache.keys import BlockRef, is_mark
-from kv_cache.memory import Memory, zeroed_rows
+from kv_cache.memory import Units, zeroed_rows
 from kv_cache.tiers.calls import Call, Lane
 from kv_cache.tiers.entry import Entry, Flaw, entries_of, entry_bytes, unpack
 from kv_cache.tiers.health import Health
@@ -62,7 +62,7 @@ class TierReader:
     def __init__(
         self,
         tier: Tier,
-        memory: Memory,
+        memory: Units,
         health: Health,
         bans: Bans,
         timeout: float,
@@ -260,5 +260,5 @@ class TierReader:
         return scratch
 
 
-def blocks_per_batch(tier: Tier, memory: Memory) -> int:
+def blocks_per_batch(tier: Tier, memory: Units) -> int:
     return max(1, min(tier.batch_bytes // memory.block_bytes, 256 // len(memory.heads)))

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from kv_cache.checksum import Bytes
-from kv_cache.memory import Memory, zeroed_rows
+from kv_cache.memory import Units, zeroed_rows
 from kv_cache.tiers.entry import Entry, entry_bytes, pack
 
 
@@ -29,7 +29,7 @@ class Shipment:
 class Staging:
     """Tiers share one copy of an entry. Each has its own quota, so a slow one starves no other."""
 
-    def __init__(self, memory: Memory, size: int, tiers: int) -> None:
+    def __init__(self, memory: Units, size: int, tiers: int) -> None:
         self._memory = memory
         self._entry_bytes = entry_bytes(memory.layout)
         block = len(memory.heads)

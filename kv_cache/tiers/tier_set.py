@@ -8,10 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from hashlib import sha256
+from socket import socket
 
 from kv_cache.keys import BlockRef
 from kv_cache.layout import KVLayout
-from kv_cache.memory import Memory
+from kv_cache.memory import Memory, Units
+from kv_cache.parts import with_families
+from kv_cache.shares import Share
+from kv_cache.tiers.assembly import Assembler
 from kv_cache.tiers.calls import Call, Lane, promise
 from kv_cache.tiers.entry import Entry, entries_of, entry_bytes
 from kv_cache.tiers.health import Health, TierStats
@@ -36,17 +40,34 @@ REPORT_SIGHTINGS = 2048
 
 
 class TierSet:
-    def __init__(self, settings: TierSettings, memory: Memory, owners: int = 1) -> None:
-        """`owners` is how many of the node's ranks have a TierSet. They split its memory."""
-        self.names = settings.tier_names
+    def __init__(
+        self,
+        settings: TierSettings,
+        memory: Memory,
+        owners: int = 1,
+        earlier: Sequence[tuple[Share, socket]] = (),
+    ) -> None:
+        """`owners` is how many of the node's ranks have a TierSet. They split its memory.
+
+        Every stage keeps its own blocks in the host tier. Only the last has the shared tiers, and
+        for them a socket to each of the `earlier` stages.
+        """
+        self._share = share = memory.share
+        check_sizes(settings, share.layout)
         self._settings = settings
         self._memory = memory
         self._key_id = key.id if (key := settings.cache_key()) else ""
-        self._tiers = _open_tiers(settings, memory, owners)
-        host = self._tiers.get("host")
-        self._host = host if isinstance(host, HostTier) else None
-        shared = len(settings.shared_tier_names)
-        self._staging = Staging(memory, settings.staging_size(memory.layout) // owners, shared)
+        self._whole: Units = Assembler(memory, earlier) if earlier else memory
+        self._shared = settings.shared_tier_names if earlier or not share.stage else []
+        self._tiers: dict[str, Tier] = {}
+        self._host = None
+        if settings.cpu_cache:
+            self._tiers["host"] = self._host = HostTier(settings.cpu_cache // owners, memory)
+        for name in self._shared:
+            self._tiers[name] = open_beside_engine(name, settings, entry_bytes(share.layout))
+        self.names = list(self._tiers)
+        staging = settings.staging_size(share.layout) * (1 + len(earlier)) // owners
+        self._staging = Staging(self._whole, staging, len(self._shared))
         self._copies = Lane("tier-copy", 1, math.inf, _log_fault)
         self._health: dict[str, Health] = {}
         self._readers: dict[str, TierReader] = {}
@@ -55,13 +76,13 @@ class TierSet:
         for name, tier in self._tiers.items():
             password = settings.remote_url.password if name == "remote" else None
             health = self._health[name] = Health(name, tier, password)
-            bans = Bans()
+            bans, units = Bans(), memory if tier is self._host else self._whole
             remove: Callable[[Sequence[str]], None] = partial(bans.remove_damaged, tier=tier)
             if isinstance(tier, SharedTier):
-                writer = TierWriter(name, tier, memory, health, bans, self._staging, timeout)
+                writer = TierWriter(name, tier, units, health, bans, self._staging, timeout)
                 self._writers.append(writer)
                 remove = writer.remove_damaged
-            self._readers[name] = TierReader(tier, memory, health, bans, timeout, remove)
+            self._readers[name] = TierReader(tier, units, health, bans, timeout, remove)
 
     def look_up(self, tier: str, refs: Sequence[BlockRef]) -> Future[list[bool]]:
         """Whether the tier has all of this rank's heads of each block. It takes no pins.
@@ -73,14 +94,14 @@ class TierSet:
 
     def load(self, tier: str, refs: Sequence[BlockRef]) -> Future[Loaded]:
         """Copy blocks into the paged cache and verify them. Once resolved, it writes no more."""
-        return self._readers[tier].load(tuple(refs))
+        return self._readers[tier].load(self._placed(refs))
 
     def store(self, refs: Sequence[BlockRef], stamp: float) -> Future[None]:
         """Store or touch blocks in every tier that keeps up. Resolves once they may be reused.
 
         `stamp` is the request's arrival time. `refs` are sorted by depth.
         """
-        entries, micros = entries_of(refs, self._memory.heads), _microseconds(stamp)
+        entries, micros = entries_of(self._placed(refs), self._memory.heads), _microseconds(stamp)
         shipments = [writer.store(entries, micros) for writer in self._writers]
         answer_by = time.monotonic() + ANSWER_SECONDS * (1 + len(entries) / 1024)
 
@@ -108,7 +129,7 @@ class TierSet:
         The result is None if some shared tier then has them all, and otherwise the cause.
         """
         result: Future[str | None] = promise()
-        entries, micros = entries_of(refs, self._memory.heads), _microseconds(stamp)
+        entries, micros = entries_of(self._placed(refs), self._memory.heads), _microseconds(stamp)
         # Wait for all, since only one of them may be in the other node's reach.
         futures = [writer.store_confirmed(entries, micros) for writer in self._writers]
         causes: list[str | None] = []
@@ -155,7 +176,7 @@ class TierSet:
 
         def empty() -> None:
             self.flush(CLOSE_SECONDS)
-            for name in self._settings.shared_tier_names:  # The caller empties these next.
+            for name in self._shared:  # The caller empties these next.
                 self._tiers[name].news.take(MAX_NEWS)
             if self._host is not None:
                 self._host.clear()
@@ -174,6 +195,10 @@ class TierSet:
             self._readers[name].close()
             self._health[name].close()
             tier.close()
+
+    def _placed(self, refs: Sequence[BlockRef]) -> tuple[BlockRef, ...]:
+        own = self._share.placed(refs)
+        return tuple(own if self._whole is self._memory else with_families(self._share.layout, own))
 
     def _store_name(self, name: str) -> str | None:
         tier, settings = self._tiers[name], self._settings
@@ -202,16 +227,6 @@ def check_sizes(settings: TierSettings, layout: KVLayout) -> None:
     ):
         if given and given < least:
             raise TierError(f"{flag} is {given} bytes, but {what} of this model takes {least}")
-
-
-def _open_tiers(settings: TierSettings, memory: Memory, owners: int) -> dict[str, Tier]:
-    check_sizes(settings, memory.layout)
-    tiers: dict[str, Tier] = {}
-    if settings.cpu_cache:
-        tiers["host"] = HostTier(settings.cpu_cache // owners, memory)
-    for name in settings.shared_tier_names:
-        tiers[name] = open_beside_engine(name, settings, entry_bytes(memory.layout))
-    return tiers
 
 
 def _microseconds(stamp: float) -> int:

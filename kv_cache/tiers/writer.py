@@ -9,7 +9,7 @@ from itertools import compress, islice
 from typing import Any
 
 from kv_cache.checksum import Bytes
-from kv_cache.memory import Memory, zeroed_rows
+from kv_cache.memory import Units, zeroed_rows
 from kv_cache.tiers.calls import Call, Lane
 from kv_cache.tiers.entry import Entry, entry_bytes, pack
 from kv_cache.tiers.health import Health
@@ -27,7 +27,7 @@ class TierWriter:
         self,
         name: str,
         tier: SharedTier,
-        memory: Memory,
+        memory: Units,
         health: Health,
         bans: Bans,
         staging: Staging,

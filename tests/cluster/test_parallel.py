@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from kv_cache.keys import block_keys, fingerprint, root_key
 from tests.support.answers import prompt_of
 from tests.support.checkpoints import tiny_model
 from tests.support.cluster import free_port, is_alive, wait_until
@@ -102,3 +103,46 @@ def test_the_latent_kv_of_mla_crosses_nixl_once_at_every_size():
         layout = fleet.infos["one"].layout
         block = len(layout["groups"][0]["layers"]) * layout["block_size"] * layout["width"] * 2
         assert moved == [10 * block] * 6
+
+
+class TestAllThreeSizes:
+    """One node has two stages. The other's two ranks hold whole experts, and different blocks."""
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def disk(tmp_path_factory):
+        return tmp_path_factory.mktemp("disk")
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def fleet(disk):
+        options = {
+            "stages": {"disk_cache": disk, "pipeline_parallel_size": 2},
+            "experts": {
+                "disk_cache": disk,
+                "tensor_parallel_size": 2,
+                "enable_expert_parallel": True,
+            },
+        }
+        with nodes(tiny_model("deepseek_v3"), **options) as fleet:
+            yield fleet
+
+    @pytest.mark.parametrize("transfer", ["push", "pull"])
+    @pytest.mark.parametrize("pair", ["stages-experts", "experts-stages"])
+    def test_a_hand_off_gives_the_tokens_of_a_node_that_computes_all(self, fleet, pair, transfer):
+        prefill, decode = pair.split("-")
+        tokens, account = fleet.ask(decode, PROMPT, prefill, transfer)
+        assert (account.prompt_tokens.computed, account.load_failures) == (1, 0)
+        assert_close(tokens, fleet.ask(decode, PROMPT)[0])
+        fleet.wait_idle()
+
+    @pytest.mark.parametrize("pair", ["stages-experts", "experts-stages"])
+    def test_what_one_stored_is_a_hit_for_the_other(self, fleet, disk, pair):
+        writer, reader = pair.split("-")
+        prompt = [*prompt_of(144), 7]
+        expected, _ = fleet.ask(writer, prompt, salt=pair)
+        last = block_keys(root_key(fingerprint(fleet.infos[writer].layout), pair), prompt, 16)[-1]
+        wait_until(lambda: any(disk.rglob(f"{last.hex()}-*-8")), 20, "the last block to be stored")
+        tokens, account = fleet.ask(reader, prompt, salt=pair)
+        assert (account.prompt_tokens.disk, account.prompt_tokens.computed) == (144, 1)
+        assert_close(tokens, expected)

@@ -1,16 +1,21 @@
 """Blocks on a device against blocks in the host: the same bytes, sums and stored entries."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 from engine.kernels.cuda import use_device
 from kv_cache.keys import BlockRef
 from kv_cache.memory import BlockMemory, zeroed_rows
-from kv_cache.shares import Share
+from kv_cache.parts import parts_of, seal_parts, with_families
+from kv_cache.shares import Share, Stage
 from kv_cache.tiers.entry import Flaw, entries_of, entry_bytes, pack, unpack
 from tests.support.each_device import on_each_device
 from tests.support.scheduling import layout_of
+from tests.support.shared_nodes import random_model, sequence_refs
 
 LAYOUT, HEADS = layout_of([None] * 2, kv_heads=4), range(2, 4)
 REFS = [BlockRef(bytes([n]) * 16, 0, n, held, at) for n, (held, at) in enumerate([(4, 3), (3, 1)])]
@@ -64,3 +69,27 @@ def test_entries_are_those_of_the_host_and_damage_is_found(twins):
         flaws = unpack(memory, entries, [None, *stored[0][1:]])
         assert flaws == [Flaw.MISSING, Flaw.CORRUPT, None, None]
     assert same(host, ours)
+
+
+@on_each_device
+@pytest.mark.parametrize("seed", [1, 5, 7])
+def test_a_stage_s_parts_are_copied_and_summed_as_in_the_host(device, seed):
+    place, rng = use_device(device), random.Random(seed)
+    from engine.kernels.cuda.memory import DeviceMemory
+
+    layout, layers = random_model(rng)
+    refs = [replace(ref, block=at) for at, ref in enumerate(sequence_refs(layout, 2))]
+    for stage in Stage(0, layers // 2, layers), Stage(layers // 2, layers, layers), None:
+        share = Share(layout, range(1), stage)
+        host, ours = BlockMemory(share, len(refs)), DeviceMemory(share, len(refs), place)
+        parts = [part for ref in with_families(layout, refs) for part in parts_of(share, ref, 0)]
+        data = [np.frombuffer(rng.randbytes(part.size), np.uint8) for part in parts]
+        copies = [np.empty_like(each) for each in data]
+        for memory in (host, ours):
+            memory.write_parts(parts, data)
+        ours.read_parts(parts, copies)
+        assert all(map(np.array_equal, data, copies))
+        sums = [seal_parts(memory, refs) if stage else memory.seal(refs) for memory in (host, ours)]
+        assert sums[0] == sums[1] and same(host, ours)
+    if device == "cuda":
+        torch.cuda.set_stream(torch.cuda.default_stream())

@@ -17,8 +17,10 @@ from engine.errors import LoadFailure
 from engine.parcels import layer_places
 from engine.ranks.commands import Result
 from engine.ranks.range_commands import Pack
-from engine.ranks.rank import Drafted, owners
+from engine.ranks.rank import Drafted
 from engine.ranks.tier_commands import handle_tiers
+from engine.topology import Topology
+from kv_cache.shares import Share
 from kv_cache.tiers.news import TierReport
 from kv_cache.tiers.reader import Loaded
 from protocol.peers import RankEndpoint, Region
@@ -41,6 +43,7 @@ class Memory:
 
     def __init__(self, layout, heads, blocks, address):
         self.layout, self.heads, self.blocks, self.address = layout, heads, blocks, address
+        self.share = Share(layout, heads)
         self.block_bytes = len(heads) * layout.unit_bytes
         self._unit = layout.layers_per_group * layout.block_size
         self._block = len(heads) * self._unit
@@ -343,7 +346,8 @@ class Ranks:
             for rank in range(size)
         ]
         self._first_replicas = [layout.replicas_of(rank, size).start for rank in range(size)]
-        self.owners = [Owner(world, host, self._caches[r], settings) for r in owners(layout, size)]
+        owners = Topology((0, 1), size).owners(layout)
+        self.owners = [Owner(world, host, self._caches[rank], settings) for rank in owners]
         self._places = layer_places(layout)
         self._slow_from = host.shape.slow_from
         self.busy_until = 0.0

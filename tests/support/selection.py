@@ -26,6 +26,7 @@ SLOW = (
     "tests/node/test_split.py",
     "tests/node/test_states.py",
     "tests/node/test_stages.py",
+    "tests/node/test_topologies.py",
     "tests/node/test_drafters.py",
     "tests/node/test_encrypted_handoff.py",
     "tests/engine/test_drafters.py",

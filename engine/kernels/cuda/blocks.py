@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.cuda.launch import ceil_div, launch, upload
-from kv_cache.checksum import STEP, seeds_of
+from kv_cache.checksum import STEP, Part, Words, masks_of, seeds_of
 from kv_cache.keys import BlockRef
 from kv_cache.layout import KVLayout
 
@@ -62,13 +62,29 @@ def checksums(layout: KVLayout, data: Tensor, heads: range, refs: Sequence[Block
     if not all(0 < ref.tokens <= layout.block_size for ref in refs):
         raise ValueError(f"a block holds 1 to {layout.block_size} tokens")
     _check(data, [ref.block for ref in refs])
-    names = [(ref, head) for ref in refs for head in heads]
-    jobs = [
-        (ref.block * len(heads) + head - heads.start, ref.tokens * layout.row_bytes // 2, seed)
-        for (ref, head), seed in zip(names, seeds_of(names).tolist(), strict=True)
-    ]
-    if not jobs:
+    units = np.array([ref.block for ref in refs], np.int64)[:, None] * len(heads)
+    jobs = np.empty((len(refs) * len(heads), 5), np.uint64)
+    jobs[:, 0] = (units + np.arange(len(heads))).ravel() * layout.unit_bytes
+    jobs[:, 1] = layout.unit_bytes
+    jobs[:, 2] = np.repeat([ref.tokens * layout.row_bytes for ref in refs], len(heads))
+    jobs[:, 3] = jobs[:, 4] = seeds_of([(ref, head) for ref in refs for head in heads])
+    return _sum(layout, data, jobs)
+
+
+def sum_parts(layout: KVLayout, data: Tensor, parts: Sequence[Part]) -> Tensor:
+    """Like kv_cache.checksum's. Each part must lie within one unit of `data`."""
+    jobs = np.empty((len(parts), 5), np.uint64)
+    for job, part in zip(jobs, parts, strict=True):
+        job[:3] = part.at, part.size, part.ref.tokens * layout.row_bytes
+    jobs[:, 3], jobs[:, 4] = masks_of(layout, parts)
+    return _sum(layout, data, jobs)
+
+
+def _sum(layout: KVLayout, data: Tensor, jobs: Words) -> Tensor:
+    """A job is its first byte, its size, the bytes held in each plane, its mask and its seed."""
+    if not len(jobs):
         return data.new_empty(0, dtype=torch.int64)
+    jobs[:, :3] //= 2
     planes = layout.layers_per_group * layout.planes
     sums = data.new_empty(len(jobs), planes, dtype=torch.int64)
     whole = layout.row_bytes % 8 == 0 and data.storage_offset() % 8 == 0
@@ -77,7 +93,7 @@ def checksums(layout: KVLayout, data: Tensor, heads: range, refs: Sequence[Block
         (len(jobs), planes),
         sums,
         data.view(torch.int64 if whole else torch.int16),
-        upload(np.array(jobs, np.uint64).view(np.int64), data.device),
+        upload(jobs.view(np.int64), data.device),
         PLANES=planes,
         PLANE=layout.block_size * layout.row_bytes // 2,
         WHOLE_WORDS=whole,
@@ -115,22 +131,25 @@ def _sum_plane(
     STEP: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """Signed arithmetic wraps to the same bits as the definition's. Sizes count pairs of bytes."""
-    job, plane = jobs + 3 * tl.program_id(0), tl.program_id(1)
-    unit, held, seed = tl.load(job), tl.load(job + 1).to(tl.int32), tl.load(job + 2)
+    job, plane = jobs + 5 * tl.program_id(0), tl.program_id(1)
+    start, size, in_plane = tl.load(job) + plane * PLANE, tl.load(job + 1), tl.load(job + 2)
+    mask = tl.load(job + 3) + plane.to(tl.int64) * ((in_plane + 3) // 4) * STEP
+    # A part may have fewer planes than a unit, and lines of a state may end within a plane.
+    held = tl.maximum(tl.minimum(in_plane, size - plane * PLANE), 0).to(tl.int32)
     words = (held + 3) // 4
     total = tl.zeros((TILE,), tl.int64)
     for first in range(0, words, TILE):
         at = first + tl.arange(0, TILE)
         if WHOLE_WORDS:
-            word = tl.load(data + (unit * PLANES + plane) * (PLANE // 4) + at, at < words, 0)
+            word = tl.load(data + start // 4 + at, at < words, 0)
         else:
             word = tl.zeros((TILE,), tl.int64)
             for part in tl.static_range(4):
                 index = 4 * at + part
-                value = tl.load(data + (unit * PLANES + plane) * PLANE + index, index < held, 0)
+                value = tl.load(data + start + index, index < held, 0)
                 word |= (value.to(tl.int64) & 0xFFFF) << (16 * part)
-        mixed = word ^ (seed + (plane.to(tl.int64) * words + at) * STEP)
+        mixed = word ^ (mask + at.to(tl.int64) * STEP)
         term = (mixed & 0xFFFFFFFF) * ((mixed >> 32) & 0xFFFFFFFF) + word
         total += tl.where(at < words, term, 0)
-    result = tl.sum(total, 0) + tl.where(plane == 0, seed, 0)
+    result = tl.sum(total, 0) + tl.where(plane == 0, tl.load(job + 4), 0)
     tl.store(sums + tl.program_id(0).to(tl.int64) * PLANES + plane, result)

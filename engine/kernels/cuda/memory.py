@@ -13,7 +13,7 @@ from torch import Tensor
 
 from engine.kernels.cuda import blocks as ops
 from engine.streams import Stream, download, pinned
-from kv_cache.checksum import Unit
+from kv_cache.checksum import Bytes, Part, Unit
 from kv_cache.keys import BlockRef
 from kv_cache.memory import Memory
 from kv_cache.shares import Share
@@ -43,13 +43,23 @@ class DeviceMemory(Memory):
         self._moves.enter()
         self._moves.finish()  # any CUDA call binds the context to the calling thread
 
-    def seal(self, refs: Sequence[BlockRef]) -> list[int]:
+    def clear_unheld(self, refs: Sequence[BlockRef]) -> None:
         self._moves.enter()
         ops.clear_unheld(self.layout, self.data, refs)
+
+    def seal(self, refs: Sequence[BlockRef]) -> list[int]:
+        self.clear_unheld(refs)
+        self._clear_padding(refs, (ref.block for ref in refs))
         return self._sums(refs, self._moves)
+
+    def copy_blocks(self, inbox: Self, slots: Sequence[int], blocks: Sequence[int]) -> None:
+        self._moves.enter()
+        ops.copy_blocks(inbox.data, slots, self.data, blocks)
+        self._moves.finish()
 
     def unpack(self, inbox: Self, refs: Sequence[BlockRef], slots: Sequence[int]) -> list[int]:
         self._moves.enter()
+        inbox._clear_padding(refs, slots)
         ops.copy_blocks(inbox.data, slots, self.data, [ref.block for ref in refs])
         return self._sums(refs, self._moves)
 
@@ -57,6 +67,8 @@ class DeviceMemory(Memory):
         self._offloads.enter()
         sums = []
         for batch in self._batches(units):
+            refs = _refs_of(batch)  # A seal must not change these between the copy and the sum.
+            self._clear_padding(refs, (ref.block for ref in refs))
             staged = download(ops.gather(self._units, self._places(batch)))
             sums += self._unit_sums(batch, self._offloads)
             for unit, row in zip(batch, staged.numpy(), strict=True):
@@ -74,6 +86,31 @@ class DeviceMemory(Memory):
             ops.clear_unheld(self.layout, self.data, _refs_of(batch))
             sums += self._unit_sums(batch, self._moves)
         return sums
+
+    def sum_parts(self, parts: Sequence[Part]) -> list[int]:
+        self._check_parts(parts)
+        self._moves.enter()
+        sums = download(ops.sum_parts(self.layout, self.data, parts))
+        self._moves.finish()
+        return ops.unsigned(sums)
+
+    def read_parts(self, parts: Sequence[Part], into: Sequence[Bytes]) -> None:
+        self._offloads.enter()
+        staged = [download(self._bytes_of(part)) for part in parts]
+        self._offloads.finish()
+        for room, copy in zip(into, staged, strict=True):
+            room[:] = copy.numpy()
+
+    def write_parts(self, parts: Sequence[Part], data: Sequence[Bytes]) -> None:
+        self._moves.enter()
+        for part, values in zip(parts, data, strict=True):
+            staged = pinned((part.size,), torch.uint8, self.data.device)
+            staged.numpy()[:] = values
+            self._bytes_of(part).copy_(staged, non_blocking=True)
+        self._moves.finish()
+
+    def _bytes_of(self, part: Part) -> Tensor:
+        return self.data.view(-1)[part.at : part.at + part.size]
 
     def _batches(self, units: Sequence[Unit]) -> Iterator[Sequence[Unit]]:
         size = max(1, BATCH_BYTES // self.layout.unit_bytes)
