@@ -99,7 +99,7 @@ class Memory(ABC):
     def write_parts(self, parts: Sequence[Part], data: Sequence[Bytes]) -> None: ...
 
     def _clear_padding(self, refs: Sequence[BlockRef], blocks: Iterable[int]) -> None:
-        """Padding is in the checksum as zeros, since stages neither hold nor send it."""
+        """Padding may hold another request's KV, and stages neither hold nor send it."""
         if self._padding:
             for ref, block in zip(refs, blocks, strict=True):
                 if ref.group in self._padding:
@@ -154,7 +154,8 @@ class BlockMemory(Memory):
         return self._summing(refs, inbox._addresses(slots))
 
     def copy_out(self, units: Sequence[Unit]) -> list[int]:
-        first = self.heads.start
+        first, refs = self.heads.start, [unit.ref for unit in units]
+        self._clear_padding(refs, (ref.block for ref in refs))
         copies = [
             Unit(r, head, data, self.data[r.block, head - first]) for r, head, data, _ in units
         ]

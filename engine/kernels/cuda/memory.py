@@ -67,7 +67,7 @@ class DeviceMemory(Memory):
         self._offloads.enter()
         sums = []
         for batch in self._batches(units):
-            refs = _refs_of(batch)  # A seal must not change these between the copy and the sum.
+            refs = _refs_of(batch)
             self._clear_padding(refs, (ref.block for ref in refs))
             staged = download(ops.gather(self._units, self._places(batch)))
             sums += self._unit_sums(batch, self._offloads)
