@@ -144,5 +144,5 @@ class TestAllThreeSizes:
         last = block_keys(root_key(fingerprint(fleet.infos[writer].layout), pair), prompt, 16)[-1]
         wait_until(lambda: any(disk.rglob(f"{last.hex()}-*-8")), 20, "the last block to be stored")
         tokens, account = fleet.ask(reader, prompt, salt=pair)
-        assert (account.prompt_tokens.disk, account.prompt_tokens.computed) == (144, 1)
+        assert (account.prompt_tokens.offloaded, account.prompt_tokens.computed) == (144, 1)
         assert_close(tokens, expected)

@@ -72,6 +72,8 @@ async def test_what_one_stored_is_a_hit_for_another(nodes, writer, reader, tier)
     salt = f"stored by {writer}"
     expected, _ = await served(nodes[writer], salt=salt)
     await nodes[writer].empty_cache()
+    before = nodes[reader].count("loaded_tokens", source=tier) or 0
     choices, sources = await served(nodes[reader], salt=salt)
-    assert sources.keys() == {tier, "computed"} and sources[tier] >= 128
+    loaded = nodes[reader].count("loaded_tokens", source=tier) - before
+    assert loaded >= 128 and sources == {"offloaded": loaded, "computed": len(PROMPT) - loaded}
     assert choices == expected
