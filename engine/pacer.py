@@ -6,7 +6,8 @@ goes in this order to:
 1. answers that are ready to begin, if the gate lets them;
 2. prompts that are on time, by deadline;
 3. *late* prompts, which cannot meet their deadline, or only at the cost of several others;
-4. *surplus* streams, which are past their request's fair share (`engine/fairness.py`).
+4. *surplus* streams, which are past their request's fair share (`engine/fairness.py`), or
+   which are paused to make room for a *favoured* request. That goes first at each of these points.
 
 So that late prompts cannot starve, the oldest is owed a tenth of the time. While prompts that
 are on time keep coming, late ones get only short steps, since the next one must wait for a step.
@@ -18,13 +19,16 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Generic
 
+from engine.fairness import in_turn
 from engine.request import R
 from engine.stream_gate import StreamGate
 from protocol.jobs import LATE_SHARE, PATIENCE
-from protocol.step_cost import StepCost
+from protocol.step_cost import STREAMS_SHARE, StepCost
 
 _FEWEST_LATE_TOKENS = 8
 """A shorter row would spend most of its time on reading its context."""
+_HASTE = 2
+"""Streams are paused until a favoured prompt goes this many times as fast as it has to."""
 
 
 @dataclass
@@ -40,6 +44,7 @@ class _Draft(Generic[R]):
     budget: int
     """Tokens."""
     shares: dict[R, int] = field(default_factory=dict)
+    only_favoured_begin: bool = False
 
     def fitting(self, request: R, seconds: float = inf) -> int:
         most = min(request.most_in_a_step, self.budget)
@@ -97,6 +102,8 @@ class Pacer(Generic[R]):
             prompts = [prompt for prompt in prompts if prompt.started]
         on_time, late = self._triage(draft, prompts, surplus)
         draft.room /= self._stages  # The round's other steps get the rest.
+        if any(each.started and each in surplus for each in one_left):
+            draft.only_favoured_begin = any(each.standing.favoured for each in (*streams, *others))
 
         for request in self._gate.in_order([r for r in one_left if r not in surplus], now):
             if draft.budget and self._begin(draft, request):
@@ -115,6 +122,26 @@ class Pacer(Generic[R]):
             if draft.budget and draft.cost.of_stream(stream.planned) <= draft.room:
                 draft.add(stream, 1)
         return draft.shares
+
+    def to_pause(self, running: list[R], now: float) -> list[R]:
+        """The last streams of `running`, which leave too little of a step for the favoured."""
+        favoured = [each for each in running if each.standing.favoured and each.targets]
+        if not favoured:
+            return []
+        cost, longest = self._cost(), self.longest_step(favoured, [])
+        room = STREAMS_SHARE * longest - cost.step
+        for request in favoured:
+            room -= cost.of_stream(request.target + 1) if request.samples else 0.0
+            if request.target - request.planned > 1:
+                time_left = max(longest, request.deadline - now)
+                room -= _HASTE * longest * self._seconds_left(request) / time_left
+        paused = []
+        for request in running:
+            if request.started and request.samples and not request.standing.favoured:
+                room -= cost.of_stream(request.target)
+                if room < 0:
+                    paused.append(request)
+        return paused
 
     def backlog(
         self, streams: list[R], prompts: list[R], surplus: Container[R], now: float
@@ -136,18 +163,29 @@ class Pacer(Generic[R]):
     def _triage(
         self, draft: _Draft[R], prompts: list[R], surplus: Container[R]
     ) -> tuple[list[R], list[R]]:
-        """The prompts that are on time, by deadline, and the late ones, oldest first.
+        """The prompts that are on time, by deadline, and the late ones, oldest first."""
+        slowdown = 1 + draft.seconds / draft.room
+        within_share = [prompt for prompt in prompts if prompt not in surplus]
+        favoured = [prompt for prompt in within_share if prompt.standing.favoured]
+        on_time, done_at = self._in_time(favoured, draft.now, slowdown)
+        if len(on_time) == len(favoured):  # Even a late one that is favoured goes before the rest.
+            rest = [prompt for prompt in within_share if not prompt.standing.favoured]
+            on_time += self._in_time(rest, done_at, slowdown)[0]
+        kept = set(on_time)
+        late = in_turn([prompt for prompt in prompts if prompt not in kept])
+        return in_turn(on_time), sorted(late, key=lambda prompt: prompt in surplus)
+
+    def _in_time(self, prompts: list[R], now: float, slowdown: float) -> tuple[list[R], float]:
+        """Those that can meet their deadlines, and when the last of them is done.
 
         This is Moore and Hodgson's rule, which leaves the fewest late: whenever a deadline would
         be missed, the longest prompt so far gives way.
         """
-        slowdown = 1 + draft.seconds / draft.room
-        within_share = [prompt for prompt in prompts if prompt not in surplus]
-        resumed = [prompt for prompt in within_share if prompt.started]
-        timed = [prompt for prompt in within_share if prompt.targets and not prompt.started]
+        resumed = [prompt for prompt in prompts if prompt.started]
+        timed = [prompt for prompt in prompts if prompt.targets and not prompt.started]
         timed.sort(key=lambda prompt: prompt.deadline)
         longest_first: list[tuple[float, int]] = []
-        start = done_at = draft.now + slowdown * sum(map(self._seconds_left, resumed))
+        start = done_at = now + slowdown * sum(map(self._seconds_left, resumed))
         for place, prompt in enumerate(timed):
             seconds = slowdown * self._seconds_left(prompt)
             if start + seconds <= prompt.deadline:
@@ -155,10 +193,7 @@ class Pacer(Generic[R]):
                 done_at += seconds
                 if done_at > prompt.deadline:
                     done_at += heapq.heappop(longest_first)[0]
-        on_time = resumed + [timed[place] for place in sorted(p for _, p in longest_first)]
-        kept = set(on_time)
-        late = [prompt for prompt in prompts if prompt not in kept]
-        return on_time, sorted(late, key=lambda prompt: prompt in surplus)
+        return resumed + [timed[place] for place in sorted(p for _, p in longest_first)], done_at
 
     def _seconds_left(self, prompt: R) -> float:
         return self._cost().of_row(prompt.planned, prompt.target - prompt.planned)
@@ -196,6 +231,8 @@ class Pacer(Generic[R]):
 
     def _begin(self, draft: _Draft[R], request: R) -> bool:
         """Count it among the streams, if its answer may begin in this step."""
+        if draft.only_favoured_begin and not (request.standing.favoured or request.started):
+            return request.one_token
         if not self._gate.lets_in(request, draft.cost, draft.streaming, draft.now):
             return False
         if not request.one_token:

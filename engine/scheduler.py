@@ -145,7 +145,7 @@ class Scheduler(Generic[R]):
         """
         self._starved = False
         self._admit(may_displace=True)
-        ahead, surplus = self._able_to_run_ahead(), self._surplus()
+        ahead, surplus = self._able_to_run_ahead(), self._surplus(now)
         budget = self.limits.max_num_batched_tokens - len(ahead.keys() - surplus)
         for request in list(self.active):
             if request.state is State.RUNNING and request.target - request.planned > 1:
@@ -259,7 +259,16 @@ class Scheduler(Generic[R]):
             and request.planned == len(request.sequence.tokens) < request.ahead_until - 1
         }
 
-    def _surplus(self) -> set[R]:
+    def _surplus(self, now: float) -> set[R]:
+        """The sequences that get only what the others leave of a step."""
+        surplus = self._past_fair_share()
+        if any(request.standing.favoured for request in self.active):
+            order = self._ranking().in_order()
+            running = [r for r in order if r.state is State.RUNNING and r not in surplus]
+            surplus.update(self._pacer.to_pause(running, now))
+        return surplus
+
+    def _past_fair_share(self) -> set[R]:
         """The sequences past their request's fair share. They give way only to others' targets."""
         active = self.active
         groups = len({request.group for request in active})
@@ -267,7 +276,7 @@ class Scheduler(Generic[R]):
             return set()
         if not any(request.targets for request in active):
             return set()
-        return {request for request, rank in self._ranking().ranks.items() if rank}
+        return {request for request, rank in self._ranking().ranks.items() if rank > 0}
 
     def _share_out(
         self, others: list[R], surplus: set[R], budget: int, now: float, reserve: float
@@ -292,7 +301,7 @@ class Scheduler(Generic[R]):
 
     def backlog(self, prompts: list[R], now: float) -> tuple[float, float]:
         """The seconds that are left of those that are on time, and of the late ones."""
-        surplus = self._surplus()
+        surplus = self._surplus(now)
         streams = [r for r in self.active if r.started and not r.export and r not in surplus]
         on_time, late = self._pacer.backlog(streams, prompts, surplus, now)
         # No new prompt can pass the steps in flight. The first is taken to be half done.

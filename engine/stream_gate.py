@@ -3,6 +3,7 @@
 from math import inf
 from typing import Generic
 
+from engine.fairness import in_turn
 from engine.request import R
 from protocol.jobs import LATE_SHARE, PATIENCE
 from protocol.step_cost import STREAMS_SHARE, StepCost
@@ -19,8 +20,8 @@ class StreamGate(Generic[R]):
         late = [request for request in ready if request.deadline < now]
         on_time = ready[len(late) :]
         if self._starts_since_late * LATE_SHARE >= 1:
-            return late[:1] + on_time + late[1:]
-        return on_time + late
+            return in_turn(late[:1] + on_time + late[1:])
+        return in_turn(on_time + late)
 
     def lets_in(self, request: R, cost: StepCost, streaming: float, now: float) -> bool:
         """`streaming` is the time of a step of the streams so far."""

@@ -10,7 +10,7 @@ from engine.parcels import Tables
 from engine.request import State
 from node.core import NodeCore
 from protocol.errors import Failure, error_name
-from protocol.jobs import Salt, Targets
+from protocol.jobs import Salt, Standing, Targets
 
 
 class Export(Owner):
@@ -23,6 +23,7 @@ class Export(Owner):
         tokens: list[int],
         cache_salt: Salt,
         targets: Targets | None,
+        standing: Standing,
         source: Handoff | None = None,
     ) -> None:
         self._exports = exports
@@ -38,8 +39,10 @@ class Export(Owner):
             timeline.request_id,
             self._engine.open_sequence(tokens, cache_salt),
             export=True,
-            group=timeline.request_id,  # The prompts of one request come with its id.
+            # The prompts of one request come with its id, which another tenant could send too.
+            group=f"{standing.tenant} {timeline.request_id}",
             targets=targets,
+            standing=standing,
             arrived=timeline.arrived_at,
             prompt_len=len(tokens),
             owner=self,

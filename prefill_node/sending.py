@@ -102,7 +102,13 @@ class SendingLink:
         engine, source = self._node.engine, self._source_for(self._peer.info, begin)
         timeline = RequestTimeline(begin.request_id or begin.id, begin.trace)
         export = Export(
-            self._all_exports, timeline, begin.tokens, begin.cache_salt, begin.targets, source
+            self._all_exports,
+            timeline,
+            begin.tokens,
+            begin.cache_salt,
+            begin.targets,
+            begin.standing,
+            source,
         )
         export.request.sequence.following = begin.following
         if not begin.cached_only:

@@ -93,6 +93,17 @@ class Targets(Struct, frozen=True, omit_defaults=True):
     """For this many tokens, its steps take no prompts. It is moving, and races its old node."""
 
 
+class Standing(Struct, frozen=True, omit_defaults=True):
+    """What a node's scheduler knows of a job's place among the others. See `Job`."""
+
+    tenant: str = DEFAULT_TENANT
+    priority: int = 0
+    favoured: bool = False
+
+
+ORDINARY = Standing()
+
+
 class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: str
     """kvrelay makes it, not the client, so it is unique."""
@@ -107,6 +118,8 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Its tenant's weight against the others."""
     priority: int = 0
     """Among its tenant's jobs, the lowest goes first."""
+    favoured: bool = False
+    """Its tenant is within its share while others contend, so other jobs make room for it."""
     request_id: str = ""
     """The client's `X-Request-Id`, or ours. For logs and spans only."""
     trace: Trace | None = None
@@ -114,6 +127,10 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """vLLM's hand-off object, unchecked. A node's routes pass it on; the proxy's drop it."""
     targets: Targets | None = None
     """Only `--disaggregate auto` sets them."""
+
+    @property
+    def standing(self) -> Standing:
+        return Standing(self.tenant, self.priority, self.favoured)
 
 
 def fair_share(max_num_seqs: int) -> int:

@@ -77,6 +77,8 @@ class Dispatcher:
         if not tracked.ended:
             self._end(tracked, "cancelled")
             self._start_waiting(now)
+        else:
+            self.queue.discard(tracked)
 
     def fail_all(self, failure: Failure) -> None:
         for tracked in self.jobs:
@@ -151,6 +153,7 @@ class Dispatcher:
                 self._drop_if_unread(tracked, now)
             if not tracked.ended and tracked.attempt is None:
                 self._end_if_stranded(tracked, now)
+        self.queue.shares.tick()
         self.moves.tick(now)
         self.pools.tick(self.queue, now)
         self.router.prefixes.expire(now, self._prompts_under_way())

@@ -17,10 +17,33 @@ class Router:
         self.fleet = fleet
         self._policy = POLICIES[settings.routing_policy]()
         self.targets = settings.targets if settings.disaggregate == "auto" else None
+        self._first_token = settings.targets.first_token
         self._has_peer_links = settings.transfer != "store"
         self._decisions = 0
         self._usual_output = 128.0
         self.prefixes = Prefixes(settings.prefix_entries)
+
+    @property
+    def token_seconds(self) -> float:
+        """How long a node takes for a prompt token, or 0 if there is no node."""
+        computing = self.fleet.prefillers or self.fleet.ready
+        return computing[0].token_seconds if computing else 0.0
+
+    @property
+    def prompt_rate(self) -> float:
+        """The prompt tokens that the fleet computes in a second."""
+        computing = self.fleet.prefillers or self.fleet.ready
+        return len(computing) / computing[0].token_seconds if computing else 0.0
+
+    def stream_capacity(self, context: float) -> float:
+        """How many streams of this length the fleet can run at once."""
+        total = 0.0
+        for node in self.fleet.decoders or self.fleet.ready:
+            most = min(node.info.max_num_seqs, node.kv_tokens / (context + node.state_tokens))
+            if self.targets and node.info.follows_targets:
+                most = min(most, node.forecast.cost.streams_within(self.targets.gap, context))
+            total += most
+        return total
 
     def candidates(self, tracked: TrackedJob) -> list[Member]:
         """The nodes that can write the answer. Prefill nodes do it when no decode node can."""
@@ -33,6 +56,21 @@ class Router:
 
     def free_candidates(self, tracked: TrackedJob) -> list[Member]:
         return [n for n in self.candidates(tracked) if n.capacity.has_room_for(tracked.job)]
+
+    def without_queue(self, tracked: TrackedJob, nodes: list[Member]) -> list[Member]:
+        """Those that would begin the job soon. With targets, `route` sees to that instead."""
+        if self.targets and all(node.info.follows_targets for node in nodes):
+            return nodes
+        backlogs = (n.own_queued * n.token_seconds for n in self.fleet.prefillers or nodes)
+        if min(backlogs, default=0.0) > self._first_token:
+            return []
+        demand = self.demand(tracked)
+        return [
+            node
+            for node in nodes
+            if node.capacity.has_free_slot
+            and not (node.own_streams and demand.short_of_blocks(node) > 0)
+        ]
 
     def has_room_for_others(self, tracked: TrackedJob) -> bool:
         return any(node.capacity.has_room for node in self.candidates(tracked))
@@ -48,8 +86,11 @@ class Router:
         decode = self._policy.decode(demand, nodes, prefill)
         if prefill is decode:
             prefill = None
+        # A favoured job goes first on its nodes, but a full prefill node cannot make room.
+        is_blocked = tracked.job.favoured and prefill and prefill.status.waiting
+        direct = Route(demand, decode, None if is_blocked else prefill)
         if self.targets is None:
-            return Route(demand, decode, prefill)
+            return direct
 
         # A job that has lost its node has a whole target again.
         waited = 0.0 if tracked.log.attempts else now - tracked.arrived
@@ -62,8 +103,10 @@ class Router:
         route = routes.best(decoders, prefillers, spare, eager)
         if not route.is_safe and self._has_peer_links and self._can_hand_off(tracked):
             others = self._long_enough(tracked, self.fleet.prefillers + self.fleet.decoders)
-            return routes.shared(route, [n for n in others if n is not tracked.failed_on]) or route
-        return route
+            if shared := routes.shared(route, [n for n in others if n is not tracked.failed_on]):
+                return shared
+        # The forecasts count the work that a favoured job will pass.
+        return direct if tracked.job.favoured and not route.is_safe else route
 
     def take(self, tracked: TrackedJob, route: Route, now: float) -> int:
         """Note that a job goes this way. Returns the tokens that its first node has to compute."""

@@ -82,6 +82,11 @@ class Capacity:
     def has_room(self) -> bool:
         return self._taken < self._total
 
+    @property
+    def has_free_slot(self) -> bool:
+        """In the batch that runs."""
+        return 2 * self._taken < self._total
+
     def has_room_for(self, job: Job) -> bool:
         return self.has_room and not (job.group and self._by_request[job.group] >= self._total)
 
