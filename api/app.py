@@ -99,7 +99,7 @@ def create_app(
             caller = await guard(request)
             if POSTS[route].plan:
                 tenants.usage.admit(caller.tenant, request.scope)
-            async with intake.body(request) as body:
+            async with intake.body(request, caller.tenant.name) as body:
                 call = Call(service, route, request_id, caller, stage, body)
                 prepared = await prepare(call, request)
             return await call.answer(prepared)

@@ -23,6 +23,7 @@ from api.model.files import ModelFiles
 from api.model.vocabulary import Vocabulary
 from api.preparer import Preparer, PreparerSettings, RequestContext
 from api.replies.markers import Markers
+from api.tenants.turns import FairSemaphore
 from protocol.errors import VERSION_GONE, ApiError, Failure, bad_request
 from sandbox.limits import limited
 from sandbox.workers import Sandbox, Worker, WorkerEnded
@@ -73,11 +74,11 @@ class _Queue:
     """Runs two requests at a time. A request that proves slow stops counting towards the two."""
 
     def __init__(self, most_workers: int) -> None:
-        self._workers = asyncio.Semaphore(most_workers)
-        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._workers = FairSemaphore(most_workers)
+        self._turns = FairSemaphore(_AT_ONCE)
 
     @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
+    async def turn(self, tenant: str) -> AsyncIterator[None]:
         has_turn = True
 
         def pass_on() -> None:
@@ -86,14 +87,17 @@ class _Queue:
                 has_turn = False
                 self._turns.release()
 
-        async with self._workers:
-            await self._turns.acquire()
+        await self._workers.acquire(tenant)
+        try:
+            await self._turns.acquire(tenant)
             timer = asyncio.get_running_loop().call_later(_QUICK_SECONDS, pass_on)
             try:
                 yield
             finally:
                 timer.cancel()
                 pass_on()
+        finally:
+            self._workers.release()
 
 
 class Preparation:
@@ -156,7 +160,7 @@ class Preparation:
         self.sandbox.close()
 
     async def _ask(self, route: str, context: RequestContext, body: bytearray) -> Raw:
-        async with self._queue(body, len(body) + len(context.recalled)).turn():
+        async with self._queue(body, len(body) + len(context.recalled)).turn(context.tenant.name):
             if self._closed:
                 raise ApiError(VERSION_GONE)
             worker = self.sandbox.take()

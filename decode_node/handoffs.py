@@ -99,7 +99,7 @@ class PeerHandoff:
             leased=source.lease is not None,
             cached_only=self._holds is not None,
             targets=load.request.targets_for_peer(time.monotonic()),
-            standing=load.request.standing,
+            precedence=load.request.precedence,
             bundles_from=runs[0].start if runs else None,
             following=following if runs else None,
             request_id=label,

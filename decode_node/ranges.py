@@ -141,7 +141,7 @@ class RangesHandoff:
             home=load.request.sequence.home,
             earlier_ranges=self._earlier[:-1],
             targets=load.request.targets_for_peer(time.monotonic()),
-            standing=load.request.standing,
+            precedence=load.request.precedence,
             request_id=timeline.request_id,
             trace=timeline.trace,
         )

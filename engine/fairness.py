@@ -27,7 +27,7 @@ class Ranking(Generic[R]):
             self._counts[request.group] += request.group is not None
 
     def if_admitted(self, request: R) -> int:
-        return self._counts[request.group] // self._share or -request.standing.favoured
+        return self._counts[request.group] // self._share or -request.precedence.favoured
 
     def next_of(self, waiting: Collection[R]) -> R:
         """The first of the lowest rank. There must be one."""
@@ -45,13 +45,13 @@ class Ranking(Generic[R]):
 
 def in_turn(requests: Collection[R]) -> list[R]:
     """The favoured go first, and each tenant's requests fill its places in order of priority."""
-    if not any(each.standing.priority or each.standing.favoured for each in requests):
+    if not any(each.precedence.priority or each.precedence.favoured for each in requests):
         return list(requests)
     by_tenant = defaultdict[str, deque[R]](deque)
-    for request in sorted(requests, key=lambda each: each.standing.priority):
-        by_tenant[request.standing.tenant].append(request)
-    by_priority = (by_tenant[each.standing.tenant].popleft() for each in requests)
-    return sorted(by_priority, key=lambda each: not each.standing.favoured)
+    for request in sorted(requests, key=lambda each: each.precedence.priority):
+        by_tenant[request.precedence.tenant].append(request)
+    by_priority = (by_tenant[each.precedence.tenant].popleft() for each in requests)
+    return sorted(by_priority, key=lambda each: not each.precedence.favoured)
 
 
 def share_fairly(prompts: list[R], budget: int) -> dict[R, int]:
@@ -60,7 +60,7 @@ def share_fairly(prompts: list[R], budget: int) -> dict[R, int]:
     The oldest prompt gets a quarter, so that it cannot starve. The rest goes to the shortest first.
     Favoured prompts have the step to themselves, since a longer step would delay them.
     """
-    prompts = in_turn([prompt for prompt in prompts if prompt.standing.favoured] or prompts)
+    prompts = in_turn([prompt for prompt in prompts if prompt.precedence.favoured] or prompts)
     shares = dict.fromkeys(prompts, 0)
     by_length = in_turn(_shortest_first(prompts))
     for prompt, most in [(prompts[0], -(-budget // 4)), *((each, budget) for each in by_length)]:

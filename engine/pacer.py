@@ -103,7 +103,7 @@ class Pacer(Generic[R]):
         on_time, late = self._triage(draft, prompts, surplus)
         draft.room /= self._stages  # The round's other steps get the rest.
         if any(each.started and each in surplus for each in one_left):
-            draft.only_favoured_begin = any(each.standing.favoured for each in (*streams, *others))
+            draft.only_favoured_begin = any(each.precedence.favoured for each in (*streams, *others))
 
         for request in self._gate.in_order([r for r in one_left if r not in surplus], now):
             if draft.budget and self._begin(draft, request):
@@ -125,7 +125,7 @@ class Pacer(Generic[R]):
 
     def to_pause(self, running: list[R], now: float) -> list[R]:
         """The last streams of `running`, which leave too little of a step for the favoured."""
-        favoured = [each for each in running if each.standing.favoured and each.targets]
+        favoured = [each for each in running if each.precedence.favoured and each.targets]
         if not favoured:
             return []
         cost, longest = self._cost(), self.longest_step(favoured, [])
@@ -137,7 +137,7 @@ class Pacer(Generic[R]):
                 room -= _HASTE * longest * self._seconds_left(request) / time_left
         paused = []
         for request in running:
-            if request.started and request.samples and not request.standing.favoured:
+            if request.started and request.samples and not request.precedence.favoured:
                 room -= cost.of_stream(request.target)
                 if room < 0:
                     paused.append(request)
@@ -166,10 +166,10 @@ class Pacer(Generic[R]):
         """The prompts that are on time, by deadline, and the late ones, oldest first."""
         slowdown = 1 + draft.seconds / draft.room
         within_share = [prompt for prompt in prompts if prompt not in surplus]
-        favoured = [prompt for prompt in within_share if prompt.standing.favoured]
+        favoured = [prompt for prompt in within_share if prompt.precedence.favoured]
         on_time, done_at = self._in_time(favoured, draft.now, slowdown)
         if len(on_time) == len(favoured):  # Even a late one that is favoured goes before the rest.
-            rest = [prompt for prompt in within_share if not prompt.standing.favoured]
+            rest = [prompt for prompt in within_share if not prompt.precedence.favoured]
             on_time += self._in_time(rest, done_at, slowdown)[0]
         kept = set(on_time)
         late = in_turn([prompt for prompt in prompts if prompt not in kept])
@@ -231,7 +231,7 @@ class Pacer(Generic[R]):
 
     def _begin(self, draft: _Draft[R], request: R) -> bool:
         """Count it among the streams, if its answer may begin in this step."""
-        if draft.only_favoured_begin and not (request.standing.favoured or request.started):
+        if draft.only_favoured_begin and not (request.precedence.favoured or request.started):
             return request.one_token
         if not self._gate.lets_in(request, draft.cost, draft.streaming, draft.now):
             return False

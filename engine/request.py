@@ -8,7 +8,7 @@ from typing import Generic, Protocol, Self, TypeVar
 from engine.speculation.drafter import Drafting
 from kv_cache.keys import BlockRef
 from kv_cache.manager import Sequence
-from protocol.jobs import ORDINARY, Standing, Targets
+from protocol.jobs import ORDINARY, Precedence, Targets
 
 # Logits for a whole chunk would take hundreds of megabytes.
 MAX_SCORED_TOKENS = 128
@@ -47,7 +47,7 @@ class Request:
     The token must then be appended, or the request ended, as soon as its step has ended."""
     drafting: Drafting | None = None
     targets: Targets | None = None
-    standing: Standing = ORDINARY
+    precedence: Precedence = ORDINARY
     one_token: bool = False
     """Its first token is its last, so it never becomes a stream."""
     arrived: float = 0.0

@@ -117,7 +117,7 @@ class RunningJob(Owner):
             longest=longest,
             drafting=drafting,
             targets=job.targets,
-            standing=job.standing,
+            precedence=job.precedence,
             one_token=sampling.max_tokens - len(choice.output) == 1,
             arrived=timeline.arrived_at,
             prompt_len=len(job.prompt),

@@ -262,7 +262,7 @@ class Scheduler(Generic[R]):
     def _surplus(self, now: float) -> set[R]:
         """The sequences that get only what the others leave of a step."""
         surplus = self._past_fair_share()
-        if any(request.standing.favoured for request in self.active):
+        if any(request.precedence.favoured for request in self.active):
             order = self._ranking().in_order()
             running = [r for r in order if r.state is State.RUNNING and r not in surplus]
             surplus.update(self._pacer.to_pause(running, now))

@@ -116,7 +116,7 @@ class Handoffs:
             sequence,
             export=True,
             targets=request.targets_for_peer(now),
-            standing=request.standing,
+            precedence=request.precedence,
             arrived=now,
             answer=request.answer,
             handoff=handoff,

@@ -164,7 +164,7 @@ class SimulatedNode:
             self.cache.open(job.prompt + output, None),
             ahead_until=len(job.prompt) + job.sampling.max_tokens,
             targets=job.targets,
-            standing=job.standing,
+            precedence=job.precedence,
             arrived=self._clock.now,
             answer=answer,
             handoff=handoff,

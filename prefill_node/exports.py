@@ -10,7 +10,7 @@ from engine.parcels import Tables
 from engine.request import State
 from node.core import NodeCore
 from protocol.errors import Failure, error_name
-from protocol.jobs import Salt, Standing, Targets
+from protocol.jobs import Salt, Precedence, Targets
 
 
 class Export(Owner):
@@ -23,7 +23,7 @@ class Export(Owner):
         tokens: list[int],
         cache_salt: Salt,
         targets: Targets | None,
-        standing: Standing,
+        precedence: Precedence,
         source: Handoff | None = None,
     ) -> None:
         self._exports = exports
@@ -40,9 +40,9 @@ class Export(Owner):
             self._engine.open_sequence(tokens, cache_salt),
             export=True,
             # The prompts of one request come with its id, which another tenant could send too.
-            group=f"{standing.tenant} {timeline.request_id}",
+            group=f"{precedence.tenant} {timeline.request_id}",
             targets=targets,
-            standing=standing,
+            precedence=precedence,
             arrived=timeline.arrived_at,
             prompt_len=len(tokens),
             owner=self,

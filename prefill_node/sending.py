@@ -107,7 +107,7 @@ class SendingLink:
             begin.tokens,
             begin.cache_salt,
             begin.targets,
-            begin.standing,
+            begin.precedence,
             source,
         )
         export.request.sequence.following = begin.following

@@ -93,7 +93,7 @@ class Targets(Struct, frozen=True, omit_defaults=True):
     """For this many tokens, its steps take no prompts. It is moving, and races its old node."""
 
 
-class Standing(Struct, frozen=True, omit_defaults=True):
+class Precedence(Struct, frozen=True, omit_defaults=True):
     """What a node's scheduler knows of a job's place among the others. See `Job`."""
 
     tenant: str = DEFAULT_TENANT
@@ -101,7 +101,7 @@ class Standing(Struct, frozen=True, omit_defaults=True):
     favoured: bool = False
 
 
-ORDINARY = Standing()
+ORDINARY = Precedence()
 
 
 class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -129,8 +129,8 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Only `--disaggregate auto` sets them."""
 
     @property
-    def standing(self) -> Standing:
-        return Standing(self.tenant, self.priority, self.favoured)
+    def precedence(self) -> Precedence:
+        return Precedence(self.tenant, self.priority, self.favoured)
 
 
 def fair_share(max_num_seqs: int) -> int:

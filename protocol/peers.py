@@ -26,7 +26,7 @@ from typing import Annotated, Final
 
 from msgspec import Meta, Struct
 
-from protocol.jobs import ORDINARY, Salt, Standing, Targets
+from protocol.jobs import ORDINARY, Salt, Precedence, Targets
 from protocol.wire import Beat, Message, NodeInfo, PromptRange, Refused
 from telemetry.tracing import Trace
 
@@ -110,7 +110,7 @@ class Begin(Message):
     cached_only: bool = False
     """The sender is to give what its paged cache holds, at once, and compute nothing."""
     targets: Targets | None = None
-    standing: Standing = ORDINARY
+    precedence: Precedence = ORDINARY
     earlier_ranges: list[PromptRange] | None = None
     """If set, the sender computes a split prompt's range after these, and sends parcels."""
     bundles_from: Count | None = None

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ _SMALL_BYTES = 2048
 
 @dataclass(eq=False)
 class _Upload:
+    tenant: str
     body: bytearray
     timeout: asyncio.Timeout
     stalls_at: float
@@ -33,21 +35,23 @@ class Intake:
         self._max_body_size = max_body_size
         self._uploads: set[_Upload] = set()
         self._held = 0
+        self._held_by: Counter[str] = Counter()
+        """Only the tenants that hold any bytes."""
         self._max_held = _BODIES_IN_MEMORY * max(max_body_size, 2**24)
 
     @asynccontextmanager
-    async def body(self, request: Request) -> AsyncIterator[bytearray]:
+    async def body(self, request: Request, tenant: str) -> AsyncIterator[bytearray]:
         """Read the body. It counts towards the total memory until the block ends."""
         body = bytearray()
         try:
-            await self._read(request, body)
+            await self._read(request, tenant, body)
             yield body
         finally:
-            self._held -= len(body)
+            self._count(tenant, -len(body))
 
-    async def _read(self, request: Request, body: bytearray) -> None:
+    async def _read(self, request: Request, tenant: str, body: bytearray) -> None:
         self._check_size(int(request.headers.get("content-length", 0)))
-        upload = _Upload(body, asyncio.timeout(_READ_SECONDS), monotonic() + _STALL_SECONDS)
+        upload = _Upload(tenant, body, asyncio.timeout(_READ_SECONDS), monotonic() + _STALL_SECONDS)
         self._uploads.add(upload)
         try:
             async with upload.timeout:
@@ -56,12 +60,12 @@ class Intake:
                         raise TimeoutError
                     size = len(body) + len(chunk)
                     self._check_size(size)
-                    if chunk and size > _SMALL_BYTES and self._held > self._max_held:
+                    if chunk and size > _SMALL_BYTES and self._is_full_for(tenant):
                         await self._make_room(upload)
                     if size // _STALL_BYTES > len(body) // _STALL_BYTES:
                         upload.stalls_at = monotonic() + _STALL_SECONDS
                     body += chunk
-                    self._held += len(chunk)
+                    self._count(tenant, len(chunk))
         except TimeoutError:
             message = f"The body did not arrive within {_READ_SECONDS:g} seconds."
             if upload.dropped:
@@ -70,15 +74,25 @@ class Intake:
         finally:
             self._uploads.remove(upload)
 
+    def _count(self, tenant: str, size: int) -> None:
+        self._held += size
+        self._held_by[tenant] += size
+        if not self._held_by[tenant]:
+            del self._held_by[tenant]
+
+    def _is_full_for(self, tenant: str) -> bool:
+        """However much others hold, a tenant may hold an equal part."""
+        return min(self._held, self._held_by[tenant] * len(self._held_by)) > self._max_held
+
     async def _make_room(self, upload: _Upload) -> None:
         """Drop stalled uploads. If that is not enough, wait for others to stall, and try again."""
         self._drop_stalled(but=upload)
-        if self._held > self._max_held:
+        if self._is_full_for(upload.tenant):
             upload.stalls_at = math.inf  # We cause this wait, so it is no stall.
             await asyncio.sleep(1.1 * _STALL_SECONDS)
             upload.stalls_at = monotonic() + _STALL_SECONDS
             self._drop_stalled(but=upload)
-        if self._held > self._max_held:
+        if self._is_full_for(upload.tenant):
             message = "Too many large requests are waiting to be read. Try again."
             raise ApiError(Failure(429, message, "overloaded"))
 
@@ -88,7 +102,7 @@ class Intake:
         for upload in sorted(stalled, key=lambda upload: -len(upload.body)):
             if self._held <= self._max_held:
                 break
-            self._held -= len(upload.body)
+            self._count(upload.tenant, -len(upload.body))
             upload.body.clear()
             upload.dropped = True
             if not upload.timeout.expired():

@@ -139,6 +139,11 @@ RULES = {
         "kvrelay always caches prefixes. A request with a new cache_salt gets no hit.", ON.__eq__, 0
     ),
     "enable-chunked-prefill": _always("computes prompts in chunks"),
+    "scheduling-policy": Rule(
+        "It takes fcfs or priority. A request's priority always counts.",
+        ("fcfs", "priority").__contains__,
+        1,
+    ),
     "async-scheduling": _always("plans a step while the last one runs"),
     "scheduler-reserve-full-isl": _always("admits a prompt only when all of it fits"),
     **dict.fromkeys(
@@ -218,7 +223,7 @@ _REFUSED = {
     "Use --max-queued-requests and --max-queued-tokens.": "max-num-queued-*",
     "Use --max-num-seqs and --max-num-batched-tokens.": """max-num-active-seqs
         max-num-scheduled-tokens""",
-    "Steps and the order of requests follow --ttft-target and --itl-target.": """scheduling-policy
+    "Steps and the order of requests follow --ttft-target and --itl-target.": """
         long-prefill-* *partial-prefills *prefill-hold* prefill-schedule-interval performance-mode
         cache-aware-admission-*""",
     "`serve` gives each node its cores: see --pin-cores and --threads.": "numa-*",
