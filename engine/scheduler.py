@@ -145,6 +145,7 @@ class Scheduler(Generic[R]):
         """
         self._starved = False
         self._admit(may_displace=True)
+        self._keep_blocks_for_favoured()
         ahead, surplus = self._able_to_run_ahead(), self._surplus(now)
         budget = self.limits.max_num_batched_tokens - len(ahead.keys() - surplus)
         for request in list(self.active):
@@ -382,12 +383,24 @@ class Scheduler(Generic[R]):
     def _displace_for(self, request: R, ranking: Ranking[R], for_blocks: bool) -> bool:
         """Send a sequence of a higher rank back to the queue. Returns whether there was one."""
         rank = ranking.if_admitted(request)
-        surplus = [r for r in ranking.in_order() if ranking.ranks[r] > rank and not r.export]
-        if victim := _last_outside_a_step(surplus):
+        higher = [r for r in ranking.in_order() if ranking.ranks[r] > rank]
+        return self._displace(higher, for_blocks)
+
+    def _displace(self, requests: list[R], for_blocks: bool) -> bool:
+        """Preempt the last that can give way, or see to it that one can after this step."""
+        candidates = [request for request in requests if not request.export]
+        if victim := _last_outside_a_step(candidates):
             self._preempt(victim, for_blocks)
-        elif surplus:
+        elif candidates:
             self._starved = True
         return victim is not None
+
+    def _keep_blocks_for_favoured(self) -> None:
+        """Preempt early. In a full cache, a stream would miss a step waiting for a victim."""
+        for home in {each.sequence.home for each in self.active if each.precedence.favoured}:
+            if self.spare_in(home) < 0:
+                order = [r for r in self._ranking().in_order() if r.sequence.home == home]
+                self._displace([r for r in order if not r.precedence.favoured], for_blocks=True)
 
     def _batch_has_room_for(self, request: R) -> bool:
         """Room is also kept for the choices that will fork from a prompt, up to a fair share."""

@@ -22,6 +22,9 @@ class Bucket:
         refund = (now - self._refilled) * self.limit / 60 if self.limit else self.used
         self.used, self._refilled = max(0.0, self.used - refund), now
 
+    def give_back(self, amount: int) -> None:
+        self.used = max(0.0, self.used - amount)
+
     def require(self, amount: int, now: float) -> None:
         """Raise a 429 unless it holds this much."""
         self.refill(now)

@@ -65,7 +65,7 @@ class Usage(Collector):
         try:
             return _MeteredStream(await backend.start(job), meter, len(job.prompt))
         except BaseException:
-            tokens.used -= len(job.prompt)
+            tokens.give_back(len(job.prompt))
             raise
 
     def collect(self) -> Iterator[Metric]:
@@ -125,8 +125,10 @@ class _MeteredStream(OffersBatches):
         self._stream.stop(choice)
 
     def close(self) -> None:
-        self._meter.active_requests -= not self._closed
-        self._closed = True
+        if not self._closed:
+            self._closed = True
+            self._meter.active_requests -= 1
+            self._meter.limits.tokens.give_back(self._uncounted_prompt)  # It was never served.
         self._stream.close()
 
     def _count(self, batch: list[Token]) -> None:

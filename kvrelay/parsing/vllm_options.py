@@ -139,11 +139,7 @@ RULES = {
         "kvrelay always caches prefixes. A request with a new cache_salt gets no hit.", ON.__eq__, 0
     ),
     "enable-chunked-prefill": _always("computes prompts in chunks"),
-    "scheduling-policy": Rule(
-        "It takes fcfs or priority. A request's priority always counts.",
-        ("fcfs", "priority").__contains__,
-        1,
-    ),
+    "scheduling-policy": _only("fcfs priority", "A request's priority always counts."),
     "async-scheduling": _always("plans a step while the last one runs"),
     "scheduler-reserve-full-isl": _always("admits a prompt only when all of it fits"),
     **dict.fromkeys(

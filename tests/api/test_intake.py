@@ -19,14 +19,15 @@ def small_intake():
 
 
 class Upload:
-    def __init__(self, door, *chunks, turn=None):
+    def __init__(self, door, *chunks, turn=None, tenant="one"):
+        self.tenant = tenant
         self.events = asyncio.Queue()
         self.request = Request({"type": "http", "headers": []}, self.events.get)
         self.task = asyncio.create_task(self._read(door, turn))
         self.send(*chunks)
 
     async def _read(self, door, turn):
-        async with door.body(self.request) as body:
+        async with door.body(self.request, self.tenant) as body:
             if turn:
                 await turn.wait()
             return int(body)
@@ -112,3 +113,14 @@ async def test_whole_bodies_that_wait_their_turn_give_429_but_not_to_a_small_req
     finally:
         busy.set()
     assert [await upload.task for upload in waiting] == [7] * 5
+
+
+async def test_one_tenants_bodies_leave_room_for_another_tenants():
+    door, turn = small_intake(), asyncio.Event()
+    door._max_held = MOST
+    held = [Upload(door, turn=turn) for _ in range(2)]
+    for upload in held:
+        upload.send(PIECE * 3 + b"7", more=False)
+    assert await Upload(door, PIECE, tenant="another").finish() == 7
+    turn.set()
+    assert await asyncio.gather(*(upload.task for upload in held)) == [7, 7]

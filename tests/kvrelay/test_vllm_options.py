@@ -9,6 +9,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from api.keys import listed_keys
 from engine.errors import StartupError
 from kvrelay import cli, launcher
 from kvrelay.parsing.topics import GENERAL, topic_of
@@ -201,3 +202,35 @@ def test_help_has_a_topic_for_every_option_and_can_be_searched():
     assert re.search(r"(?s)\nHardware:\n[^:]*.*Ranks that.*Also\s+-tp\..*\nScheduling:", whole)
     found = CliRunner().invoke(cli.app, ["serve", "--help=utilization"]).stdout
     assert re.findall(r"(?m)^  (--[\w-]+)", found) == ["--gpu-memory-share"]
+
+
+@pytest.mark.parametrize(
+    ("line", "variable", "keys"),
+    [
+        ("m --api-key a b --api-key=c", "z", ["a", "b", "c"]),
+        ("--api-key a b m", "", ["a", "b"]),
+        ("m --api-key a,b", "", ["a,b"]),
+        ("m --config c.yaml", "z", ["f", "0,1"]),
+        ("m --config c.yaml --api-key a", "", ["a"]),
+        ("m", '["a", "b,c"]', ["a", "b,c"]),
+        ("m", "a,b", ["a,b"]),
+    ],
+)
+def test_there_may_be_several_keys(serve, line, variable, keys):
+    os.environ["KVRELAY_API_KEY"] = variable
+    assert listed_keys(serve(line, "api-key: [f, '0,1']").api_key) == keys
+
+
+@pytest.mark.parametrize(
+    ("line", "file", "expected"),
+    [
+        ("m --api-key hunter2 ''", None, "an empty key"),
+        ("m --api-key []", None, "must not be empty"),
+        ("m --api-key hunter2 org/model", None, "looks like a model"),
+        ("m --config c.yaml", "tenants:", "tenants has no value"),
+        ("m --config c.yaml", "tenants: {a: {keys: [hunter2]}}", "a file of their own"),
+    ],
+)
+def test_a_slip_with_keys_does_not_leave_the_service_open(serve, line, file, expected):
+    message = refusal(serve, line, file)
+    assert expected in message and "hunter" not in message

@@ -6,7 +6,16 @@ from msgspec.structs import replace
 
 from benchmarks.stand_in import node_info
 from protocol import wire
-from protocol.jobs import Account, Choice, Job, PromptTokens, Sampling, Served, Token
+from protocol.jobs import (
+    DEFAULT_TENANT,
+    Account,
+    Choice,
+    Job,
+    PromptTokens,
+    Sampling,
+    Served,
+    Token,
+)
 from proxy.dispatch.dispatcher import TICK_SECONDS, Dispatcher
 from proxy.dispatch.tracked_job import TrackedJob
 from proxy.routing.prefixes import marks_of
@@ -75,7 +84,16 @@ class Rig:
         self.nodes[name] = PlayedNode(self, name, status, **info)
         return self.nodes[name]
 
-    def ask(self, prompt=(5, 6, 7), n=1, salt=None, group=None, **sampling):
+    def ask(
+        self,
+        prompt=(5, 6, 7),
+        n=1,
+        salt=None,
+        group=None,
+        tenant=DEFAULT_TENANT,
+        priority=0,
+        **sampling,
+    ):
         job = Job(
             id=f"job{next(self._ids)}",
             group=group,
@@ -83,6 +101,8 @@ class Rig:
             sampling=Sampling(**{"seed": 1, "max_tokens": 100} | sampling),
             choices=[Choice(index) for index in range(n)],
             cache_salt=salt,
+            tenant=tenant,
+            priority=priority,
         )
         marks = marks_of(job.prompt, salt, self.dispatcher.router.prefixes.naming)
         tracked = TrackedJob(job, marks, self.now, lambda: None)

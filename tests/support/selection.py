@@ -43,6 +43,7 @@ SLOW = (
     "tests/kv_cache/tiers/test_process.py",
     "tests/kvrelay/test_cli.py",
     "tests/api/test_costs.py",
+    "tests/proxy/test_shares.py",
     "tests/test_hangs.py",
     "tests/test_warm_starts.py",
 )
