@@ -172,7 +172,7 @@ class Scheduler(Generic[R]):
                 self._schedule(request, tokens)
                 under_way.add(request)
         # A request cannot be preempted inside a step, so none runs ahead while another starves.
-        for request, sample in () if self._starved else ahead.items():
+        for request, sample in (self._never_victims(ahead) if self._starved else ahead).items():
             has_turn = request in shares or request not in surplus
             if has_turn and self.cache.grow(request.sequence, request.planned + 1):
                 self._add_row(request, [-1 - sample], sampled=True)
@@ -259,6 +259,13 @@ class Scheduler(Generic[R]):
             and not request.scores_prompt
             and request.planned == len(request.sequence.tokens) < request.ahead_until - 1
         }
+
+    def _never_victims(self, ahead: dict[R, int]) -> dict[R, int]:
+        """The favoured need not stand by while there are others that can give way."""
+        ranks = self._ranking().ranks
+        if all(rank < 0 or request.export for request, rank in ranks.items()):
+            return {}
+        return {request: sample for request, sample in ahead.items() if ranks.get(request) == -1}
 
     def _surplus(self, now: float) -> set[R]:
         """The sequences that get only what the others leave of a step."""
