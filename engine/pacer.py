@@ -103,7 +103,9 @@ class Pacer(Generic[R]):
         on_time, late = self._triage(draft, prompts, surplus)
         draft.room /= self._stages  # The round's other steps get the rest.
         if any(each.started and each in surplus for each in one_left):
-            draft.only_favoured_begin = any(each.precedence.favoured for each in (*streams, *others))
+            draft.only_favoured_begin = any(
+                each.precedence.favoured for each in (*streams, *others)
+            )
 
         for request in self._gate.in_order([r for r in one_left if r not in surplus], now):
             if draft.budget and self._begin(draft, request):

@@ -10,7 +10,7 @@ from engine.parcels import Tables
 from engine.request import State
 from node.core import NodeCore
 from protocol.errors import Failure, error_name
-from protocol.jobs import Salt, Precedence, Targets
+from protocol.jobs import Precedence, Salt, Targets
 
 
 class Export(Owner):

@@ -125,6 +125,8 @@ class PrefillService:
     def _export(self, job: Job) -> Export:
         timeline = RequestTimeline(job.request_id or job.id, job.trace)
         tokens = handoff_tokens(job)
-        export = Export(self._exports, timeline, tokens, job.cache_salt, job.targets, job.precedence)
+        export = Export(
+            self._exports, timeline, tokens, job.cache_salt, job.targets, job.precedence
+        )
         export.request.sequence.following = (job.prompt + job.choices[0].output)[len(tokens)]
         return export

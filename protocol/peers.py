@@ -26,7 +26,7 @@ from typing import Annotated, Final
 
 from msgspec import Meta, Struct
 
-from protocol.jobs import ORDINARY, Salt, Precedence, Targets
+from protocol.jobs import ORDINARY, Precedence, Salt, Targets
 from protocol.wire import Beat, Message, NodeInfo, PromptRange, Refused
 from telemetry.tracing import Trace
 

@@ -9,12 +9,13 @@ import pytest
 from engine.request import State
 from kv_cache import states
 from kv_cache.manager import blocks_to_serve
-from protocol.jobs import Targets
+from protocol.jobs import Precedence, Targets
 from protocol.step_cost import StepCost
 from tests.support.scheduling import Guesser, Rig, answer, layout_of
 
 LENGTH = 60
 TARGETS = [None, None, Targets(30, 5), Targets(30, 9, waited=40), Targets(9, 5, resumed=True)]
+PRECEDENCES = [*[Precedence()] * 4, Precedence(priority=-1), Precedence("light", favoured=True)]
 CHEAP_ROWS = StepCost(step=2.0, stream=0.1, token=0.1)
 SHAPES = [(None,), (7,), (1,), (None, 6, 6), (None, None, 9, 5, 5)]
 
@@ -51,7 +52,8 @@ class World:
         length = pick.randint(1, LENGTH - len(prompt))
         kind = pick.choice([{}, {}, {}, {"choices": 3}, {"export": True}, {"scores_prompt": True}])
         group = pick.choice([None, None, "batch"])
-        self.rig.add(prompt, length, targets=pick.choice(TARGETS), group=group, **kind)
+        targets, precedence = pick.choice(TARGETS), pick.choice(PRECEDENCES)
+        self.rig.add(prompt, length, targets=targets, precedence=precedence, group=group, **kind)
 
     def abort(self):
         if self.live:

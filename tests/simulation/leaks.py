@@ -52,6 +52,7 @@ def _held_by_proxy(dispatcher):
     return {
         "jobs": len(dispatcher.jobs) + len(dispatcher.queue) + len(dispatcher.failover.displaced),
         "queued tokens": dispatcher.queue.tokens,
+        "tenants with jobs": list(dispatcher.queue.shares.present),
         "attempts": len(attempts.by_job) + len(attempts.on_trial),
         "load on nodes": [m.id for m in members if m.own_streams or m.own_queued or m.arriving],
     }
