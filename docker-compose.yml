@@ -49,6 +49,8 @@ x-node: &node
     KVRELAY_REMOTE_CACHE: ${KVRELAY_REMOTE_CACHE-valkey://valkey:6379}
     # It holds the password of the host `valkey`, so no other store is ever sent that.
     KVRELAY_REMOTE_CACHE_NETRC: /data/valkey/netrc
+    # It seals both tiers. The first node to start makes it, in a volume that no store mounts.
+    KVRELAY_CACHE_KEY_FILE: ${KVRELAY_CACHE_KEY_FILE-/data/run/cache.key}
   volumes:
     - models:/data/models
     - kv:/data/kv
@@ -78,6 +80,7 @@ services:
       <<: *environment
       KVRELAY_PORT: 8000
       KVRELAY_RESPONSE_STORE: ${KVRELAY_RESPONSE_STORE-unix:///data/responses/valkey.sock}
+      KVRELAY_CACHE_KEY_FILE: ${KVRELAY_CACHE_KEY_FILE-/data/run/cache.key}
     ports:
       - ${PUBLISH:-127.0.0.1:8000}:8000
     volumes:

@@ -16,6 +16,7 @@ from api.sites import parse_hosts
 from kvrelay.cli import app
 from kvrelay.options import variable
 from node.settings import NodeSettings
+from protocol.cache_key import PREAMBLE
 from proxy.settings import ProxySettings
 from tests.support.checkpoints import tiny_model
 from tests.support.cluster import wait_until
@@ -215,6 +216,7 @@ def test_the_services_work_together_from_separate_namespaces(compose):
         return [tier["tier"] for tier in tiers if tier["entries"]]
 
     wait_until(lambda: stored() == ["disk", "remote"])
+    assert {file.read_bytes()[:8] for file in compose.volume("kv").glob("*/*.kv")} == {PREAMBLE}
 
     # Scale the decode nodes up, then down.
     newcomer = compose.start("decode")

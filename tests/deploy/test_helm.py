@@ -44,12 +44,28 @@ EVERYTHING = IMAGE | {
         "autoscaling": {"enabled": True, "target": 16},
     },
 }
+SEVERAL = IMAGE | {
+    "revision": "v2",
+    "servedModelName": "big",
+    "options": {"chat-template": "big.jinja", "kv-cache-dtype": "fp8"},
+    "tenants": {"search": {"keys": ["sk-one"], "tokens_per_minute": 20_000_000}},
+    "proxy": {"tlsSecret": "certificate"},
+    "decode": {"options": {"tensor-parallel-size": 4}, "autoscaling": {"enabled": True}},
+    "otherModels": {
+        "small": {
+            "model": "org/small",
+            "decode": {"hosts": 2, "options": {"pipeline-parallel-size": 2}},
+        }
+    },
+}
+MADE = {"KVRELAY_CLUSTER_SECRET", "KVRELAY_API_KEY", "CACHE_KEY", "STORE_PASSWORD"}
 COLLECTIONS = {
     "ConfigMap": "api/v1/namespaces/default/configmaps",
     "Deployment": "apis/apps/v1/namespaces/default/deployments",
     "HorizontalPodAutoscaler": "apis/autoscaling/v2/namespaces/default/horizontalpodautoscalers",
     "NetworkPolicy": "apis/networking.k8s.io/v1/namespaces/default/networkpolicies",
     "PodDisruptionBudget": "apis/policy/v1/namespaces/default/poddisruptionbudgets",
+    "PodTemplate": "api/v1/namespaces/default/podtemplates",
     "Secret": "api/v1/namespaces/default/secrets",
     "Service": "api/v1/namespaces/default/services",
     "StatefulSet": "apis/apps/v1/namespaces/default/statefulsets",
@@ -116,6 +132,30 @@ def container(deployment):
     return deployment["spec"]["template"]["spec"]["containers"][0]
 
 
+def settings_of(pod, monkeypatch, **variables):
+    """What a service reads from a pod's environment, in which `variables` are expanded."""
+    (own,) = pod["spec"]["containers"]
+    kind = ProxySettings if own["args"] == ["proxy"] else NodeSettings
+    with monkeypatch.context() as patch:
+        for each in own["env"]:
+            assert each["name"] in map(variable, kind.model_fields)
+            value = each.get("value", "pod-name")
+            patch.setenv(each["name"], re.sub(r"\$\((\w+)\)", lambda m: variables[m[1]], value))
+        return kind()
+
+
+def mounted(pod, path):
+    """The Secret and its key that a pod has at this path."""
+    (mount,) = (
+        m
+        for m in pod["spec"]["containers"][0]["volumeMounts"]
+        if m["mountPath"] == str(path.parent)
+    )
+    (source,) = (each["secret"] for each in pod["spec"]["volumes"] if each["name"] == mount["name"])
+    keys = {each["path"]: each["key"] for each in source.get("items", ())}
+    return source["secretName"], keys[path.name] if keys else path.name
+
+
 def secret(api, name):
     data = api.get(f"{COLLECTIONS['Secret']}/{name}").json()["data"]
     return {key: base64.b64decode(value).decode() for key, value in data.items()}
@@ -136,12 +176,17 @@ def api_key_in_use(api, release, notes):
     return secret(api, name)[key]
 
 
-@pytest.mark.parametrize("values", [IMAGE, EVERYTHING], ids=["defaults", "everything"])
+@pytest.mark.parametrize("values", [IMAGE, EVERYTHING, SEVERAL], ids=["bare", "all", "several"])
 def test_the_api_server_accepts_every_field(kube, values):
     api, _ = kube
     objects = rendered(values)
-    optional = {"ConfigMap", "HorizontalPodAutoscaler"}
+    optional = {"ConfigMap", "HorizontalPodAutoscaler", "PodTemplate"}
     assert {each["kind"] for each in objects} >= COLLECTIONS.keys() - optional
+    for group in [each for each in objects if each["kind"] == "LeaderWorkerSet"]:
+        objects.remove(group)  # The server lacks its definition, but knows its pods' templates.
+        for role in ("leaderTemplate", "workerTemplate"):
+            template = group["spec"]["leaderWorkerTemplate"][role]
+            objects.append({"kind": "PodTemplate", "metadata": {"name": "a"}, "template": template})
     for each in objects:
         strictly = {"dryRun": "All", "fieldValidation": "Strict"}
         response = api.post(COLLECTIONS[each["kind"]], params=strictly, json=each)
@@ -153,9 +198,9 @@ def test_each_release_makes_its_own_secret_and_api_key_and_an_upgrade_keeps_them
     helm("install", "one", IMAGE, environment)
     helm("install", "two", IMAGE, environment)
     first = secret(api, "one-kvrelay")
-    assert first.keys() == {"KVRELAY_CLUSTER_SECRET", "KVRELAY_API_KEY"}
+    assert first.keys() == MADE
     made = {*first.values(), *secret(api, "two-kvrelay").values()}
-    assert len(made) == 4 and all(len(each) > 40 for each in made)
+    assert len(made) == 8 and all(len(each) > 40 for each in made)
 
     notes = helm("upgrade", "one", IMAGE | {"model": "another"}, environment)
     assert secret(api, "one-kvrelay") == first
@@ -194,7 +239,7 @@ def test_a_secret_that_cannot_be_looked_up_must_hold_the_api_key():
 @pytest.mark.parametrize("key", ["from-an-option", ""])
 def test_an_api_key_among_the_options_replaces_the_charts(key):
     values = IMAGE | {"options": {"api-key": key}}
-    assert rendered(values, "Secret")["kvrelay"]["data"].keys() == {"KVRELAY_CLUSTER_SECRET"}
+    assert rendered(values, "Secret")["kvrelay"]["data"].keys() == MADE - {"KVRELAY_API_KEY"}
     for deployment in rendered(values, "Deployment").values():
         assert api_key_entries(deployment) == [{"value": key}]
 
@@ -213,12 +258,7 @@ def test_the_services_understand_the_environment_that_they_get(monkeypatch):
     settings = {}
     for deployment in rendered(EVERYTHING, "Deployment").values():
         (command,) = container(deployment)["args"]
-        kind = ProxySettings if command == "proxy" else NodeSettings
-        with monkeypatch.context() as patch:
-            for each in container(deployment)["env"]:
-                assert each["name"] in map(variable, kind.model_fields)
-                patch.setenv(each["name"], each.get("value", "pod-name"))
-            settings[command] = kind()
+        settings[command] = settings_of(deployment["spec"]["template"], monkeypatch)
         assert container(deployment)["ports"][0]["containerPort"] == settings[command].port
     proxy, prefill, decode = (settings[name] for name in ("proxy", "prefill", "decode"))
     assert (proxy.transfer, proxy.max_model_len) == ("pull", 2_000_000)
@@ -231,6 +271,63 @@ def test_the_services_understand_the_environment_that_they_get(monkeypatch):
     # A proxy is not ready until a node joins it, so its address must be published before then.
     proxies = rendered(EVERYTHING, "Service")[httpx.URL(decode.proxy).host]["spec"]
     assert (proxies["clusterIP"], proxies["publishNotReadyAddresses"]) == ("None", True)
+
+
+def test_each_model_has_its_own_pools_behind_proxies_that_roll_out_by_themselves(monkeypatch):
+    deployments = rendered(SEVERAL, "Deployment")
+    pods = {name.removeprefix("kvrelay-"): d["spec"]["template"] for name, d in deployments.items()}
+    proxy, big, small = (
+        settings_of(pods[name], monkeypatch) for name in ("proxy", "prefill", "small-prefill")
+    )
+    assert (proxy.rollout, proxy.model_names[0], proxy.other_models) == ("auto", "big", "small")
+    assert (big.model_names[0], big.revision, big.chat_template) == ("big", "v2", "big.jinja")
+    assert (small.model, small.model_names[0], small.revision) == ("org/small", "small", None)
+    assert (small.chat_template, small.kv_cache_dtype) == (None, "fp8")
+    selectors = [json.dumps(each["spec"]["selector"]) for each in deployments.values()]
+    assert len(set(selectors)) == 4
+    assert all(
+        d["spec"]["strategy"]["rollingUpdate"]["maxUnavailable"] == 0 for d in deployments.values()
+    )
+
+    metrics = ProxyMetrics()
+    metrics.model_wanted_nodes.labels("small", "decode").set(3)
+    scaler = rendered(SEVERAL, "HorizontalPodAutoscaler")["kvrelay-small-decode"]["spec"]
+    signal = scaler["metrics"][0]["external"]["metric"]
+    del signal["selector"]["matchLabels"]["release"]
+    assert metrics.registry.get_sample_value(signal["name"], signal["selector"]["matchLabels"]) == 3
+    assert scaler["scaleTargetRef"]["kind"] == "LeaderWorkerSet"
+
+
+def test_a_node_on_several_hosts_is_a_leader_worker_set(monkeypatch):
+    group = rendered(SEVERAL, "LeaderWorkerSet")["kvrelay-small-decode"]["spec"]
+    pods = group["leaderWorkerTemplate"]
+    assert (pods["size"], pods["restartPolicy"]) == (2, "RecreateGroupOnPodRestart")
+    for index, role in enumerate(["leaderTemplate", "workerTemplate"]):
+        given = {"LWS_WORKER_INDEX": str(index), "LWS_LEADER_ADDRESS": "leader.test"}
+        host = settings_of(pods[role], monkeypatch, **given)
+        assert (host.nnodes, host.node_rank, host.master_addr) == (2, index, "leader.test")
+        assert (host.pipeline_parallel_size, host.tensor_parallel_size) == (2, 1)
+        (port,) = pods[role]["spec"]["containers"][0]["ports"]
+        assert (port["name"] == "http") == (index == 0)  # Only that port is scraped.
+
+
+def test_the_files_that_the_options_name_are_mounted(monkeypatch):
+    objects = {(each["kind"], each["metadata"]["name"]): each for each in rendered(SEVERAL)}
+    pod, node = (
+        objects["Deployment", f"kvrelay-{k}"]["spec"]["template"] for k in ("proxy", "decode")
+    )
+    proxy = settings_of(pod, monkeypatch)
+    assert mounted(pod, proxy.ssl_certfile) == ("certificate", "tls.crt")
+    assert mounted(pod, proxy.ssl_keyfile) == ("certificate", "tls.key")
+    cache_key = mounted(node, settings_of(node, monkeypatch).cache_key_file)
+    assert mounted(pod, proxy.cache_key_file) == cache_key == ("kvrelay", "CACHE_KEY")
+
+    name, key = mounted(pod, proxy.tenants)
+    assert yaml.safe_load(base64.b64decode(objects["Secret", name]["data"][key])) == {
+        "tenants": SEVERAL["tenants"]
+    }
+    changed = rendered(SEVERAL | {"tenants": {"ads": {"keys": ["sk-two"]}}}, "Deployment")
+    assert changed["kvrelay-proxy"]["spec"]["template"] == pod
 
 
 def test_every_pod_is_probed_has_time_to_drain_and_has_a_disruption_budget():
@@ -268,6 +365,9 @@ def test_the_proxies_share_the_charts_response_store_unless_the_values_name_anot
     store = objects["StatefulSet", "kvrelay-store"]
     assert service["spec"]["selector"] == store["spec"]["template"]["metadata"]["labels"]
     (password,) = container(store)["env"]
+    assert (
+        password["valueFrom"]["secretKeyRef"]["key"] == "STORE_PASSWORD"
+    )  # It travels in the clear.
     assert password["valueFrom"] == given["KVRELAY_RESPONSE_STORE_PASSWORD"]["valueFrom"]
 
     class Pod(Server):

@@ -1,4 +1,23 @@
 model: HuggingFaceTB/SmolLM2-360M-Instruct
+# An upgrade to another revision, or to another model under the same name, moves the traffic over
+# as the new nodes come up. A rollback moves it back.
+revision: ""
+servedModelName: "" # the model's id
+
+# Further models behind the same proxies, each with pools of its own. Those start from the values of
+# `prefill` and `decode` below, less their options. For example:
+#   small:
+#     model: HuggingFaceTB/SmolLM2-135M-Instruct
+#     revision: main
+#     servedModelName: small # the key
+#     options: { max-model-len: 2048 }
+#     decode: { replicas: 2 }
+otherModels: {}
+
+# What stands under `tenants` in the file of --tenants, or else the name of a Secret of yours that
+# has the whole file as tenants.yaml. A change to either replaces no pod.
+tenants: {}
+tenantsSecret: ""
 
 image:
   # Required: where you pushed the image built from the Dockerfile.
@@ -16,13 +35,15 @@ options: {}
 
 secret:
   # A Secret of yours, in place of the chart's. Its keys become environment variables, and must
-  # include KVRELAY_CLUSTER_SECRET. If it has no KVRELAY_API_KEY, the chart makes one. Tools that
-  # only render the chart, such as Argo CD, need such a Secret, with both keys in it.
+  # include KVRELAY_CLUSTER_SECRET. The chart makes those that it lacks of KVRELAY_API_KEY, CACHE_KEY
+  # and STORE_PASSWORD. Tools that only render the chart, such as Argo CD, need one with all four.
   existing: ""
-  # Either of these that is empty is made at the first install, and kept by upgrades.
-  # `helm get notes RELEASE` says how to read the API key.
+  # Any of these that is empty is made at the first install, and kept by upgrades.
+  # `helm get notes RELEASE` says how to read the API key, which may also be a list.
   clusterSecret: ""
   apiKey: ""
+  # It seals the disk and remote tiers and the stored responses. At least 32 random characters.
+  cacheKey: ""
 
   hfToken: ""
   # The remote tier's URL, which may hold a password.
@@ -30,8 +51,8 @@ secret:
   # The URL of a Valkey or Redis of yours for stored responses, in place of the chart's.
   responseStore: ""
 
-# One Valkey pod, in which the proxies share stored responses. It keeps them in memory only, and its
-# password is the cluster secret. Turn it off if `secret.existing` has KVRELAY_RESPONSE_STORE.
+# One Valkey pod, in which the proxies share stored responses. It keeps them sealed, and in memory
+# only. Turn it off if `secret.existing` has KVRELAY_RESPONSE_STORE.
 responseStore:
   enabled: true
   image: valkey/valkey:8-alpine
@@ -55,8 +76,10 @@ proxy:
   drainSeconds: 300
   resources:
     requests: { cpu: "1", memory: 512Mi }
-    limits: { memory: 1Gi }
+    limits: { memory: 2Gi }
   service: { type: ClusterIP, port: 8000 }
+  # A Secret of type kubernetes.io/tls, with which clients are served over HTTPS.
+  tlsSecret: ""
   maxUnavailable: 1
   nodeSelector: {}
   tolerations: []
@@ -69,6 +92,12 @@ prefill:
   resources:
     limits: { cpu: "4", memory: 8Gi }
   gpus: 0
+  # The pods of one node, each with the resources above. More than 1 makes the pool a
+  # LeaderWorkerSet, whose controller the cluster must have.
+  hosts: 1
+  # An upgrade needs room for one more node. Without that room, swap the two numbers: the other
+  # pool then serves alone for a while.
+  rollingUpdate: { maxSurge: 1, maxUnavailable: 0 }
   maxUnavailable: 1
   nodeSelector: {}
   tolerations: []
@@ -89,6 +118,8 @@ decode:
   resources:
     limits: { cpu: "4", memory: 8Gi }
   gpus: 0
+  hosts: 1
+  rollingUpdate: { maxSurge: 1, maxUnavailable: 0 }
   maxUnavailable: 1
   nodeSelector: {}
   tolerations: []
@@ -102,9 +133,10 @@ decode:
 
 gpuResource: nvidia.com/gpu
 sharedMemory: 1Gi
-# How long a node may take to download and load the model, and to hand its streams over.
+# How long a node may take to download and load the model, and to hand its streams over. The last
+# node of a version has to finish them.
 nodeStartSeconds: 1800
-nodeDrainSeconds: 60
+nodeDrainSeconds: 300
 
 rdma:
   # The resource that your device plugin offers, such as rdma/hca. Empty: KV moves over TCP.

@@ -24,57 +24,31 @@ A null, such as `api-key:` with nothing after it, counts as if the line were not
 {{- toJson $options }}
 {{- end }}
 
-{{/*
-The name of the Secret that holds the API key, or nothing if the proxy's options set the key.
-A Secret of the user's that cannot be looked up must have the key, or the pods do not start.
-*/}}
-{{- define "kvrelay.apiKeySecret" -}}
-{{- $options := include "kvrelay.options" (list .Values.options .Values.proxy.options) | fromJson }}
-{{- if hasKey $options "api_key" }}
-{{- else if .Values.secret.existing }}
-{{- $theirs := lookup "v1" "Secret" .Release.Namespace .Values.secret.existing }}
-{{- if and $theirs (not (hasKey ($theirs.data | default dict) "KVRELAY_API_KEY")) }}
-{{- include "kvrelay.name" . }}-api-key
-{{- else }}
-{{- .Values.secret.existing }}
-{{- end }}
-{{- else }}
-{{- include "kvrelay.name" . }}
-{{- end }}
+{{- define "kvrelay.proxyOptions" -}}
+{{- include "kvrelay.options" (list .Values.options .Values.proxy.options) }}
 {{- end }}
 
-{{- define "kvrelay.clusterSecret" -}}
-{ secretKeyRef: { name: {{ .Values.secret.existing | default (include "kvrelay.name" .) | quote }}, key: KVRELAY_CLUSTER_SECRET } }
-{{- end }}
-
-{{/* Not empty if the chart runs a store for responses, since the values name no other. */}}
-{{- define "kvrelay.ownResponseStore" -}}
-{{- $options := include "kvrelay.options" (list .Values.options .Values.proxy.options) | fromJson }}
-{{- if and .Values.responseStore.enabled (not .Values.secret.responseStore) (not (hasKey $options "response_store")) }}yes{{ end }}
-{{- end }}
-
-{{/* The templates below take the chart's context with "kind" added: proxy, prefill or decode. */}}
+{{/* The templates below take the chart's context merged with a pool, of nodes or of proxies. */}}
 
 {{- define "kvrelay.selector" -}}
 {{ include "kvrelay.labels" . }}
-app.kubernetes.io/component: {{ .kind }}
+app.kubernetes.io/component: {{ .component }}
 {{- end }}
 
 {{- define "kvrelay.annotations" -}}
-prometheus.io/scrape: "true"
+prometheus.io/scrape: {{ eq .port "http" | quote }}
 prometheus.io/port: {{ eq .kind "proxy" | ternary "8000" "8100" | quote }}
 # Pods read the Secret only as they start, so a change to it must replace them.
 checksum/secret: {{ toJson .Values.secret | sha256sum | quote }}
 {{- end }}
 
 {{- define "kvrelay.pod" -}}
-{{- $own := index .Values .kind -}}
 # A Service named kvrelay would otherwise set KVRELAY_PORT.
 enableServiceLinks: false
 automountServiceAccountToken: false
 imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
-nodeSelector: {{ toJson $own.nodeSelector }}
-tolerations: {{ toJson $own.tolerations }}
+nodeSelector: {{ toJson .values.nodeSelector }}
+tolerations: {{ toJson .values.tolerations }}
 securityContext:
   runAsNonRoot: true
   runAsUser: 10001
@@ -89,12 +63,22 @@ topologySpreadConstraints:
       matchLabels: {{- include "kvrelay.selector" . | nindent 8 }}
 {{- end }}
 
-{{- define "kvrelay.models" -}}
+{{- define "kvrelay.volumes" -}}
 {{- if .Values.claims.models -}}
-{ name: models, persistentVolumeClaim: { claimName: {{ .Values.claims.models | quote }} } }
+- { name: models, persistentVolumeClaim: { claimName: {{ .Values.claims.models | quote }} } }
 {{- else -}}
-{ name: models, emptyDir: {} }
+- { name: models, emptyDir: {} }
 {{- end }}
+- name: cache-key
+  secret:
+    secretName: {{ include "kvrelay.holder" (list . "CACHE_KEY") | quote }}
+    items: [{ key: CACHE_KEY, path: key }]
+    defaultMode: 0440
+{{- end }}
+
+{{- define "kvrelay.mounts" -}}
+- { name: models, mountPath: /data/models }
+- { name: cache-key, mountPath: /etc/kvrelay/cache, readOnly: true }
 {{- end }}
 
 {{/* Ends with the list `env`, which the caller may add to. "defaults" are options that values may replace. */}}
@@ -104,7 +88,7 @@ image: "{{ required "image.repository is required: push the image, and name it h
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 args: [{{ .kind }}]
 ports:
-  - { name: http, containerPort: {{ eq .kind "proxy" | ternary 8000 8100 }} }
+  - { name: {{ .port }}, containerPort: {{ eq .kind "proxy" | ternary 8000 8100 }} }
 securityContext:
   allowPrivilegeEscalation: false
   capabilities:
@@ -115,15 +99,18 @@ securityContext:
 envFrom:
   - secretRef: { name: {{ .Values.secret.existing | default (include "kvrelay.name" .) | quote }} }
 env:
-  {{- $layers := list (dict "model" .Values.model) .defaults .Values.options (index .Values .kind).options }}
-  {{- $options := include "kvrelay.options" $layers | fromJson }}
+  {{- $files := dict "cache_key_file" "/etc/kvrelay/cache/key" }}
+  {{- if include "kvrelay.tenantsSecret" . }}
+  {{- /* A node never opens it. The option only closes the node's own routes to API keys. */}}
+  {{- $_ := set $files "tenants" "/etc/kvrelay/tenants/tenants.yaml" }}
+  {{- end }}
+  {{- $options := include "kvrelay.options" (concat (list $files .defaults) .options) | fromJson }}
   {{- range $name, $value := $options }}
   - name: KVRELAY_{{ upper $name }}
     value: {{ quote $value }}
   {{- end }}
-  {{- $holder := include "kvrelay.apiKeySecret" . }}
-  {{- if and $holder (not (hasKey $options "api_key")) }}
+  {{- if and (include "kvrelay.ownApiKey" .) (not (hasKey $options "api_key")) }}
   - name: KVRELAY_API_KEY
-    valueFrom: { secretKeyRef: { name: {{ quote $holder }}, key: KVRELAY_API_KEY } }
+    valueFrom: {{ include "kvrelay.secretKeyRef" (list . "KVRELAY_API_KEY") }}
   {{- end }}
 {{- end }}

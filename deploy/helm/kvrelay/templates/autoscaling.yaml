@@ -1,17 +1,20 @@
-{{- $name := include "kvrelay.name" . }}
 {{- $podMetrics := dict "prefill" "kvrelay_queued_tokens" "decode" "kvrelay_running" }}
 {{- $podTargets := dict "prefill" "4096" "decode" "32" }}
-{{- range $kind := list "prefill" "decode" }}
-{{- $scaling := (index $.Values $kind).autoscaling }}
+{{- range include "kvrelay.pools" . | fromJsonArray }}
+{{- $pool := merge (pick $ "Release") . }}
+{{- $kind := .kind }}
+{{- $scaling := .values.autoscaling }}
 {{- if $scaling.enabled }}
 ---
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
-  name: {{ $name }}-{{ $kind }}
-  labels: {{- include "kvrelay.selector" (dict "Release" $.Release "kind" $kind) | nindent 4 }}
+  name: {{ include "kvrelay.poolName" $pool }}
+  labels: {{- include "kvrelay.selector" $pool | nindent 4 }}
 spec:
-  scaleTargetRef: { apiVersion: apps/v1, kind: Deployment, name: {{ $name }}-{{ $kind }} }
+  scaleTargetRef:
+    {{- include "kvrelay.workload" $pool | nindent 4 }}
+    name: {{ include "kvrelay.poolName" $pool }}
   minReplicas: {{ $scaling.minReplicas }}
   maxReplicas: {{ $scaling.maxReplicas }}
   metrics:
@@ -28,9 +31,18 @@ spec:
     - type: External
       external:
         metric:
+          {{- $labels := dict "release" $.Release.Name "role" $kind }}
+          {{- if $.Values.otherModels }}
+          {{- if not (regexMatch "^[[:alnum:]]([[:alnum:]._-]{0,61}[[:alnum:]])?$" .served) }}
+          {{- fail (printf "an autoscaler cannot select the model %q: give it a servedModelName of letters, digits and . _ -" .served) }}
+          {{- end }}
+          {{- $_ := set $labels "model" .served }}
+          name: kvrelay_model_wanted_nodes
+          {{- else }}
           name: kvrelay_wanted_nodes
+          {{- end }}
           selector:
-            matchLabels: { release: {{ quote $.Release.Name }}, role: {{ $kind }} }
+            matchLabels: {{ toJson $labels }}
         target: { type: AverageValue, averageValue: "1" }
     {{- end }}
   behavior:

@@ -1,14 +1,15 @@
-{{- range $kind := list "proxy" "prefill" "decode" }}
-{{- $context := dict "Release" $.Release "kind" $kind }}
+{{- $proxies := dict "component" "proxy" "values" .Values.proxy }}
+{{- range prepend (include "kvrelay.pools" . | fromJsonArray) $proxies }}
+{{- $pool := merge (pick $ "Release") . }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
-  name: {{ include "kvrelay.name" $ }}-{{ $kind }}
-  labels: {{- include "kvrelay.selector" $context | nindent 4 }}
+  name: {{ include "kvrelay.poolName" $pool }}
+  labels: {{- include "kvrelay.selector" $pool | nindent 4 }}
 spec:
-  maxUnavailable: {{ (index $.Values $kind).maxUnavailable }}
+  maxUnavailable: {{ .values.maxUnavailable }}
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
-    matchLabels: {{- include "kvrelay.selector" $context | nindent 6 }}
+    matchLabels: {{- include "kvrelay.selector" $pool | nindent 6 }}
 {{- end }}

@@ -1,6 +1,7 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $name := include "kvrelay.name" . }}
-# NIXL has no authentication of its own, so only this release's pods may reach its ports.
+# NIXL and the ranks of a node on several hosts ask for no secret, so only this release's pods
+# may reach their ports.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -26,7 +27,7 @@ metadata:
   labels: {{- include "kvrelay.labels" . | nindent 4 }}
 spec:
   podSelector:
-    matchLabels: {{- include "kvrelay.selector" (dict "Release" .Release "kind" "proxy") | nindent 6 }}
+    matchLabels: {{- include "kvrelay.selector" (dict "Release" .Release "component" "proxy") | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
     - from: {{ toJson .Values.networkPolicy.clients }}

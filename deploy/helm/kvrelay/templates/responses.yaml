@@ -1,6 +1,6 @@
 {{- if include "kvrelay.ownResponseStore" . }}
 {{- $name := printf "%s-store" (include "kvrelay.name" .) }}
-{{- $context := dict "Release" .Release "kind" "response-store" }}
+{{- $context := dict "Release" .Release "component" "response-store" }}
 {{- $store := .Values.responseStore }}
 # A client's next turn may reach any proxy, so they share their stored responses.
 apiVersion: apps/v1
@@ -18,7 +18,7 @@ spec:
       labels: {{- include "kvrelay.selector" $context | nindent 8 }}
       annotations:
         # Only a new password replaces the pod, since that loses what it holds.
-        checksum/secret: {{ list .Values.secret.existing .Values.secret.clusterSecret | toJson | sha256sum | quote }}
+        checksum/secret: {{ toJson .Values.secret.existing | sha256sum | quote }}
     spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
@@ -46,7 +46,7 @@ spec:
               END
           env:
             - name: PASSWORD
-              valueFrom: {{ include "kvrelay.clusterSecret" . }}
+              valueFrom: {{ include "kvrelay.secretKeyRef" (list . "STORE_PASSWORD") }}
           ports:
             - { name: valkey, containerPort: 6379 }
           resources: {{ toJson $store.resources }}

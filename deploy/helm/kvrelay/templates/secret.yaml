@@ -1,18 +1,23 @@
-{{- $name := include "kvrelay.name" . }}
-{{- $holder := include "kvrelay.apiKeySecret" . }}
 {{- $own := .Values.secret }}
+{{- $name := printf ($own.existing | empty | ternary "%s" "%s-made") (include "kvrelay.name" .) }}
 {{- /* What the chart makes when it is not given, and what it only passes on. */}}
+{{- $wanted := dict "CACHE_KEY" $own.cacheKey }}
 {{- $made := dict }}
 {{- $passed := dict }}
-{{- if $own.existing }}
-{{- $name = printf "%s-api-key" $name }}
-{{- else }}
+{{- if not $own.existing }}
 {{- $_ := set $made "KVRELAY_CLUSTER_SECRET" $own.clusterSecret }}
-{{- $passed = dict "KVRELAY_API_KEY" $own.apiKey "HF_TOKEN" $own.hfToken "KVRELAY_REMOTE_CACHE" $own.remoteCache "KVRELAY_RESPONSE_STORE" $own.responseStore }}
+{{- $passed = dict "HF_TOKEN" $own.hfToken "KVRELAY_REMOTE_CACHE" $own.remoteCache "KVRELAY_RESPONSE_STORE" $own.responseStore }}
 {{- end }}
-{{- if and (eq $holder $name) (ne $holder $own.existing) }}
-{{- $_ := set $made "KVRELAY_API_KEY" $own.apiKey }}
-{{- $_ := unset $passed "KVRELAY_API_KEY" }}
+{{- if include "kvrelay.ownApiKey" . }}
+{{- $_ := set $wanted "KVRELAY_API_KEY" (kindIs "slice" $own.apiKey | ternary (toJson $own.apiKey) $own.apiKey) }}
+{{- end }}
+{{- if include "kvrelay.ownResponseStore" . }}
+{{- $_ := set $wanted "STORE_PASSWORD" "" }}
+{{- end }}
+{{- range $key, $given := $wanted }}
+{{- if ne (include "kvrelay.holder" (list $ $key)) $own.existing }}
+{{- $_ := set $made $key $given }}
+{{- end }}
 {{- end }}
 
 {{- if $made }}
@@ -32,4 +37,16 @@ data:
   {{ $key }}: {{ toString $given | b64enc }}
   {{- end }}
   {{- end }}
+{{- end }}
+
+{{- with .Values.tenants }}
+---
+# The proxies read it again when it changes, so that replaces no pod.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ include "kvrelay.tenantsSecret" $ }}
+  labels: {{- include "kvrelay.labels" $ | nindent 4 }}
+data:
+  tenants.yaml: {{ dict "tenants" . | toPrettyJson | b64enc }}
 {{- end }}
