@@ -47,7 +47,7 @@ EVERYTHING = IMAGE | {
 SEVERAL = IMAGE | {
     "revision": "v2",
     "servedModelName": "big",
-    "options": {"chat-template": "big.jinja", "kv-cache-dtype": "fp8"},
+    "options": {"chat-template": "big.jinja", "max-model-len": 512},
     "tenants": {"search": {"keys": ["sk-one"], "tokens_per_minute": 20_000_000}},
     "proxy": {"tlsSecret": "certificate"},
     "decode": {"options": {"tensor-parallel-size": 4}, "autoscaling": {"enabled": True}},
@@ -282,7 +282,7 @@ def test_each_model_has_its_own_pools_behind_proxies_that_roll_out_by_themselves
     assert (proxy.rollout, proxy.model_names[0], proxy.other_models) == ("auto", "big", "small")
     assert (big.model_names[0], big.revision, big.chat_template) == ("big", "v2", "big.jinja")
     assert (small.model, small.model_names[0], small.revision) == ("org/small", "small", None)
-    assert (small.chat_template, small.kv_cache_dtype) == (None, "fp8")
+    assert (small.chat_template, small.max_model_len) == (None, 512)
     selectors = [json.dumps(each["spec"]["selector"]) for each in deployments.values()]
     assert len(set(selectors)) == 4
     assert all(
