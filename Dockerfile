@@ -40,7 +40,8 @@ RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
 RUN python -c "import torch, triton; assert torch.version.cuda, 'TORCH_INDEX_URL gave a CPU build'"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
-    TRITON_CACHE_DIR=/data/models/triton
+    TRITON_CACHE_DIR=/data/models/triton \
+    XDG_CACHE_HOME=/data/models/cache
 USER 10001
 
 # The last stage is what a build without a target gives.

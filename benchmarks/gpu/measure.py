@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.gpu.shapes import LLAMA_3_8B, TINY_LLAMA
+from benchmarks.gpu.shapes import CONTEXT, LLAMA_3_8B, TINY_LLAMA
 from engine.checkpoint import Checkpoint
 from engine.kernels.cuda.ops import TritonKernels
 from engine.parallel import Parallel
 from engine.plan import Row, StepPlan
-from engine.ranks.gpu_sizing import profile
+from engine.ranks.gpu_sizing import profile, tune_kernels
 from engine.ranks.runner import Runner
 
 _BLOCK = 16
+_TUNING = 60.0
+"""Seconds, as a node spends by default."""
 
 
 class Sizes(NamedTuple):
@@ -74,7 +76,9 @@ class Engine:
         self._load, self._timer = load, timer
         self._config, layout = checkpoint.config, checkpoint.shape(_BLOCK)
         kernels, length = TritonKernels(timer.device, batch_invariant), load.long_prompt
-        self._runner = Runner(checkpoint, layout, kernels, Parallel.single(), length)
+        self._runner = Runner(checkpoint, layout, kernels, Parallel.single(), CONTEXT)
+        on_gpu = timer.device.type == "cuda"
+        self.tuned = tune_kernels(self._runner, length, load.streams, _TUNING) if on_gpu else []
         self._room = profile(self._runner, length, load.streams)
         self._per_stream = -(-(load.prompt + load.steps) // _BLOCK)
         blocks = max(load.streams * self._per_stream, -(-length // _BLOCK))

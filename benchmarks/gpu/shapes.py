@@ -13,6 +13,9 @@ from engine.checkpoint import Checkpoint
 from engine.models.families import read_config
 from engine.models.tensors import Slice, Tensors
 
+CONTEXT = 4608
+"""Of the bare runner and the servers alike, so that they share their tuned kernels."""
+
 LLAMA_3_8B: dict[str, Any] = {
     "model_type": "llama",
     "vocab_size": 128_256,

@@ -9,6 +9,7 @@ import triton
 from benchmarks.gpu import measure
 from benchmarks.gpu.shapes import random_checkpoint
 from benchmarks.needs import needs
+from engine.kernels.cuda.tiles import Rival
 
 
 def print_table(device: str, dry: bool) -> list[str]:
@@ -22,6 +23,9 @@ def print_table(device: str, dry: bool) -> list[str]:
     limits = [bandwidth / read, load.long_prompt * peak / operations]
     for invariant in (False, True):
         engine = measure.Engine(checkpoint, load, timer, invariant)
+        for result in engine.tuned:
+            if any(isinstance(candidate, Rival) for candidate in result.outcomes):
+                print(result)
         prefill = load.long_prompt / engine.prefill_seconds()
         rates.append((engine.decode_rate(1), prefill, engine.decode_rate(load.streams)))
         taken, room = (size >> 20 for size in engine.step_memory())

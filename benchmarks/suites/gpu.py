@@ -9,10 +9,10 @@ from typer import Option
 from benchmarks import machine, servers
 from benchmarks.command import Rounds
 from benchmarks.errors import BenchError
-from benchmarks.gpu.serving import HALF, WHOLE, BareRunner, Case, Sizes
 from benchmarks.gpu.shapes import LLAMA_3_8B, QWEN3_MOE, TINY_LLAMA
 from benchmarks.options import parse_names
 from benchmarks.report.results import Report, stderr
+from benchmarks.suites.gpu_case import HALF, WHOLE, BareRunner, Case, Sizes
 
 MODELS = {"dense": LLAMA_3_8B, "moe": QWEN3_MOE}
 FORMATS = ("bf16", "fp8")

@@ -7,6 +7,7 @@ import asyncio
 from concurrent.futures import Future
 
 from engine.parcels import layer_places
+from engine.sampling.sampler import Drawing
 from engine.sampling.verification import verify_in_turn
 from protocol.jobs import Logprob, Token
 
@@ -121,9 +122,11 @@ class Sampler:
             for state, token in zip(states, tokens, strict=True)
         ]
 
-    def start(self, states, logits):
+    def start(self, states, logits, idle):
         outcomes = self.sample(states, logits)
-        return self.last, lambda: outcomes
+        in_time = (row for row, outcome in enumerate(outcomes) if isinstance(outcome, Token))
+        masked = [row for row in in_time if states[row].sampling.grammar]
+        return Drawing(self.last, lambda: outcomes, masked)
 
     def verify(self, states, logits, drafts, patience):
         runs = verify_in_turn(self.sample, states, logits.__getitem__, drafts, patience)

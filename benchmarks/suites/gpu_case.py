@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from benchmarks import machine, servers
 from benchmarks.errors import BenchError
+from benchmarks.gpu.shapes import CONTEXT
 from benchmarks.load import workloads
 from benchmarks.load.client import Client
 from benchmarks.load.generator import send_new
@@ -21,7 +22,6 @@ from benchmarks.suites.latency import stream_gaps
 from benchmarks.suites.shapes import Engine, OverHttp, Shape
 from benchmarks.suites.turns import take_turns
 
-CONTEXT = 4608
 HALF, WHOLE = 0.45, 0.9
 """Shares of the card's memory."""
 
