@@ -79,6 +79,8 @@ def main(arch):
         assert all(arg.is_meta for arg in args if isinstance(arg, torch.Tensor)), self
         assert grid[0] < 2**31, grid
         assert all(side < 2**16 for side in grid[1:]), grid
+        if model == "Qwen3.5-9B" and self.__name__ in ("_attend", "_merge"):
+            return  # Gemma's heads are as wide, and take the same tiles
         kernel = run(self, *args, grid=grid, warmup=True, **named)
         if kernel.hash not in seen:
             seen.add(kernel.hash)

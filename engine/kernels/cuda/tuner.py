@@ -64,20 +64,8 @@ def tune(
     timings = Timings(path or default_path(kernels.device, kernels.tuning.batch_invariant))
     with timings.turn(deadline):
         for contest, choice in _in_rounds(entered):
-            known = timings.outcomes.setdefault(str(contest.shape), {})
-            if str(choice) in known or time.monotonic() >= deadline:
-                continue
-            try:
-                known[str(choice)] = _try(kernels, contest, choice)
-            except torch.OutOfMemoryError:  # Another start may have more room.
-                logger.warning("Too little memory to try %s for %s.", choice, contest.shape)
-                continue
-            except Exception as error:  # A tile may not fit the GPU, or a rival refuse the shape.
-                known[str(choice)] = f"fails with {shorten(repr(error), 200)}"
-            timings.save()
-            if kernels.device.type == "cuda":
-                # A fault that has broken CUDA ends this start, and the next one skips its cause.
-                torch.cuda.synchronize(kernels.device)
+            if time.monotonic() < deadline:
+                _try_once(kernels, contest, choice, timings)
     results = [_judge(each, timings.outcomes.get(str(each.shape), {})) for each in entered]
     kernels.tuning.chosen.update({r.shape: r.winner for r in results if r.winner != r.default})
     _log(results, timings.path)
@@ -93,6 +81,25 @@ def _in_rounds(entered: list[Contest]) -> Iterator[tuple[Contest, Choice]]:
         for contest in entered:
             if place < len(contest.choices):
                 yield contest, contest.choices[place]
+
+
+def _try_once(kernels: TritonKernels, contest: Contest, choice: Choice, timings: Timings) -> None:
+    known, name = timings.outcomes.setdefault(str(contest.shape), {}), str(choice)
+    if name in known:
+        return
+    if choice != contest.choices[0]:  # If it crashes or hangs, the next start leaves it out.
+        known[name] = "did not end its trial"
+        timings.save()
+    try:
+        known[name] = _try(kernels, contest, choice)
+    except torch.OutOfMemoryError:  # Another start may have more room.
+        logger.warning("Too little memory to try %s for %s.", choice, contest.shape)
+        known.pop(name, None)
+    except Exception as error:  # A tile may not fit the GPU, and a rival may refuse the shape.
+        known[name] = f"fails with {shorten(repr(error), 200)}"
+    timings.save()
+    if kernels.device.type == "cuda":
+        torch.cuda.synchronize(kernels.device)  # If CUDA is broken now, blame no later choice.
 
 
 def _try(kernels: TritonKernels, contest: Contest, choice: Choice) -> Outcome:

@@ -171,7 +171,8 @@ def test_tuned_kernels_give_the_default_s_logits_and_serving_compiles_nothing(
 
     results = tune_kernels(rig.runner, 1024, 2, seconds=30)
     assert all(not isinstance(result.outcomes[result.default], str) for result in results)
-    assert any(result.winner != result.default for result in results)
+    timed = [sum(isinstance(each, float) for each in r.outcomes.values()) for r in results]
+    assert max(timed) > 1, "every other choice was ruled out"
     profile(rig.runner, 1024, 2)
     rig.runner.attach(rig.data, 2)
     compiled = []

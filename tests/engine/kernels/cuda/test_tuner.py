@@ -5,6 +5,7 @@ import json
 import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import torch
@@ -73,6 +74,22 @@ def test_the_quickest_tile_with_the_default_s_bits_wins_and_is_timed_once(bench)
     bench.timed.clear()
     assert bench.tune()[0] == first
     assert bench.timed == []
+
+
+@pytest.mark.parametrize(("fault", "again"), [(SystemExit, False), (torch.OutOfMemoryError, True)])
+def test_a_choice_that_ended_a_start_is_left_out_but_one_that_lacked_memory_is_not(
+    bench, monkeypatch, fault, again
+):
+    def measure(call, device):
+        seconds = bench.measure(call, device)
+        if bench.last == (SHAPES[0], QUICK):
+            raise fault
+        return seconds
+
+    with monkeypatch.context() as patch, suppress(SystemExit):
+        patch.setattr(tuner, "measure", measure)
+        bench.tune()
+    assert bench.winners() == [QUICK if again else DEFAULT, QUICK]
 
 
 def test_a_lead_within_the_noise_keeps_the_default(bench):
