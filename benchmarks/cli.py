@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 SUITES = (
     *("compare", "goodput", "speed", "latency", "light", "handoff", "perplexity", "models"),
     *("formats", "tiers", "blocks", "pressure", "faults", "routing", "proxy", "features"),
-    *("parallel", "speculation", "tenants", "gpu", "encryption"),
+    *("parallel", "speculation", "tenants", "gpu", "encryption", "rollout"),
 )
 SOAK = Path(__file__).parents[1] / "scripts" / "soak"
 

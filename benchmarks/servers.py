@@ -198,9 +198,10 @@ async def server(
     cores: Sequence[int],
     env: Mapping[str, str] | None = None,
     wait: bool = True,
+    port: int = 0,
 ) -> AsyncIterator[Server]:
     """Run a program that takes --host and --port, until the block ends."""
-    port, start = free_port(), perf_counter()
+    port, start = port or free_port(), perf_counter()
     stderr.print(f"Starting {name}")
     with process(name, [*argv, "--host", "127.0.0.1", "--port", port], cores, env) as started:
         headers = {"Authorization": f"Bearer {SECRET}"}

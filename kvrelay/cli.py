@@ -12,7 +12,7 @@ import typer
 from api.http.https import https_context
 from api.settings import ServiceSettings
 from benchmarks.cli import app as bench
-from kvrelay import cache, fleet, secret, service
+from kvrelay import cache, fleet, rollout, secret, service
 from kvrelay.doctor.command import app as doctor
 from kvrelay.listening import listen
 from kvrelay.options import NOTES, with_settings
@@ -35,6 +35,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(fleet.app)
+app.add_typer(rollout.app, name="rollout")
 app.add_typer(doctor)
 app.add_typer(cache.app, name="cache")
 app.add_typer(bench, name="bench")
@@ -82,7 +83,10 @@ def serve(
     node: NodeSettings,
     process: ProcessSettings,
 ) -> None:
-    """Run a whole cluster on this machine: the proxy, and each node in its own process."""
+    """Run a whole cluster on this machine: the proxy, and each node in its own process.
+
+    With several MODELs, each gets nodes of its own behind the one proxy.
+    """
     service.require_linux()
     from kvrelay.launcher import Launch
 

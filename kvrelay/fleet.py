@@ -16,6 +16,9 @@ from protocol.wire import Role
 
 Node = Annotated[str, typer.Argument(metavar="NODE", help="An id that `kvrelay status` lists.")]
 
+_REFUSED = {"state": "refused", "reason": None}
+"""The reason is too long for the table, and follows it."""
+
 app = typer.Typer()
 
 
@@ -26,15 +29,21 @@ def status(settings: ControlSettings, as_json: AsJson = False) -> None:
     cluster = ProxyClient(settings).cluster()
     if as_json:
         print(json.dumps(cluster, indent=2))
-    elif not cluster["nodes"]:
+    elif not (cluster["nodes"] or cluster["refused"]):
         print("No node has joined.")
     else:
         heads = ("node", "role", "state", "running", "waiting", "kv blocks", "ranks", "kernels")
-        print_table((*heads, "links", "url"), map(_row, cluster["nodes"]))
+        nodes = [*cluster["nodes"], *(node | _REFUSED for node in cluster["refused"])]
+        versions = {node["version"] for node in nodes} - {None}
+        more = ("model", "version") if len(versions) > 1 or cluster["refused"] else ()
+        rows = ([*_row(node), *map(node.get, more)] for node in nodes)
+        print_table((*heads, "links", "url", *more), rows)
+        sys.stdout.flush()
+        for node in cluster["refused"]:
+            print(printable(f"{node['id']} is refused: {node['reason']}."), file=sys.stderr)
         if wanted := cluster.get("wanted_nodes"):
             # Scripts take every line of standard output but the first for a node.
             sizes = f"{wanted['prefill']} prefill and {wanted['decode']} decode"
-            sys.stdout.flush()
             print(printable(f"The load wants {sizes} nodes."), file=sys.stderr)
 
 
@@ -76,8 +85,8 @@ def _row(node: dict[str, Any]) -> list[object]:
         node["id"],
         node["role"],
         node["state"] + (f" ({node['reason']})" if node.get("reason") else ""),
-        node["running"],
-        node["waiting"],
+        node.get("running"),
+        node.get("waiting"),
         f"{node['kv_blocks_in_use']}/{blocks}" if blocks else None,
         ranks and ranks * node.get("pipeline_parallel_size", 1),
         node.get("kernels"),

@@ -49,7 +49,7 @@ class ClusterStream(OffersBatches):
         self._dispatcher = backend.dispatcher
         self._closed = False
         self.tracked = TrackedJob(job, marks, monotonic(), partial(news.add, self))
-        self._entry = backend.history.open(self.tracked, time())
+        self._entry = backend.history.open(self.tracked, time(), backend.version)
         self._reader: asyncio.Future[None] | None = None
         self._take: Callable[[list[Token]], bool] | None = None
 

@@ -7,6 +7,7 @@ import signal
 import socket
 from collections.abc import Callable
 from contextlib import closing, nullcontext
+from time import monotonic
 
 import uvloop
 
@@ -22,6 +23,7 @@ from api.tenants.directory import Tenants
 from protocol.cache_key import CacheKey
 from proxy.metrics import Metrics
 from proxy.models.catalog import Catalog
+from proxy.models.joining import Joining
 from proxy.models.preparations import Preparations
 from proxy.routes import cluster_routes
 from proxy.settings import ProxySettings
@@ -40,13 +42,14 @@ class Proxy:
         self._tokenizer = files.digest
         self._draining = asyncio.Event()
         self.catalog = catalog = Catalog(settings, Preparations(settings, files), Metrics())
+        self.joining = Joining(settings, catalog, monotonic())
         store = _response_store(settings, catalog.metrics)
         app = create_app(settings, catalog, store=store)
         self._responses: StoredResponses | None = app.state.responses
         self._tenants: Tenants = app.state.tenants
         if settings.tenants:
             catalog.metrics.registry.register(self._tenants.usage)
-        app.include_router(cluster_routes(settings, catalog, self._tenants))
+        app.include_router(cluster_routes(settings, catalog, self.joining, self._tenants))
         self._server = Server(
             app,
             listener,

@@ -37,12 +37,13 @@ class RoleChange(msgspec.Struct):
     role: Annotated[Role, msgspec.Meta(description="The role that the node is to have.")]
 
 
-def cluster_routes(settings: ProxySettings, catalog: Catalog, tenants: Tenants) -> APIRouter:
+def cluster_routes(
+    settings: ProxySettings, catalog: Catalog, joining: Joining, tenants: Tenants
+) -> APIRouter:
     routes = APIRouter(tags=["cluster"])
     reader = require_client(tenants, settings.cluster_secret) if settings.needs_key else None
     readers = [Depends(reader)] if reader else []
     operators = [Depends(require_operator(settings))]
-    joining = Joining(settings, catalog, monotonic())
     overview = Overview(settings, catalog, joining)
     probes = Probes(through_store=settings.transfer == "store")
     routes.add_api_websocket_route(LINK_PATH, NodeLinks(settings, catalog, joining).serve)

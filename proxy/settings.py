@@ -17,8 +17,8 @@ from proxy.routing import POLICIES
 class ProxySettings(ServiceSettings):
     other_models: str | None = Field(
         None,
-        description="Further models, comma-separated. They can also follow MODEL. A proxy takes "
-        "their served names, and gets their tokenizers and templates from their nodes.",
+        description="Further models, comma-separated, which may also follow MODEL. For `proxy`, "
+        "their served names: their nodes bring their tokenizers and templates.",
     )
     rollout: Literal["manual", "auto"] = Field(
         "manual",
@@ -146,13 +146,6 @@ class ProxySettings(ServiceSettings):
     @property
     def targets(self) -> Targets:
         return Targets(self.ttft_target / 1000, self.itl_target / 1000)
-
-    @model_validator(mode="after")
-    def _models_differ(self) -> Self:
-        names = [*dict.fromkeys(self.model_names), *self.other_model_names]
-        if twice := next((name for name in names if names.count(name) > 1), None):
-            raise ValueError(f"two models are named {twice}")
-        return self
 
     @property
     def other_model_names(self) -> list[str]:

@@ -18,7 +18,7 @@ from api.stored.plans import Plans
 from api.stored.records import read_one
 from api.stored.run import Run
 from api.stored.store import PAGE_ENTRIES, Fields, Key, Store, StoreError, not_found
-from protocol.errors import ApiError, bad_request, error_name
+from protocol.errors import VERSION_GONE, ApiError, bad_request, error_name
 from protocol.jobs import Backend, Choice
 
 logger = logging.getLogger(__name__)
@@ -90,8 +90,7 @@ class Background:
         page = None if self.runs_here(key) else await self._store.log(key, _PAST_THE_END)
         if page and page.orphaned:
             # Admission can wait long for a node, and the poll need not wait with it.
-            self._revivals.add(revival := asyncio.create_task(self._adopt_if_possible(key)))
-            revival.add_done_callback(self._revivals.remove)
+            revival = self._start_adopting(key)
             await asyncio.wait([revival], timeout=_REVIVAL_SECONDS)
             if revival.done() and (error := revival.result()) and error.failure.status == 409:
                 raise error
@@ -117,6 +116,11 @@ class Background:
             run.leave()
         await asyncio.gather(*(run.task for run in runs), return_exceptions=True)
 
+    def _start_adopting(self, key: Key) -> asyncio.Task[ApiError | None]:
+        self._revivals.add(revival := asyncio.create_task(self._adopt_if_possible(key)))
+        revival.add_done_callback(self._revivals.remove)
+        return revival
+
     async def _adopt_if_possible(self, key: Key) -> ApiError | None:
         """If this proxy has no room now, the next poll tries again."""
         try:
@@ -137,7 +141,11 @@ class Background:
             # A node may still have the last runner's job, so this one needs an id of its own.
             job = replace(job, id=f"{job.id}-{log.runner}", choices=[Choice(0, log.replayed)])
             try:
-                stream = await (await self._plans.backend_for(log)).start(job)
+                if (backend := await self._plans.backend_for(log)) is None:
+                    log.add_events(log.reply.error_events(VERSION_GONE))
+                    await log.flush(0)
+                    return True
+                stream = await backend.start(job)
             except Exception:
                 with suppress(StoreError):
                     await log.flush(0)
@@ -173,5 +181,7 @@ class Background:
         def forget(_: object) -> None:
             if self._runs.get(key) is run:
                 del self._runs[key]
+                if run.needs_version:
+                    self._start_adopting(key)
 
         run.task.add_done_callback(forget)

@@ -38,17 +38,20 @@ class Plans:
                 return target.preparation.decode_plan(ROUTE, stored.plan), stored.tokenizer
         raise cannot_resume(id, f"it does not serve the same model, {stored.model!r}")
 
-    async def backend_for(self, log: Log) -> Backend:
-        """Only the version that wrote its first tokens may write the rest."""
+    async def backend_for(self, log: Log) -> Backend | None:
+        """Only the version that wrote a response's first tokens may write the rest.
+
+        One without tokens can go to any version, but None says that its prompt means nothing there.
+        """
         model, version = log.reply.response.model, log.served and log.served.account.version
-        targets = self._models.targets(model)
         if not version:
-            targets = [await self._models.choose(model, log.key.id.encode())]
-        elif not any(target.version for target in targets):
-            message = f"No node of {model!r} has joined this proxy yet."
-            raise ApiError(Failure(503, message, "no_node", retry_after=1))
-        for target in targets:
-            has_tokenizer = target.preparation.files.digest == log.tokenizer
-            if has_tokenizer and version in (None, target.version):
-                return self._metered(target.backend)
-        raise cannot_resume(log.key.id, f"the version of {model!r} that began it has gone")
+            target = await self._models.choose(model, log.key.id.encode())
+            fits = target.preparation.files.digest == log.tokenizer
+            return self._metered(target.backend) if fits else None
+        known = {each.version: each for each in self._models.targets(model) if each.version}
+        if version in known:
+            return self._metered(known[version].backend)
+        if known:
+            raise cannot_resume(log.key.id, f"it lacks version {version} of {model!r}")
+        message = f"No node of {model!r} has joined this proxy yet."
+        raise ApiError(Failure(503, message, "no_node", retry_after=1))

@@ -70,6 +70,8 @@ class Run:
         self.log = log
         self.over = False
         """It has ended the response, or has left it to another runner."""
+        self.needs_version = False
+        """Its version lost its last node before the first token, so it must start over."""
         self._tap = _Tap(stream, log)
         self._lease = lease
         self._released = log.stored_events
@@ -112,8 +114,9 @@ class Run:
                     self._add(reply.events(changed))
         except Exception as error:
             failure = failure_of(error, reply.generation.jobs[0].request_id)
-            # After these two, whichever proxy is next asked for the response can finish it.
-            if failure.code not in ("shutting_down", VERSION_GONE.code):
+            self.needs_version = failure.code == VERSION_GONE.code
+            # After a shutdown, another proxy can finish it.
+            if failure.code != "shutting_down" and not self.needs_version:
                 self._add(reply.error_events(failure))
 
     def _add(self, events: bytes) -> None:

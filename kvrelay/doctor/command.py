@@ -35,7 +35,7 @@ class _Node(NodeSettings):
 
 
 @app.command(cls=ServiceCommand)
-@with_settings(omit=set(NOT_FOR_SERVE) - {"nixl_ports"})
+@with_settings(omit={*NOT_FOR_SERVE, "other_models"} - {"nixl_ports"})
 def doctor(
     control: ControlSettings,
     cluster: ClusterSettings,

@@ -37,9 +37,7 @@ class ServiceCommand(TyperCommand):
         from_file = _from_file(words, texts)
         if not (words.plain or _last([*from_file, *words.options], "model")):
             _release_model(words)
-        plain = [Given("model", [word], "MODEL") for word in words.plain]
-        if len(plain) > 1:
-            raise StartupError(f"expected one MODEL, but {len(plain)} words belong to no option")
+        plain = _models(words.plain, several="other-models" in params)
         repeatable = [name for name, param in params.items() if param.multiple]
         given = (*_from_variables(texts), *from_file, *words.options, *plain)
         result = translate(filterfalse(_is_idle_token, given), params, repeatable, _takers())
@@ -105,6 +103,13 @@ def _from_file(words: Words, texts: set[str]) -> list[Given]:
     if nested := _last(options, "config"):
         raise StartupError(f"{nested.place}: a --config file cannot name another")
     return options
+
+
+def _models(words: list[str], several: bool) -> list[Given]:
+    if len(words) > 1 and not several:
+        raise StartupError(f"expected one MODEL, but {len(words)} words belong to no option")
+    others = [Given("other-models", words[1:], "MODEL")] if words[1:] else []
+    return [*(Given("model", [word], "MODEL") for word in words[:1]), *others]
 
 
 def _release_model(words: Words) -> None:

@@ -35,9 +35,9 @@ class History:
         self._numbers = count()
         self._ends = count()
 
-    def open(self, tracked: TrackedJob, unix_time: float) -> "Entry":
+    def open(self, tracked: TrackedJob, unix_time: float, version: str | None = None) -> "Entry":
         views = (self._by_tenant[tracked.job.tenant], self._everyone)
-        entry = Entry(views, next(self._numbers), unix_time, tracked)
+        entry = Entry(views, next(self._numbers), unix_time, tracked, version)
         for view in views:
             view.running[entry.number] = entry
         return entry
@@ -47,7 +47,7 @@ class History:
         if entry.number not in self._everyone.running:
             return None
         entry.count_attempts(closing=True)
-        timeline = timeline_of(entry.tracked, entry.number, entry.unix_time, now, next(self._ends))
+        timeline = entry.timeline(now, next(self._ends))
         entry.views[0].tally.counts[timeline.outcome] += 1
         for view in entry.views:
             view.close(timeline)
@@ -129,7 +129,7 @@ class _View:
         requests = {t.number: t for t in (*self._ended, *self._troubled, *followed)}
         for entry in running:
             entry.shown = True
-            requests[entry.number] = timeline_of(entry.tracked, entry.number, entry.unix_time, now)
+            requests[entry.number] = entry.timeline(now)
         return [requests[number] for number in sorted(requests, reverse=True)]
 
     def _describe_flows(self, now: float) -> list[dict[str, Any]]:
@@ -149,7 +149,12 @@ class Entry:
     """A running request."""
 
     def __init__(
-        self, views: tuple[_View, _View], number: int, unix_time: float, tracked: TrackedJob
+        self,
+        views: tuple[_View, _View],
+        number: int,
+        unix_time: float,
+        tracked: TrackedJob,
+        version: str | None,
     ) -> None:
         self.number = number
         self.tracked = tracked
@@ -157,12 +162,18 @@ class Entry:
         """Whether a page has been told that it runs."""
         self.views = views
         """Its tenant's, and everyone's. It is counted in the first, which each tick adds up."""
-        self.unix_time = unix_time
+        self._unix_time = unix_time
+        self._version = version
         self._counted_attempts = 0
         self._counted_failovers = 0
         self._counted_prompt = False
         self._counted_drafts = Speculation()
         self._last_token_at: float | None = None
+
+    def timeline(self, now: float, ended: int | None = None) -> Timeline:
+        timeline = timeline_of(self.tracked, self.number, self._unix_time, now, ended)
+        timeline.version = self._version
+        return timeline
 
     def note_unread(self) -> None:
         """Count the unread tokens. Call it just before they are read."""

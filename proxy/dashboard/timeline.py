@@ -60,6 +60,7 @@ class Timeline(Struct, kw_only=True):
     """Its place in the order of ending."""
     request_id: str
     tenant: str
+    version: str | None = None
     unix_time: float
     seconds: float
     first_token: float | None

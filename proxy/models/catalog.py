@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Iterator, Mapping
+from itertools import filterfalse
 from time import monotonic
 
 from api.models import Listing, Target
@@ -41,7 +42,8 @@ class Catalog:
         """Expected nodes that have never been ready."""
         self.own = self.new_model(settings.model_names)
         self.models = {self.own.name: self.own}
-        self.models |= {name: self.new_model([name]) for name in settings.other_model_names}
+        for name in filterfalse(self.named, settings.other_model_names):
+            self.models[name] = self.new_model([name])
         self._configured = set(self.models)
         self.add_version(self.own, preparations.own, preparations.max_model_len)
 

@@ -99,7 +99,7 @@ class Served:
     """An `End` as Starlette hands it to a route."""
 
     def __init__(self, end):
-        self._end, self.headers = end, end.headers
+        self._end = end
 
     async def accept(self):
         pass

@@ -25,12 +25,12 @@ async def until(condition):
 
 
 class Front:
-    def __init__(self, model=None, **options):
+    def __init__(self, model=None, port=0, **options):
         self.model = str(model or tiny_model(max_position_embeddings=65536))
         self.secret = options.pop("cluster_secret", SECRET)
         settings = ProxySettings(model=self.model, cluster_secret=self.secret, **options)
         self.files = ModelFiles.load(settings)
-        listener = socket.create_server(("127.0.0.1", 0))
+        listener = socket.create_server(("127.0.0.1", port))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         self.proxy = Proxy(settings, self.files, listener)
         self.dispatcher = self.proxy.catalog.own.versions[0].dispatcher

@@ -12,6 +12,7 @@ SLOW = (
     "tests/kvrelay/test_serve.py",
     "tests/benchmarks/test_quick_runs.py",
     "tests/benchmarks/test_suites.py",
+    "tests/proxy/models/test_rollouts.py",
     "tests/benchmarks/test_formats.py",
     "tests/deploy",
     "tests/proxy/dashboard/test_page.py",

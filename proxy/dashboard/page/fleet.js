@@ -3,13 +3,17 @@
 import { byId, fact, html, reconcile, setText, update, word } from "./dom.js";
 import { MAX_LINES, showFlows } from "./flows.js";
 import { amount, count, duration, percent, plural } from "./format.js";
+import { hasSeveral } from "./models.js";
 import { MEANINGS } from "./words.js";
 
 const MAX_ROOMY = 3;
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 
 export function showFleet(data) {
-  const nodes = data.nodes.toSorted((a, b) => byName(a.id, b.id));
+  const serves = (node) => (hasSeveral(data) && node.version ? `${node.model} ${node.version}` : "");
+  const nodes = data.nodes
+    .map((node) => ({ ...node, serves: serves(node) }))
+    .sort((a, b) => byName(a.serves, b.serves) || byName(a.id, b.id));
   const [prefill, decode] = ["prefill", "decode"].map((role) => {
     const own = nodes.filter((node) => node.role === role);
     const list = byId(`${role}-nodes`);
@@ -67,6 +71,7 @@ function drawNode(card, node) {
       ? node.prefill_rate && `${amount(node.prefill_rate)} prompt tokens/s`
       : node.step_seconds && `${duration(node.step_seconds)} a step`;
   const makeup = [
+    node.serves,
     node.role_pinned && "role pinned",
     speed,
     node.kernels,

@@ -1,14 +1,27 @@
 // The box to try a prompt. It is an ordinary client of the OpenAI routes.
 
 import { accountView } from "./account.js";
-import { byId, html, put, setText } from "./dom.js";
+import { byId, html, put, reconcile, setText } from "./dom.js";
 import { duration, plural } from "./format.js";
 import { Refusal, generate } from "./proxy.js";
 
-const [form, mode, answer] = ["try", "mode", "answer"].map(byId);
+const [form, choice, mode, answer] = ["try", "try-model", "mode", "answer"].map(byId);
+let models = [];
 let running = null;
 
-export function offerChat(possible) {
+export function offerModels(served) {
+  models = served;
+  byId("which").hidden = models.length < 2;
+  reconcile(choice, models, (model) => model.name, () => html("option", {}), drawOption);
+  offerChat();
+}
+
+function drawOption(option, { name }) {
+  option.value = option.textContent = name;
+}
+
+function offerChat() {
+  const possible = models.find((model) => model.name === choice.value)?.chat ?? true;
   mode.querySelector("[value=chat]").disabled = !possible;
   if (!possible) mode.value = "text";
   byId("no-template").hidden = possible;
@@ -17,6 +30,7 @@ export function offerChat(possible) {
 function request() {
   const prompt = byId("prompt").value;
   const options = {
+    model: choice.value,
     max_tokens: byId("max-tokens").valueAsNumber,
     temperature: byId("temperature").valueAsNumber,
   };
@@ -86,6 +100,7 @@ form.addEventListener("submit", async (event) => {
 byId("send").addEventListener("click", (event) => {
   if (event.detail > 1) event.preventDefault();
 });
+choice.addEventListener("change", offerChat);
 byId("stop").addEventListener("click", () => running?.abort());
 byId("prompt").addEventListener("keydown", (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();

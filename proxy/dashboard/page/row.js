@@ -29,6 +29,10 @@ export function drawRow(row, request) {
   const number = (text) => html("span", { class: "number" }, text);
   const sizes = `${plural(request.prompt_tokens, "token")} in, ${count(request.output_tokens)} out`;
   const firstToken = request.first_token === null ? "" : `, the first after ${duration(request.first_token)}`;
+  const origin = [
+    request.tenant !== "(default)" && `Tenant ${request.tenant}`,
+    request.version && `Version ${request.version}`,
+  ].filter(Boolean).join(" · ");
   update(
     row.firstChild,
     html("time", {}, clock(1000 * request.unix_time)),
@@ -44,6 +48,7 @@ export function drawRow(row, request) {
   update(
     row.lastChild,
     html("p", {}, html("code", {}, request.request_id), ` · ${sizes}${firstToken}`),
+    origin && note(origin),
     attempts[0]?.number > 1 && note(`Not shown: ${plural(attempts[0].number - 1, "earlier attempt")}.`),
     attempts.map((attempt) => attemptView(attempt, attempts.length > 1 || attempt.given_up)),
     !attempts.length && note("It has reached no node."),

@@ -26,6 +26,7 @@ export const MEANINGS = {
   median: "Half took less than this",
   p99: "99 in 100 took less than this",
   ready: "Nodes that take new work, of all that have joined or are expected",
+  traffic: "This version's share of its model's new requests. A version without ready nodes has none",
   wanted: "The prefill and decode nodes that the recent load needs, with room for bursts",
   running: "Requests that have left the proxy's queue and have not ended",
   queued: "Requests that wait in the proxy for a node to have room, most often because they are too late for their target",
