@@ -7,9 +7,10 @@ import pytest
 from aiohttp import web
 from playwright.async_api import expect
 
+from benchmarks.stand_in import RefusedError
 from proxy.dashboard.history import MAX_REQUESTS, MAX_RUNNING_SHOWN
-from tests.support.browser import dashboard, fits, plot, rows, site, under_prefix
-from tests.support.front import proxy, until
+from tests.support.browser import dashboard, fits, plot, rows, send, site, under_prefix
+from tests.support.front import SECRET, proxy, until
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -166,3 +167,19 @@ async def test_another_site_can_call_only_if_it_is_allowed_and_a_rebound_name_ne
             assert len((await front.http.get("/dashboard/data")).json()["requests"]) == served
         rebound = await page.goto(front.url.replace("127.0.0.1", "other.test") + "/cluster")
         assert rebound.status == 403 and "--allowed-hosts" in await rebound.text()
+
+
+async def test_the_page_shows_models_and_refused_nodes_and_asks_the_model_that_is_chosen(browser):
+    name = "<b>&amp;"
+    async with proxy(other_models=name) as front, dashboard(browser, front.url) as page:
+        await front.join("decode-0")
+        await front.join("decode-1", names=[name])
+        with pytest.raises(RefusedError):
+            await front.stand_in("decode-2", names=["third"]).serve(front.url, SECRET)
+        await expect(page.locator("#versions li b")).to_have_text([front.model, name])
+        await expect(page.locator("#versions li").last).to_contain_text("100% of traffic")
+        await expect(page.locator("#refused-nodes")).to_contain_text("decode-2 is refused")
+        await page.locator("#try-model").select_option(name)
+        await send(page, "Hi", 2)
+        await expect(page.locator("#try-account")).to_contain_text("decode-1")
+        await page.screenshot(path="/tmp/models_page.png")

@@ -268,7 +268,7 @@ async def test_under_auto_traffic_follows_the_nodes_and_no_request_is_left_behin
         assert (await doomed)[0] == "no_node"
 
 
-async def test_a_queued_background_response_moves_to_new_weights_with_its_tokenizer(nodes):
+async def test_draining_nodes_finish_their_streams_and_a_queued_background_response_moves(nodes):
     options = {"served_model_name": "m", "rollout": "auto", **PATIENT}
     async with proxy(model=tiny_model(), disaggregate="always", **options) as front:
         old_node = nodes.start([front], "decode-0", tiny_model(), OLD, "m", max_num_seqs=1)
@@ -287,3 +287,17 @@ async def test_a_queued_background_response_moves_to_new_weights_with_its_tokeni
         assert await version_of(started[2]) == new
         old_node.may_finish.set()
         assert [await version_of(each) for each in started[:2]] == [old, old]
+
+        # The version's last two nodes drain at once, so a stream is moved to one that is draining.
+        pair = [nodes.start([front], f"decode-{n}", tiny_model(), OTHER, "c") for n in (2, 3)]
+        other = await ready(front, "decode-2", "decode-3")
+        for node in pair:
+            node.may_finish.clear()
+        stream = asyncio.create_task(chat(front, model="c"))
+        await until(lambda: any(node.jobs for node in pair))
+        for node in sorted(pair, key=lambda node: not node.jobs):
+            node.draining.set()
+        await seen(front, lambda cluster: not cluster["models"][1]["ready"])
+        for node in pair:
+            node.may_finish.set()
+        assert await stream == (OTHER, other)
