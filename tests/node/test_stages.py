@@ -39,6 +39,7 @@ async def answers(node, *extra):
 )
 async def test_tokens_and_logprobs_are_those_of_one_stage(family, stages, size, extra):
     model, options = tiny_model(family), OPTIONS | {"tensor_parallel_size": size}
+    options |= {"enable_expert_parallel": size > 1}
     async with (
         local_node("one", model, **options) as one,
         local_node("several", model, pipeline_parallel_size=stages, **options) as several,
