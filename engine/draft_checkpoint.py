@@ -17,6 +17,7 @@ from engine.models.loader import Loader, Survey
 from engine.models.mtp import Head, with_head
 from engine.parallel import Parallel
 from engine.speculation.config import SpeculativeConfig
+from engine.topology import Topology
 from kv_cache.layout import KVLayout, LayerGroup
 from kv_cache.shadows import ShadowLayout
 
@@ -37,17 +38,18 @@ class DraftCheckpoint(ABC):
     def layout(self, model: KVLayout) -> ShadowLayout:
         return self.shape(model)
 
-    def is_sharded(self, ranks: int) -> bool:
+    def is_sharded(self, ranks: int, homes: int) -> bool:
         """Whether the ranks share the drafter out as they do the model. If not, each has all."""
         return True
 
     @abstractmethod
-    def rank_bytes(self, model: KVLayout, ranks: int) -> list[int]: ...
+    def rank_bytes(self, model: KVLayout, topology: Topology) -> list[int]: ...
 
-    def shadow_bytes(self, model: KVLayout, ranks: int) -> int:
+    def shadow_bytes(self, model: KVLayout, topology: Topology) -> int:
         """What one rank holds for each block."""
-        kv = self.shape(model).kv
-        return len(kv.heads_of(0, ranks if self.is_sharded(ranks) else 1)) * kv.unit_bytes
+        kv, ranks = self.shape(model).kv, topology.tensor_size
+        splits_heads = topology.homes == 1 and self.is_sharded(ranks, topology.homes)
+        return len(kv.heads_of(0, ranks if splits_heads else 1)) * kv.unit_bytes
 
 
 class DraftModelCheckpoint(DraftCheckpoint):
@@ -67,15 +69,22 @@ class DraftModelCheckpoint(DraftCheckpoint):
         shape = self.shape(model)
         return replace(shape, kv=replace(shape.kv, weights=self.checkpoint.weights_digest))
 
-    def is_sharded(self, ranks: int) -> bool:
-        """With as many KV heads as the model, a rank's part of a bundle holds its own shadows."""
-        own = self.checkpoint
-        return own.config.kv_heads == self._kv_heads and ranks in own.parallel_sizes()
+    def is_sharded(self, ranks: int, homes: int) -> bool:
+        """A rank's part of a bundle must hold its own shadows.
 
-    def rank_bytes(self, model: KVLayout, ranks: int) -> list[int]:
-        if self.is_sharded(ranks):
-            return self.checkpoint.rank_bytes(ranks, self._quantization)
-        return self.checkpoint.rank_bytes(1, self._quantization) * ranks
+        It does with as many KV heads as the model, and in a home, which has the whole bundle.
+        """
+        own = self.checkpoint
+        return homes > 1 or (
+            own.config.kv_heads == self._kv_heads and ranks in own.parallel_sizes()
+        )
+
+    def rank_bytes(self, model: KVLayout, topology: Topology) -> list[int]:
+        own, ranks = self.checkpoint, topology.tensor_size
+        if not self.is_sharded(ranks, topology.homes):
+            return own.rank_bytes(1, self._quantization) * ranks
+        cuts = 0, len(own.config.windows)
+        return own.bytes_by_rank(replace(topology, cuts=cuts), self._quantization)
 
 
 class HeadCheckpoint(DraftCheckpoint):
@@ -102,7 +111,8 @@ class HeadCheckpoint(DraftCheckpoint):
                 f"tensor {names.hidden_norm}.weight. Fine-tuning and quantizing often drop the head"
             )
         try:
-            self.rank_bytes(served.shape(1), ranks=1)  # the survey checks every tensor
+            # The survey checks every tensor.
+            self.rank_bytes(served.shape(1), Topology((0, layers)))
         except StartupError as error:
             raise StartupError(f"{_OPTION}: {self.name} cannot be used: {error}") from error
 
@@ -111,8 +121,9 @@ class HeadCheckpoint(DraftCheckpoint):
         kv = self._served.shape(model.block_size, model.quantization, model.kv_dtype)
         return ShadowLayout(replace(kv, groups=(group,), state=UNSET), is_head=True)
 
-    def rank_bytes(self, model: KVLayout, ranks: int) -> list[int]:
-        places = (Parallel(rank, ranks, group=None) for rank in range(ranks))
+    def rank_bytes(self, model: KVLayout, topology: Topology) -> list[int]:
+        ranks = topology.tensor_size
+        places = (Parallel(rank, ranks, group=None).within(topology) for rank in range(ranks))
         return [self.load(model, TorchKernels(), place, 1, Survey)[1].bytes for place in places]
 
     def load(
@@ -151,11 +162,13 @@ def open_drafter(
     return DraftModelCheckpoint(served, own, config)
 
 
-def drafter_sizes(draft: DraftCheckpoint | None, model: KVLayout, ranks: int) -> tuple[int, int]:
+def drafter_sizes(
+    draft: DraftCheckpoint | None, model: KVLayout, topology: Topology
+) -> tuple[int, int]:
     """The bytes of any drafter's weights on all ranks, and of a block's shadow on one."""
     if draft is None:
         return 0, 0
-    return sum(draft.rank_bytes(model, ranks)), draft.shadow_bytes(model, ranks)
+    return sum(draft.rank_bytes(model, topology)), draft.shadow_bytes(model, topology)
 
 
 def _folder_of(config: SpeculativeConfig) -> Path:

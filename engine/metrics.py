@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from engine.live_request import LiveRequest
 from engine.plan import Row
+from engine.request import LOCAL
 from engine.speculation.methods import NAMES
 from protocol.jobs import Speculation
 
@@ -54,6 +55,7 @@ class EngineMetrics:
         self.draft_kv_tokens.labels("computed")
         for drafter in NAMES:
             self.count_drafts(drafter, Speculation())
+        self.loaded_tokens.labels(LOCAL)  # copied from one home to another
         for source in LOAD_SOURCES:
             self.draft_kv_tokens.labels(source)
             self.draft_load_failures.labels(source)

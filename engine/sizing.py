@@ -13,6 +13,8 @@ from kv_cache.manager import blocks_to_serve
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """Of one rank."""
+
     kv_blocks: int
     inbox_blocks: int
 
@@ -62,7 +64,7 @@ def plan_gpu_memory(
 
 @dataclass(frozen=True)
 class BufferSizes:
-    """The arithmetic of a plan, in blocks."""
+    """The arithmetic of a plan, in blocks of one rank. A context must fit into one home."""
 
     settings: EngineSettings
     layout: KVLayout
@@ -86,7 +88,7 @@ class BufferSizes:
             share = int(room * self.share) * 4 // 5  # the other fifth is the inbox
             cache = max(least, min(share, most, least * self.settings.max_num_seqs))
         else:
-            cache = self._blocks(asked)
+            cache = self._blocks(math.ceil(asked / self._homes))
             if cache > most:
                 raise StartupError(
                     f"too little memory for --kv-cache-tokens {asked}, which with the inbox takes "
@@ -96,8 +98,8 @@ class BufferSizes:
             if cache < least:
                 raise StartupError(
                     f"a context of {self.context} tokens does not fit --kv-cache-tokens {asked}; "
-                    f"it needs {self._tokens(least, round_up=True)}{self._for_states()}. "
-                    + self._advice(cache)
+                    f"it needs {self._homes * self._tokens(least, round_up=True)}"
+                    f"{self._for_states()}{self._for_homes()}. {self._advice(cache)}"
                 )
         if self.settings.inbox_tokens is not None:
             return MemoryPlan(cache, self._least_inbox())
@@ -105,6 +107,15 @@ class BufferSizes:
         handoff = self._blocks(self.context) + self.layout.state_blocks
         wanted = max(cache // 4, math.ceil(handoff * 4 / 3))
         return MemoryPlan(cache, max(self._least_inbox(), min(wanted, room - cache)))
+
+    @property
+    def _homes(self) -> int:
+        settings = self.settings
+        return self.layout.homes(settings.tensor_parallel_size, settings.enable_expert_parallel)
+
+    def _for_homes(self) -> str:
+        homes = self._homes
+        return f", since a sequence's KV lies on one of {homes} ranks" if homes > 1 else ""
 
     def _for_states(self) -> str:
         tokens = self._tokens(2 * self.layout.state_blocks, round_up=True)
@@ -114,7 +125,7 @@ class BufferSizes:
         longest = bisect_right(range(1, self.context + 1), blocks, key=self._to_serve)
         if longest < 2:
             return "No context fits: give the cache more memory, or serve a smaller model"
-        options = [f"--kv-cache-tokens {self._tokens(blocks)}"] if with_cache else []
+        options = [f"--kv-cache-tokens {self._homes * self._tokens(blocks)}"] if with_cache else []
         if longest < self.context:
             options.append(f"--max-model-len {longest}")
         return f"{' '.join(options)} would fit"

@@ -42,7 +42,7 @@ class HostPlan:
         self.shadows = self.draft.layout(layout) if self.draft else None
         self.weight_bytes = checkpoint.bytes_by_rank(topology, settings.quantization)
         """Of all the node's ranks."""
-        draft_bytes, self.shadow_bytes = drafter_sizes(self.draft, layout, topology.tensor_size)
+        draft_bytes, self.shadow_bytes = drafter_sizes(self.draft, layout, topology)
 
         self.ranks = topology.ranks_on(settings.node_rank)
         self.memory: MemoryPlan | None = None

@@ -15,7 +15,7 @@ class DraftModel(RankDrafter):
     def __init__(self, draft: DraftModelCheckpoint, served: Runner, kernels: Kernels) -> None:
         layout = draft.shape(served.layout)
         place = served.parallel
-        if place.home.homes == 1 and not draft.is_sharded(place.ranks):
+        if not draft.is_sharded(place.ranks, place.home.homes):
             place = Parallel.single()
         group = place.by_heads
         super().__init__(layout, layout.kv.heads_of(group.rank, group.ranks), served, kernels)

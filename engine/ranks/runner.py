@@ -156,9 +156,7 @@ class Runner:
 
     def _copy(self, copies: list[tuple[int, int]]) -> None:
         copies = copy_across(self.blocks, copies, self.parallel)
-        if (
-            copies and self._kernels.asynchronous
-        ):  # A state is hundreds of blocks, so launch only once.
+        if copies and self._kernels.asynchronous:  # A state is hundreds of blocks: launch once.
             from engine.kernels.cuda.blocks import copy_blocks  # it imports Triton, an extra
 
             sources, targets = zip(*copies, strict=True)

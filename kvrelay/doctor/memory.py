@@ -60,7 +60,7 @@ def check(launch: Launch) -> Iterator[Finding]:
         settings, topology = NodeSettings(), topologies[node.name]
         shares = [topology.share(layout, rank) for rank in range(topology.ranks)]
         own_draft = draft if settings.rank_drafter else None
-        draft_bytes, shadow = drafter_sizes(own_draft, layout, topology.tensor_size)
+        draft_bytes, shadow = drafter_sizes(own_draft, layout, topology)
         yield _fit(node.name, settings, shares, weights[topology] + draft_bytes, context, shadow)
 
 
@@ -84,7 +84,8 @@ def _fit(
             return Finding("warn", "memory", f"{name}, if started as well: {error}", advice)
         advice = "Use the option named, free some memory, or start fewer nodes."
         return Finding("fail", "memory", f"{name}: {error}", advice)
-    tokens = plan.kv_blocks // len(layout.groups) * layout.block_size
+    homes = layout.homes(settings.tensor_parallel_size, settings.enable_expert_parallel)
+    tokens = homes * plan.kv_blocks // len(layout.groups) * layout.block_size
     detail = (
         f"{name}: weights of {size(weights)}, a context of {context}, and KV for {tokens} tokens"
         + (", less what its steps take of the GPU" if on_gpu else "")

@@ -78,15 +78,18 @@ def _needs(
     def even(total: int) -> str:
         return shared(total, total // ranks)
 
+    def in_a_home(total: int) -> str:
+        return shared(total, total * topology.homes // ranks)
+
     weights = checkpoint.bytes_by_rank(topology, settings.quantization)
     total, fullest = sum(weights), max(weights)
     yield finding("weights", shared(total, fullest), bytes=total, rank_bytes=fullest)
 
     layout = checkpoint.shape(settings.block_size, settings.quantization, settings.kv_dtype)
     block = sum(topology.share(layout, rank).block_bytes for rank in range(ranks))
-    token = len(layout.groups) * block // layout.block_size
+    token = len(layout.groups) * block // layout.block_size // topology.homes
     whole = blocks_to_serve(layout, context, settings.max_num_batched_tokens) * block
-    what = f"{even(token)} for each token in {layout.kv_dtype}"
+    what = f"{in_a_home(token)} for each token in {layout.kv_dtype}"
     if windows := [group.window for group in layout.groups if group.window]:
         what += f", {len(windows) / len(layout.groups):.0%} of it for only the last {max(windows)}"
     what += f"; one full context needs a cache of {even(whole)}"
@@ -96,8 +99,9 @@ def _needs(
         yield finding("state", f"{even(state)} for each sequence", sequence_bytes=state)
 
     if draft:
-        own, shadow = draft.rank_bytes(layout, ranks), ranks * draft.shadow_bytes(layout, ranks)
+        own = draft.rank_bytes(layout, topology)
+        shadow = ranks // topology.homes * draft.shadow_bytes(layout, topology)
         token = len(layout.groups) * shadow // layout.block_size
         what = f"{draft.name} adds weights of {shared(sum(own), max(own))}, "
-        what += f"and {even(token)} for each token of the cache"
+        what += f"and {in_a_home(token)} for each token of the cache"
         yield finding("drafter", what, bytes=sum(own), token_bytes=token)

@@ -17,6 +17,7 @@ from engine.plan import Draw, StepPlan
 from engine.ranks import drafter
 from engine.ranks.draft_head import DraftHead
 from engine.speculation.config import SpeculativeConfig
+from engine.topology import Topology
 from tests.support.checkpoints import tiny_model
 from tests.support.runners import Bench, errors, random_tokens
 
@@ -111,7 +112,9 @@ def test_a_head_agrees_with_the_oracle(family, tmp_path, monkeypatch):
     head = DraftHead(checkpoint, bench.runner, bench.runner._kernels)
     head.attach(4)
     # Some kernel sets hold bf16 in twelve bits.
-    assert 0.75 <= head.weight_bytes / checkpoint.rank_bytes(bench.layout, 1)[0] < 1.1
+    assert (
+        0.75 <= head.weight_bytes / checkpoint.rank_bytes(bench.layout, Topology((0, 2)))[0] < 1.1
+    )
 
     def run(row, *own):
         return head.run(StepPlan([row], drafter=DraftPlan(head_rows=[HeadRow(*own)])), None)[1]

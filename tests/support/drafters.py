@@ -59,3 +59,22 @@ def with_a_head_that_predicts(folder, **options):
     tensors["mtp.fc.weight"] = torch.eye(size, 2 * size, dtype=torch.bfloat16)
     save_file(tensors, folder / "model.safetensors")
     return folder
+
+
+def with_a_latent_head_that_predicts(folder):
+    """The same for DeepSeek-V3, whose head is stored as one more layer."""
+    write_model(folder, "deepseek_v3", head=True, num_hidden_layers=2)
+    tensors = load_file(folder / "model.safetensors")
+    embedding = tensors["model.embed_tokens.weight"]
+    size = embedding.shape[1]
+    embedding /= embedding.float().square().mean(1, keepdim=True).sqrt()
+    for name, tensor in list(tensors.items()):
+        if name.startswith("model.layers.1."):
+            tensors[name.replace("layers.1.", "layers.2.")] = tensor.clone()
+        elif name.startswith("model.layers.0.") and name.split(".")[-2] in _OUTPUTS:
+            tensor.zero_()
+    tensors["model.layers.2.shared_head.norm.weight"] = tensors["model.norm.weight"].clone()
+    tensors["model.layers.2.enorm.weight"].fill_(1)
+    tensors["model.layers.2.eh_proj.weight"] = torch.eye(size, 2 * size, dtype=torch.bfloat16)
+    save_file(tensors, folder / "model.safetensors")
+    return folder

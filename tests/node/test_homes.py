@@ -1,0 +1,119 @@
+"""Real nodes whose ranks hold whole experts and divide MLA's cache: one answer, from any home."""
+
+import asyncio
+from contextlib import AsyncExitStack
+
+import pytest
+import pytest_asyncio
+from msgspec.structs import replace
+
+from engine.errors import StartupError
+from protocol.wire import FromRanges, PromptRange
+from tests.support.answers import prompt_of
+from tests.support.checkpoints import tiny_model
+from tests.support.drafters import always_draft, with_a_latent_head_that_predicts
+from tests.support.local_nodes import local_node
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+PROMPT = prompt_of(150)
+WARM = {"temperature": 0.7, "logprobs": 0, "max_tokens": 12}
+BY_EXPERTS = {"tensor_parallel_size": 2, "enable_expert_parallel": True, "lean": True}
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def nodes(tmp_path_factory):
+    model, disk = tiny_model("deepseek_v32"), tmp_path_factory.mktemp("disk")
+    options = BY_EXPERTS | {"max_model_len": 256, "kv_cache_tokens": 512, "disk_cache": disk}
+    async with AsyncExitStack() as stack:
+        yield [await stack.enter_async_context(local_node(n, model, **options)) for n in "ab"]
+
+
+@pytest.fixture
+def place(monkeypatch):
+    """Sends a node's next sequences to one home."""
+
+    def place(node, home):
+        monkeypatch.setattr(node.scheduler.cache, "best_homes", lambda *_: [home])
+
+    return place
+
+
+async def answer(node, prompt=PROMPT, source=None, **how):
+    account = await (asked := node.ask(prompt, source, **WARM | how))
+    assert not account.load_failures
+    return asked.choices, account
+
+
+async def test_a_crowd_that_overfills_both_homes_gets_the_answers_of_single_requests(nodes):
+    node, prompts = nodes[0], [PROMPT[start : start + 40] for start in range(6)]
+    how = {"max_tokens": 60, "choices": 2, "ignore_eos": True}
+    crowd = await asyncio.gather(*(answer(node, prompt, **how) for prompt in prompts))
+    assert node.count("preemptions")
+    for prompt, (choices, _) in list(zip(prompts, crowd, strict=True))[-2:]:
+        assert choices == (await answer(node, prompt, **how))[0]
+
+
+async def test_a_prefix_in_another_home_is_copied_and_not_computed(nodes, place):
+    node = nodes[0]
+    place(node, 0)
+    expected, _ = await answer(node, salt="copy")
+    place(node, 1)
+    choices, account = await answer(node, salt="copy")
+    assert choices == expected and account.prompt_tokens.local == 144
+    assert node.count("loaded_tokens", source="local") >= 144
+
+
+@pytest.mark.parametrize(("transfer", "homes"), [("push", (0, 1)), ("pull", (1, 0))])
+async def test_a_hand_off_goes_from_home_to_home(nodes, place, transfer, homes):
+    for node, home in zip(nodes, homes, strict=True):
+        place(node, home)
+    prefill, decode = nodes
+    choices, account = await answer(decode, source=replace(prefill.source, transfer=transfer))
+    assert account.prompt_tokens.computed == 1 and choices == (await answer(prefill))[0]
+
+
+async def test_what_one_home_has_stored_loads_into_any_other(nodes, place):
+    place(nodes[0], 1)
+    expected, _ = await answer(nodes[0], salt="disk")
+    await nodes[0].empty_cache()
+    place(nodes[1], 0)
+    choices, account = await answer(nodes[1], salt="disk")
+    assert choices == expected and account.prompt_tokens.offloaded == 144
+
+
+async def test_a_split_prompt_passes_through_each_node_s_home(nodes, place):
+    first, second = nodes
+    place(first, 1)
+    place(second, 1)
+    source = FromRanges(ranges=[PromptRange(first.source.id, first.source.url, 96)])
+    choices, account = await answer(second, source=source)
+    assert account.prompt_tokens.pushed == 96 and choices == (await answer(first))[0]
+
+
+@pytest.mark.parametrize("drafter", ["head", "model"])
+async def test_a_drafter_s_kv_follows_its_blocks_between_homes_and_nodes(
+    drafter, place, tmp_path, monkeypatch
+):
+    always_draft(monkeypatch)
+    model = with_a_latent_head_that_predicts(tmp_path)
+    config = {"method": "mtp"} if drafter == "head" else {"model": str(model)}
+    options = BY_EXPERTS | {"speculative_config": config | {"num_speculative_tokens": 2}}
+    async with local_node("a", model, **options) as a, local_node("b", model, **options) as b:
+        results = []
+        for node, home, source in [(a, 0, None), (a, 1, None), (b, 1, a.source)]:
+            place(node, home)
+            choices, account = await answer(node, source=source, salt="s", max_tokens=20)
+            results.append((choices, account.speculation))
+        assert a.count("draft_kv_tokens", source="computed") < 2 * len(PROMPT)
+        assert b.count("draft_kv_tokens", source="peer") == len(PROMPT) - 1
+    drafts = results[0][1]
+    assert results == [results[0]] * 3 and drafts.accepted > 0.6 * drafts.drafted > 5
+
+
+async def test_a_node_reports_all_homes_blocks_and_refuses_a_context_that_none_holds(nodes):
+    assert nodes[0].core.info.kv_blocks == nodes[0].node.status().kv_blocks_free == 512 // 16
+    options = BY_EXPERTS | {"max_model_len": 512, "kv_cache_tokens": 512}
+    with pytest.raises(StartupError, match=r"one of 2 ranks.*--max-model-len 256 would fit"):
+        async with local_node("small", tiny_model("deepseek_v32"), **options):
+            pass
