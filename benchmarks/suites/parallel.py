@@ -12,9 +12,26 @@ from benchmarks.report.results import Report
 from benchmarks.suites.models import SIZES
 from benchmarks.suites.turns import take_turns
 
-PARTS = ("first-token", "weights")
+PARTS = ("first-token", "weights", "experts")
 MOST_WEIGHTS = 55
 """The percentage of one rank's weights that each of two may hold."""
+MIXTURE: dict[str, Any] = {
+    "hidden_size": 512,
+    "intermediate_size": 2736,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "moe_intermediate_size": 352,
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 6,
+}
+"""Four of DeepSeek-V2-Lite's layers at a quarter of its width, but with its whole latent vector."""
+_BUDGET = "2200MB"
+_FILLER_TOKENS = 256
 
 
 async def run(
@@ -30,6 +47,8 @@ async def run(
         await _first_token(report, model, prompt_len, rounds)
     if "weights" in chosen:
         await _weights(report)
+    if "experts" in chosen:
+        await _experts(report)
 
 
 async def _first_token(report: Report, model: str, prompt_len: int, rounds: int) -> None:
@@ -66,6 +85,35 @@ async def _weights(report: Report) -> None:
     rows += [[1, sizes[0]], [2, sizes[1]]]
     share = 100 * sizes[1] / sizes[0]
     report.at_most("a rank's weights at pipeline size 2", share, MOST_WEIGHTS, "%")
+
+
+async def _experts(report: Report) -> None:
+    from benchmarks.random_model import write_model
+
+    title = f"A random DeepSeek-V2, with --memory-budget {_BUDGET} for two ranks"
+    rows = report.table(title, "set-up", "a rank's weights, MB", "tokens that the node holds")
+    options: dict[str, Any] = {"prefill": 0, "tensor_parallel_size": 2, "memory_budget": _BUDGET}
+    setups = {"two ranks": (), "two ranks with whole experts": ("--enable-expert-parallel",)}
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(Path(folder), "deepseek_v2", **MIXTURE)
+        rows.append(["one rank", whole := await _weights_with(folder), None])
+        held = []
+        for name, words in setups.items():
+            async with servers.kvrelay(folder, machine.cores(), *words, **options) as server:
+                held.append(await _tokens_held(server))
+                rows.append([name, weights := await _rank_megabytes(server), held[-1]])
+    report.at_most("a rank's weights at expert size 2", 100 * weights / whole, MOST_WEIGHTS, "%")
+    report.at_least("MLA tokens of two ranks, with over without", held[1] / held[0], 1.9, "x")
+
+
+async def _tokens_held(server: servers.Server) -> int:
+    """How many tokens of distinct prompts the node takes before it evicts a block."""
+    tokens = 0
+    while True:
+        await send_new(server.client, _FILLER_TOKENS)
+        if (await server.metrics())("kvrelay_kv_blocks_evicted_total"):
+            return tokens
+        tokens += _FILLER_TOKENS
 
 
 async def _weights_with(model: str, *words: str, **options: Any) -> float:
