@@ -5,7 +5,13 @@ by blocks: each block lies whole on one rank of every stage, its *home*, and all
 blocks have the same home. In any other node there is one home, which all ranks make up together.
 """
 
+from collections import OrderedDict
+from collections.abc import Sequence
 from typing import NamedTuple
+
+from kv_cache.keys import mark_depths
+
+_MOST_MARKS = 2**16
 
 
 class Home(NamedTuple):
@@ -23,3 +29,22 @@ class Home(NamedTuple):
 
 
 ONLY_HOME = Home()
+
+
+class RecentHomes:
+    """Where prefixes were last used. A home's host tier may keep one after its paged cache."""
+
+    def __init__(self) -> None:
+        self._by_mark: OrderedDict[bytes, int] = OrderedDict()
+
+    def note(self, keys: Sequence[bytes], home: int) -> None:
+        for depth in mark_depths(0, len(keys)):
+            self._by_mark[keys[depth]] = home
+            self._by_mark.move_to_end(keys[depth])
+        while len(self._by_mark) > _MOST_MARKS:
+            self._by_mark.popitem(last=False)
+
+    def blocks_in(self, home: int, keys: Sequence[bytes]) -> int:
+        """The longest prefix of these blocks that was last used in this home."""
+        depths = reversed(mark_depths(0, len(keys)))
+        return next((depth + 1 for depth in depths if self._by_mark.get(keys[depth]) == home), 0)

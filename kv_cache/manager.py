@@ -10,6 +10,7 @@ import msgspec
 
 from kv_cache.attention_types import NO_BLOCK, BlockTable, manager_for
 from kv_cache.holdings import PAGED, Holdings
+from kv_cache.homes import RecentHomes
 from kv_cache.keys import BlockRef, block_keys, child_key, fingerprint, root_key
 from kv_cache.layout import KVLayout
 from kv_cache.pool import BlockPool
@@ -82,6 +83,7 @@ class CacheManager:
         """Each of the `homes` has so many `blocks`."""
         self.pool = BlockPool(blocks * homes, self._evicted, homes)
         self._holdings = holdings
+        self._recent = RecentHomes()
         self.block_size = layout.block_size
         self.max_model_len = max_model_len
         self._fingerprint = fingerprint(msgspec.to_builtins(layout))
@@ -108,8 +110,11 @@ class CacheManager:
         for group, table in zip(self._groups, sequence.tables, strict=True):
             group.free(table)
         self.pool.release(reversed(originals))
+        keys = sequence.keys[: sequence.computed_tokens // self.block_size]
         if self._holdings:
-            self._holdings.release(sequence.keys[: sequence.computed_tokens // self.block_size])
+            self._holdings.release(keys)
+        if self.pool.homes > 1:
+            self._recent.note(keys, sequence.home)
         sequence.computed_tokens, sequence.shadow = 0, ShadowProgress()
 
     # Computing.
@@ -190,7 +195,7 @@ class CacheManager:
         return max(sequence.computed_tokens, hit * self.block_size)
 
     def best_homes(self, sequence: Sequence, limit: int, spare: list[int]) -> list[int]:
-        """All homes, first the one with the most `spare` blocks plus blocks of the sequence's hit.
+        """All homes, first the one with the most `spare` blocks plus blocks of the prefix.
 
         So a chat returns to its home, but a prefix that many share does not draw them all there.
         Among equals, it is the one whose cached blocks are oldest.
@@ -200,7 +205,8 @@ class CacheManager:
 
         def merit(home: int) -> tuple[int, int]:
             hit = self._hit_by(partial(self.pool.find, home=home), sequence, limit)
-            return spare[home] + hit // self.block_size, -self.pool.turnover(home)
+            blocks = max(hit // self.block_size, self._recent.blocks_in(home, sequence.keys))
+            return spare[home] + blocks, -self.pool.turnover(home)
 
         return sorted(range(len(spare)), key=merit, reverse=True)
 

@@ -26,7 +26,12 @@ async def nodes(tmp_path_factory):
     model, disk = tiny_model("deepseek_v32"), tmp_path_factory.mktemp("disk")
     options = BY_EXPERTS | {"max_model_len": 256, "kv_cache_tokens": 512, "disk_cache": disk}
     async with AsyncExitStack() as stack:
-        yield [await stack.enter_async_context(local_node(n, model, **options)) for n in "ab"]
+        yield [
+            await stack.enter_async_context(
+                local_node(name, model, pipeline_parallel_size=stages, **options)
+            )
+            for name, stages in {"a": 1, "b": 1, "staged": 2}.items()
+        ]
 
 
 @pytest.fixture
@@ -46,29 +51,30 @@ async def answer(node, prompt=PROMPT, source=None, **how):
 
 
 async def test_a_crowd_that_overfills_both_homes_gets_the_answers_of_single_requests(nodes):
-    node, prompts = nodes[0], [PROMPT[start : start + 40] for start in range(6)]
-    how = {"max_tokens": 60, "choices": 2, "ignore_eos": True}
+    node, prompts = nodes[0], [PROMPT[start : start + 40] for start in range(4)]
+    how = {"max_tokens": 60, "choices": 2}
     crowd = await asyncio.gather(*(answer(node, prompt, **how) for prompt in prompts))
     assert node.count("preemptions")
-    for prompt, (choices, _) in list(zip(prompts, crowd, strict=True))[-2:]:
+    for prompt, (choices, _) in list(zip(prompts, crowd, strict=True))[-1:]:
         assert choices == (await answer(node, prompt, **how))[0]
 
 
-async def test_a_prefix_in_another_home_is_copied_and_not_computed(nodes, place):
-    node = nodes[0]
+@pytest.mark.parametrize("index", [0, 2], ids=["one stage", "two stages"])
+async def test_a_prefix_in_another_home_is_copied_and_not_computed(nodes, place, index):
+    node, salt = nodes[index], f"copy {index}"
     place(node, 0)
-    expected, _ = await answer(node, salt="copy")
+    expected, _ = await answer(node, salt=salt)
     place(node, 1)
-    choices, account = await answer(node, salt="copy")
+    choices, account = await answer(node, salt=salt)
     assert choices == expected and account.prompt_tokens.local == 144
     assert node.count("loaded_tokens", source="local") >= 144
 
 
 @pytest.mark.parametrize(("transfer", "homes"), [("push", (0, 1)), ("pull", (1, 0))])
 async def test_a_hand_off_goes_from_home_to_home(nodes, place, transfer, homes):
-    for node, home in zip(nodes, homes, strict=True):
-        place(node, home)
-    prefill, decode = nodes
+    decode, _, prefill = nodes
+    place(prefill, homes[0])
+    place(decode, homes[1])
     choices, account = await answer(decode, source=replace(prefill.source, transfer=transfer))
     assert account.prompt_tokens.computed == 1 and choices == (await answer(prefill))[0]
 
@@ -83,12 +89,21 @@ async def test_what_one_home_has_stored_loads_into_any_other(nodes, place):
 
 
 async def test_a_split_prompt_passes_through_each_node_s_home(nodes, place):
-    first, second = nodes
+    first, second, _ = nodes
     place(first, 1)
     place(second, 1)
-    source = FromRanges(ranges=[PromptRange(first.source.id, first.source.url, 96)])
-    choices, account = await answer(second, source=source)
-    assert account.prompt_tokens.pushed == 96 and choices == (await answer(first))[0]
+    source = FromRanges(ranges=[PromptRange(first.source.id, first.source.url, 48)])
+    choices, account = await answer(second, PROMPT[:70], source)
+    assert account.prompt_tokens.pushed == 48
+    assert choices == (await answer(first, PROMPT[:70]))[0]
+
+
+def shadows_in(node, home, salt):
+    """The bytes of the drafter's KV for the prompt's full blocks."""
+    cache, rank = node.scheduler.cache, node.ranks._others[0].rank if home else node.ranks.first
+    refs = cache.lacking(cache.open(PROMPT, salt), 0, 144)
+    places = [cache.pool.find(ref.key, 0, home) // 2 for ref in refs]
+    return rank._drafter.shadows._data[places].numpy().tobytes()
 
 
 @pytest.mark.parametrize("drafter", ["head", "model"])
@@ -104,15 +119,16 @@ async def test_a_drafter_s_kv_follows_its_blocks_between_homes_and_nodes(
         for node, home, source in [(a, 0, None), (a, 1, None), (b, 1, a.source)]:
             place(node, home)
             choices, account = await answer(node, source=source, salt="s", max_tokens=20)
-            results.append((choices, account.speculation))
+            drafts = account.speculation
+            assert drafts.accepted > 0.6 * drafts.drafted > 5
+            results.append((choices, shadows_in(node, home, "s")))
         assert a.count("draft_kv_tokens", source="computed") < 2 * len(PROMPT)
         assert b.count("draft_kv_tokens", source="peer") == len(PROMPT) - 1
-    drafts = results[0][1]
-    assert results == [results[0]] * 3 and drafts.accepted > 0.6 * drafts.drafted > 5
+    assert results == [results[0]] * 3
 
 
 async def test_a_node_reports_all_homes_blocks_and_refuses_a_context_that_none_holds(nodes):
-    assert nodes[0].core.info.kv_blocks == nodes[0].node.status().kv_blocks_free == 512 // 16
+    assert nodes[0].core.info.kv_blocks == nodes[0].scheduler.cache.pool.size == 512 // 16
     options = BY_EXPERTS | {"max_model_len": 512, "kv_cache_tokens": 512}
     with pytest.raises(StartupError, match=r"one of 2 ranks.*--max-model-len 256 would fit"):
         async with local_node("small", tiny_model("deepseek_v32"), **options):

@@ -158,7 +158,7 @@ class LocalNode:
         for rank in (self.ranks.first, *threads):
             assert rank.inbox is None or rank._tiers.flush(PATIENCE)
         pool = self.scheduler.cache.pool
-        pool.release([pool.take() for _ in range(pool.size)])
+        pool.release([pool.take(block % pool.homes) for block in range(pool.size)])
 
     def count(self, name, **labels):
         return self.core.metrics.registry.get_sample_value(f"kvrelay_{name}_total", labels)

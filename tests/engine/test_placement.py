@@ -32,6 +32,14 @@ def test_requests_that_come_one_at_a_time_fill_all_homes_and_return_to_their_own
     assert all(request.reused == [("local", 0, 12)] for request in requests)
 
 
+def test_a_prefix_that_was_evicted_returns_to_the_home_whose_host_tier_may_have_it():
+    rig = Rig(homes=2)
+    assert homes_of(rig.add([0] * 33), rig.add([1] * 33)) == [0, 1]
+    rig.run()
+    rig.cache.pool.forget_all()
+    assert homes_of(rig.add([1] * 40)) == [1]
+
+
 def test_a_prefix_that_many_share_does_not_draw_them_all_to_its_home():
     rig, shared = Rig(homes=2), [2] * 16
     rig.add([*shared, 0])
