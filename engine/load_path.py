@@ -11,79 +11,17 @@ from engine.live_request import PEER, KVSource, LiveRequest
 from engine.metrics import EngineMetrics
 from engine.other_homes import OtherHomes
 from engine.ranks import commands
-from engine.ranks.block_io import BlockIO, require_all
+from engine.ranks.block_io import BlockIO
 from engine.request import LOCAL, Load
 from engine.scheduler import Scheduler
 from engine.settings import EngineSettings
+from engine.tier_source import HostTiersOfHomes, TierSource
 from kv_cache.keys import BlockRef
 from kv_cache.layout import KVLayout
 from kv_cache.manager import CacheManager
 from protocol.errors import Failure
 
 logger = logging.getLogger(__name__)
-
-_Places = set[tuple[int, int]]
-"""Blocks of one sequence, as (group, depth)."""
-
-
-class TierSource:
-    def __init__(self, cache: CacheManager, io: BlockIO, drafts: DraftLoads | None) -> None:
-        self._cache = cache
-        self._io = io
-        self._drafts = drafts
-
-    async def look_up(self, load: Load[LiveRequest]) -> int:
-        sequence, size = load.request.sequence, self._cache.block_size
-        handoff = load.request.handoff
-        # Only a hand-off through the store leaves a partial block there.
-        stored = handoff and handoff.report and handoff.report.transport == "store"
-        end = load.end if stored else load.end - load.end % size
-        if end <= load.start:
-            return load.start
-        found = await self._find(load, self._cache.candidates(sequence, end))
-        if not _has_all(found, self._cache.lacking_kv(sequence, load.start, end)):
-            end = self._cache.longest_hit(sequence, end, lambda *place: place in found)
-        if sequence.state is None:
-            return end
-        hit = await self._last_state(load, end, found)
-        sequence.state.note_match(hit, end)
-        return hit
-
-    async def fetch(self, load: Load[LiveRequest]) -> None:
-        replies = await self._io.ask(commands.Fetch(load.source, load.refs), load.refs)
-        replies.sort(key=lambda reply: reply.count)
-        load.verified = replies[0].count
-        require_all(replies)
-        if self._drafts:
-            await self._drafts.from_tier(load)
-
-    async def _last_state(self, load: Load[LiveRequest], reach: int, kv: _Places) -> int:
-        """The last position up to `reach` at which the tier has a whole state, and the `kv` for it.
-
-        One is most often near the end, so it asks from there, in batches that grow.
-        """
-        cache, sequence, size = self._cache, load.request.sequence, self._cache.block_size
-        ends: list[int] = [*range(load.start - load.start % size + size, reach, size), reach]
-        count = 8
-        while ends and ends[-1] > load.start:
-            signs = {end: cache.sign_of_state(sequence, end) for end in ends[-count:]}
-            there = await self._find(load, list(signs.values()))
-            for end in [end for end in reversed(signs) if _has_all(there, [signs[end]])]:
-                found = kv | await self._find(load, cache.state_at(sequence, end))
-                if _has_all(found, cache.lacking(sequence, load.start, end)):
-                    return end
-            ends, count = ends[:-count], 8 * count
-        return load.start
-
-    async def _find(self, load: Load[LiveRequest], refs: list[BlockRef]) -> _Places:
-        home = load.request.sequence.home
-        replies = await self._io.ask(commands.LookUp(load.source, refs, home=home))
-        answers = zip(refs, *(reply.present for reply in replies), strict=True)
-        return {(ref.group, ref.depth) for ref, *present in answers if all(present)}
-
-
-def _has_all(found: _Places, refs: list[BlockRef]) -> bool:
-    return all((ref.group, ref.depth) in found for ref in refs)
 
 
 class LoadPath:
@@ -105,7 +43,11 @@ class LoadPath:
         self._layout = layout
         self._drafts = drafts
         self._tiers = settings.tier_names
-        self._tier_source = TierSource(cache, io, drafts)
+        self._tier_source = self._host_source = TierSource(cache, io, drafts)
+        if cache.pool.homes > 1:
+            self._host_source = HostTiersOfHomes(
+                cache, io, drafts, lambda home: scheduler().spare_in(home)
+            )
         self._other_homes = OtherHomes(cache, io, drafts)
         self._failures_are_final = settings.kv_load_failure_policy == "fail"
         self._metrics = metrics
@@ -149,6 +91,8 @@ class LoadPath:
     def _source(self, load: Load[LiveRequest]) -> KVSource:
         if load.source == LOCAL:
             return self._other_homes
+        if load.source == "host":
+            return self._host_source
         handoff = load.request.handoff
         return handoff if handoff and load.source == PEER else self._tier_source
 
