@@ -54,6 +54,7 @@ class Choosing:
     def __init__(self, sampling, index, position, guess=None):
         self.sampling, self.index, self.position = sampling, index, position
         self._guess = guess
+        self.masker = sampling.grammar
 
     def forced(self):
         return self._guess(self.sampling.seed, self.index, self.position, 3)

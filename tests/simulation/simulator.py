@@ -103,9 +103,9 @@ class Simulator(ExitStack, logging.Handler):
             self.enter_context(patch.multiple(logger, handlers=[self], propagate=False))
         return self
 
-    def _borrow(self, engine, count):
-        self.world.contended |= count > engine._scheduler.spare_blocks
-        return BORROW(engine, count)
+    def _borrow(self, engine, count, home):
+        self.world.contended |= count > engine._scheduler.spare_in(home)
+        return BORROW(engine, count, home)
 
     def _sending_link(self, *arguments):
         link = SendingLink(*arguments)
