@@ -6,11 +6,13 @@ import uuid
 from contextlib import ExitStack, contextmanager, suppress
 
 import msgspec
+from pydantic import SecretStr
 from websockets.exceptions import WebSocketException
 from websockets.sync.server import serve
 
 from protocol import wire
 from protocol.jobs import Choice, Job, Sampling
+from protocol.tls import cluster_tls
 from tests.support.cluster import START_SECONDS, free_port, service, wait_until
 
 SECRET = "a-secret-for-these-tests"
@@ -62,7 +64,9 @@ class Switchboard:
 def nodes(model, **options_by_name):
     board, port = Switchboard(), free_port()
     with ExitStack() as stack:
-        server = stack.enter_context(serve(board.handle, "127.0.0.1", port, ping_interval=None))
+        tls = cluster_tls(SecretStr(SECRET)).server
+        server = serve(board.handle, "127.0.0.1", port, ssl=tls, ping_interval=None)
+        stack.enter_context(server)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         shared = {"proxy": f"http://127.0.0.1:{port}", "cluster_secret": SECRET, "wait": False}
         for name, options in options_by_name.items():
