@@ -28,7 +28,7 @@ def share_of(size: int, rank: int, ranks: int) -> range:
 class Parallel:
     """All ranks must make the same calls in the same order.
 
-    A call raises RuntimeError when a peer has died, or has not answered within the timeout.
+    A call raises RuntimeError when a peer has died, or has not answered for half an hour.
     """
 
     def __init__(self, rank: int, ranks: int, group: Any, in_rank_order: bool = True) -> None:
@@ -55,7 +55,7 @@ class Parallel:
         device: torch.device | None = None,
         in_rank_order: bool = True,
     ) -> "Parallel":
-        """Wait for all ranks to meet."""
+        """Wait up to `timeout` seconds for all ranks to meet."""
         if ranks == 1:
             return cls.single()
         if device is not None and device.type == "cuda":
@@ -92,11 +92,6 @@ class Parallel:
     def close(self) -> None:
         self._group = None
 
-    def wait_long(self) -> None:
-        """From now on, allow for peers that compute for long before they answer."""
-        if self._group is not None:
-            self._group._set_default_timeout(_LONGEST_WAIT)
-
     def once(self, term: torch.Tensor | None) -> torch.Tensor | None:
         """A term that all ranks know, as this rank must add it to its part of a `sum`."""
         return term if self.rank == 0 else None
@@ -125,7 +120,7 @@ class Parallel:
         # Direct sends take one hop, and skip the worker thread that runs gloo's collectives.
         receives = [self._group.recv([parts[peer]], peer, 0) for peer in peers]
         self.send([part], peers)
-        _wait(receives)
+        self.wait(receives)
         return parts
 
     def gather_columns(self, part: torch.Tensor, columns: int) -> torch.Tensor:
@@ -149,14 +144,19 @@ class Parallel:
         return tensor
 
     def send(self, tensors: list[torch.Tensor], peers: list[int]) -> None:
-        _wait([self.start_send(tensor, peer) for tensor in tensors for peer in peers])
+        self.wait([self.start_send(tensor, peer) for tensor in tensors for peer in peers])
 
     def start_send(self, tensor: torch.Tensor, peer: int) -> Any:
-        """Keep the result, and leave the tensor alone, until the result's `wait` has returned."""
+        """Keep the result, and leave the tensor alone, until `wait` has returned for it."""
         return self._group.send([tensor], peer, 0)
 
     def receive(self, tensors: list[torch.Tensor], peer: int) -> None:
-        _wait([self._group.recv([tensor], peer, 0) for tensor in tensors])
+        self.wait([self._group.recv([tensor], peer, 0) for tensor in tensors])
+
+    def wait(self, works: list[Any]) -> None:
+        for work in works:
+            # Otherwise gloo would apply the timeout of `join`, which cannot be changed afterwards.
+            work.wait(_LONGEST_WAIT)
 
 
 class CollectiveParallel(Parallel):
@@ -164,6 +164,10 @@ class CollectiveParallel(Parallel):
 
     Under NCCL, `wait` only orders the current stream behind a call. The host goes on.
     """
+
+    def wait(self, works: list[Any]) -> None:
+        for work in works:
+            work.wait()  # With a timeout, it would block the host.
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
         self._group.broadcast(tensor, 0).wait()
@@ -208,6 +212,7 @@ def _join_gpus(
     rendezvous.confine_nccl()
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = _LONGEST_WAIT  # When this runs out, NCCL's watchdog ends the process.
+    options.group_name = rendezvous.group
     try:
         store = rendezvous.open(ranks, timeout)
         store.set(f"here-{rank}", "yes")
@@ -231,8 +236,3 @@ def _never_preempt() -> None:
     """
     with suppress(OSError, AttributeError):  # only a hint, and only on Linux
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
-def _wait(works: list[Any]) -> None:
-    for work in works:
-        work.wait()

@@ -69,7 +69,16 @@ def _family(address: str) -> socket.AddressFamily:
 
 
 def _device_with(address: str) -> str:
-    for device, entries in psutil.net_if_addrs().items():
+    """NCCL can be given only a device, and listens on that device's first address."""
+    devices, family = psutil.net_if_addrs(), _family(address)
+    for label, entries in devices.items():
         if any(entry.address == address for entry in entries):
+            device = label.partition(":")[0]  # NCCL would read the end of "eth0:1" as a port.
+            own = (each.address for each in devices.get(device, ()) if each.family == family)
+            if (first := next(own, None)) != address:
+                raise StartupError(
+                    f"NCCL would not listen on {address}, but on the first address of {device}, "
+                    f"which is {first}. Give the node's private network a device of its own"
+                )
             return device
     raise StartupError(f"NCCL cannot listen on {address}, since no network device has that address")

@@ -1,7 +1,6 @@
 """Puts together the engine's rank and its mover. Each rank but the first runs this module."""
 
 import gc
-import os
 import signal
 import sys
 import threading
@@ -67,7 +66,9 @@ def main(descriptor: int, index: int, node_id: str) -> NoReturn:
         rank, handle = start_rank(NodeSettings.model_validate(options), setup, index)
     except StartupError as error:
         pipe.send(STARTED, Result("startup", str(error)))
-        os._exit(2)
+        # Ending now would fail the other ranks too, and their errors could be reported first.
+        while True:
+            pipe.receive()
     gc.freeze()  # Otherwise a full collection would walk torch's modules, inside a step.
     pipe.send(STARTED, Result(count=rank.weight_bytes))
     threading.Thread(target=pipe.beat, name="beat", daemon=True).start()

@@ -37,13 +37,14 @@ _COPY_BYTES = 16 * BATCH_BYTES
 def size_buffers(
     settings: EngineSettings, runner: Runner, drafter: RankDrafter | None, max_tokens: int
 ) -> MemoryPlan:
-    """All ranks come to the same plan. A stage's ranks raise the same error: its fullest GPU's."""
+    """All ranks come to the same plan: what fits on every GPU, under every host's options."""
     parallel, device = runner.parallel, runner.device
     if device.type == "cuda" and (seconds := settings.gpu_tuning_seconds):
         tune_kernels(runner, max_tokens, settings.most_stream_tokens, seconds, drafter)
     steps = profile(runner, max_tokens, settings.most_stream_tokens)
     if drafter:  # It has graphs of its own, and its steps' results stay while the model's run.
         steps += profile(runner, max_tokens, settings.most_stream_tokens, drafter.rehearse)
+    steps += runner.stage.bytes_in_flight(max_tokens, runner.hidden_size)
     if runner.stage.is_last:
         steps += sampling_bytes(runner.vocab_size, settings.most_stream_tokens)
     free, total = torch.cuda.mem_get_info(device)
@@ -54,7 +55,9 @@ def size_buffers(
     fullest = min(gpus, key=lambda gpu: gpu.room(settings.gpu_memory_share))
     shadow = drafter.shadow_bytes if drafter else 0
     own = plan_gpu_memory(settings, runner.layout, runner.max_model_len, fullest, shadow)
-    plans = runner.stage.exchange(msgspec.json.encode(own))
+    sizes = parallel.gather_all(torch.tensor([own.kv_blocks, own.inbox_blocks], device=device))
+    of_stage = MemoryPlan.common([MemoryPlan(*each.tolist()) for each in sizes])
+    plans = runner.stage.exchange(msgspec.json.encode(of_stage))
     return MemoryPlan.common([msgspec.json.decode(plan, type=MemoryPlan) for plan in plans])
 
 

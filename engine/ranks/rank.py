@@ -203,13 +203,11 @@ def _join(
     """Meet the other ranks of this rank's stage, and then those with its place in the others."""
     topology, device = setup.topology, kernels.device
     stage, layers, rank = topology.place(index)
-    # How long a rank waits for the others, which includes a GPU's compiler and another host's
-    # start. The node's heartbeats find a frozen rank sooner.
+    # The others may still be waiting for a GPU's compiler, or for their host's start.
     timeout = 600.0 if kernels.asynchronous or topology.hosts > 1 else 20.0
     within, across = setup.rendezvous.of(f"stage-{stage}"), setup.rendezvous.of(f"link-{rank}")
     parallel = Parallel.join(rank, topology.tensor_size, within, timeout, device, in_rank_order)
     link = Parallel.join(stage, topology.stages, across, timeout, device)
-    link.wait_long()
     return parallel.within(topology), Stage(layers, link, device)
 
 

@@ -81,7 +81,8 @@ class Runner:
         self._block_shape = (len(loader.kv_heads), layout.unit_bytes)
         self._forward: Forward = self.model.forward
         self._forward_but_last: Forward = self.model.forward_but_last
-        if parallel.ranks == 1:  # a sum across ranks is not a kernel op, so it cannot be replayed
+        # A sum across ranks is not a kernel op, so it cannot be replayed. A GPU has its graphs.
+        if parallel.ranks == 1 and not kernels.asynchronous:
             self._forward = _Captured(kernels, self._forward)
             self._forward_but_last = _Captured(kernels, self._forward_but_last)
 

@@ -20,7 +20,7 @@ class Stage:
         self.is_last = link.rank == link.ranks - 1
         self._link = link
         self._device = device
-        self._sending: Any = None
+        self._sending: list[Any] = []
         # NCCL takes memory for two ranks at their first send, which must precede the sizing.
         self.receive(1, 1)
         if not self.is_last:
@@ -36,11 +36,15 @@ class Stage:
 
     def pass_on(self, hidden: Tensor) -> None:
         """It waits only for the last step's send, so a stage can be a step ahead of the next."""
-        if self._sending is not None:
-            self._sending.wait()
+        self._link.wait(self._sending)
         # A replayed pass will overwrite its result.
         copy = hidden.clone(memory_format=torch.contiguous_format)
-        self._sending = self._link.start_send(copy, self._link.rank + 1)
+        self._sending = [self._link.start_send(copy, self._link.rank + 1)]
+
+    def bytes_in_flight(self, tokens: int, width: int) -> int:
+        """The most that `receive` and `pass_on` hold, since every step in flight has its own."""
+        neighbours = (not self.is_first) + (not self.is_last)
+        return (self._link.ranks + 1) * neighbours * tokens * width * torch.float32.itemsize
 
     def exchange(self, data: bytes) -> list[bytes]:
         """What each stage gives, in order. All of them must call it, and only while they start."""

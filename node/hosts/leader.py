@@ -47,6 +47,11 @@ class Followers:
         self._topology, self._terms = topology, terms
         address = await self._own_address()
         server = await self._listen(address)
+        if ip_address(address).is_loopback:
+            logger.warning(
+                "--master-addr %s is loopback here, so no other machine can join.",
+                self._settings.master_addr,
+            )
         try:
             while missing := [n for n in range(1, topology.hosts) if n not in self._joined]:
                 place = f"{address}, port {self._settings.master_port}"

@@ -8,7 +8,8 @@ from engine.kernels.select import resolve_kernels
 from node.host_plan import HostPlan
 
 _OPTIONS = """nnodes tensor_parallel_size pipeline_parallel_size enable_expert_parallel block_size
-    quantization batch_invariant max_num_seqs max_num_batched_tokens speculation"""
+    quantization batch_invariant max_num_seqs max_num_batched_tokens speculation
+    gpu_tuning_seconds"""
 
 
 def terms_of(plan: HostPlan) -> dict[str, str]:

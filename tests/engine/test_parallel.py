@@ -2,8 +2,9 @@
 
 import multiprocessing
 import os
-import threading
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from datetime import timedelta
 from functools import cache
 
 import numpy as np
@@ -178,22 +179,29 @@ def test_a_sum_fails_when_a_rank_has_left(on_ranks):
     on_ranks(2, leave_or_sum)
 
 
-def test_a_sum_gives_up_on_a_silent_rank(tmp_path):
-    done = threading.Event()
+@pytest.fixture
+def pair(tmp_path):
+    """Two ranks, of which the first had two seconds to meet the second."""
 
-    def stay_silent():
-        parallel = Parallel.join(1, 2, Rendezvous(f"{tmp_path}/rendezvous"), timeout=60)
-        done.wait()
-        parallel.close()
+    def join(rank, timeout):
+        return Parallel.join(rank, 2, Rendezvous(f"{tmp_path}/rendezvous"), timeout)
 
     with ThreadPoolExecutor() as threads:
-        threads.submit(stay_silent)
-        try:
-            parallel = Parallel.join(0, 2, Rendezvous(f"{tmp_path}/rendezvous"), timeout=2)
-            with pytest.raises(RuntimeError, match="Timed out"):
-                parallel.sum(torch.ones(1))
-        finally:
-            done.set()
+        second = threads.submit(join, 1, 60)
+        return join(0, 2), second.result()
+
+
+def test_a_sum_waits_for_a_slow_rank_for_longer_than_joining_would(pair):
+    with ThreadPoolExecutor() as threads:
+        early = threads.submit(pair[0].sum, torch.ones(1))
+        time.sleep(2.5)
+        assert pair[1].sum(torch.ones(1)) == early.result() == 2
+
+
+def test_a_sum_gives_up_on_a_silent_rank(pair, monkeypatch):
+    monkeypatch.setattr("engine.parallel._LONGEST_WAIT", timedelta(seconds=0.1))
+    with pytest.raises(RuntimeError, match="Timed out waiting 100ms"):
+        pair[0].sum(torch.ones(1))
 
 
 def test_joining_gives_up_on_a_rank_that_never_comes(tmp_path):

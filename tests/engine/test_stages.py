@@ -12,6 +12,7 @@ from engine.checkpoint import Checkpoint
 from engine.errors import StartupError
 from engine.parallel import CollectiveParallel, Parallel
 from engine.plan import Row, StepPlan
+from engine.ranks.gpu_sizing import size_buffers
 from engine.ranks.rank import Rank, RankSetup
 from engine.ranks.stage import Stage
 from engine.rendezvous import Rendezvous
@@ -125,6 +126,27 @@ def test_a_later_stage_replays_its_graphs_on_the_triton_kernels(tmp_path):
     with ThreadPoolExecutor(1) as pool:
         pool.map(pass_on, passed)
         assert torch.equal(steps(last), steps(None))
+
+
+def test_all_gpus_get_the_smallest_cache_that_any_host_asks_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**35, 2**35))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
+    layout, cpu = Checkpoint.open(str(tiny_model())).layout(16), torch.device("cpu")
+    meeting = Rendezvous(f"{tmp_path}/")
+
+    def plan(index, tokens):
+        stage, rank = divmod(index, 2)
+        parallel = Parallel.join(rank, 2, meeting.of(f"stage-{stage}"), 60)
+        link = Parallel.join(stage, 2, meeting.of(f"link-{rank}"), 60)
+        runner = SimpleNamespace(parallel=parallel, stage=Stage(range(1), link, cpu), device=cpu)
+        vars(runner).update(layout=layout, max_model_len=64, vocab_size=512, hidden_size=64)
+        runner.rehearse = None
+        settings = EngineSettings(tensor_parallel_size=2, kv_cache_tokens=tokens)
+        return size_buffers(settings, runner, None, 64), runner  # No rank may leave early.
+
+    with ThreadPoolExecutor(4) as pool:
+        planned = list(pool.map(plan, range(4), [2048, 1024, 2048, 4096]))
+    assert {each for each, _ in planned} == {MemoryPlan(64, 16)}
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,7 @@ async def test_a_host_with_other_terms_or_another_secret_is_refused_and_the_lead
         ({"rope_theta": 50.0}, {}, "the digest of the model's config is"),
         ({}, {"tensor_parallel_size": 2}, "--tensor-parallel-size is 2 on host 1, but 1 on"),
         ({}, {"kernels": "torch"}, "--kernels is torch on host 1"),
+        ({}, {"gpu_tuning_seconds": 0}, "--gpu-tuning-seconds is 0.0 on host 1"),
         ({}, {"cpu_cache": "1MiB"}, "cache tiers is ['host'] on host 1"),
     ],
 )
