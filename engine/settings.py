@@ -51,7 +51,7 @@ class EngineSettings(TierSettings):
     gpu_tuning_seconds: float = Field(
         60.0,
         ge=0,
-        le=500,  # the other ranks wait for 600
+        le=500,  # with its last trial, well within the time that the other ranks wait
         description="How long a start may spend timing the kernels that it has no timings for. "
         "0 keeps the default kernels, whatever has been timed before.",
     )

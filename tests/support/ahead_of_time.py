@@ -64,7 +64,8 @@ MODELS = {
 }
 
 
-def main(arch):
+def compile_instead_of_launching(arch, case):
+    """Returns the hashes of the kernels, which it adds to. `case()` names what is launching."""
     target = GPUTarget("cuda", arch, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -79,14 +80,19 @@ def main(arch):
         assert all(arg.is_meta for arg in args if isinstance(arg, torch.Tensor)), self
         assert grid[0] < 2**31, grid
         assert all(side < 2**16 for side in grid[1:]), grid
-        if model == "Qwen3.5-9B" and self.__name__ in ("_attend", "_merge"):
+        if case() == "Qwen3.5-9B" and self.__name__ in ("_attend", "_merge"):
             return  # Gemma's heads are as wide, and take the same tiles
         kernel = run(self, *args, grid=grid, warmup=True, **named)
         if kernel.hash not in seen:
             seen.add(kernel.hash)
-            print(json.dumps({"model": model, **_describe(kernel), **named}), flush=True)
+            print(json.dumps({"model": case(), **_describe(kernel), **named}), flush=True)
 
     triton.JITFunction.run = compile_only
+    return seen
+
+
+def main(arch):
+    seen = compile_instead_of_launching(arch, lambda: model)
     for model in MODELS:
         checkpoint = random_checkpoint(MODELS[model], META)
         layout, kernels = checkpoint.layout(16), TritonKernels(META)

@@ -8,6 +8,7 @@ from triton.runtime import interpreter
 
 from benchmarks.gpu.shapes import TINY_LLAMA, random_checkpoint
 from engine.kernels.cuda.ops import TritonKernels
+from engine.kernels.cuda.trial_run import run_trial
 from engine.kernels.reference import TorchKernels
 from engine.parallel import Parallel
 from engine.plan import Row, StepPlan
@@ -66,6 +67,19 @@ def forbid_stray_accesses(monkeypatch):
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", noting)
     monkeypatch.setattr(builder, "create_masked_load", checked(builder.create_masked_load, 1))
     monkeypatch.setattr(builder, "create_masked_store", checked(builder.create_masked_store, 2))
+
+
+class InThisProcess:
+    """Stands in for the tuner's `TrialProcess`, so that a test's patches reach the trials."""
+
+    def __init__(self, kernels):
+        self._kernels = kernels
+
+    def run(self, contest, choice):
+        return run_trial(self._kernels, contest, choice)
+
+    def close(self):
+        pass
 
 
 class Rig:

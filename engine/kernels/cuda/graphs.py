@@ -3,14 +3,17 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from engine.kernels.batch import Batch
-from engine.kernels.cuda.batch import DeviceBatch, buffer_size, to_device
+from engine.kernels.cuda.batch import buffer_size, to_device
 from engine.speculation.config import MOST_DRAFTS
+
+T = TypeVar("T")
 
 _LONGEST_ROW = 1 + MOST_DRAFTS
 """Each of a row's tokens reads its context again, so a long row is quicker without a graph."""
@@ -53,7 +56,7 @@ class DecodeGraphs:
             np.empty((0, groups), np.int64),
             np.empty((0, state_blocks), np.int32),
         )
-        record = _Recorder(cache.device) if cache.is_cuda else partial
+        record = Recorder(cache.device) if cache.is_cuda else partial
         # The largest first, so that the others fit into the memory that it leaves in the pool.
         for rows in reversed(self.sizes):
             padding = to_device(empty, pad_to=rows, into=self._buffer)
@@ -69,7 +72,7 @@ class DecodeGraphs:
         return self._replays[rows]()[: len(batch.tokens)]
 
 
-class _Recorder:
+class Recorder:
     """Its graphs share one pool of memory, since only one of them runs at a time."""
 
     def __init__(self, device: torch.device) -> None:
@@ -77,19 +80,17 @@ class _Recorder:
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
-    def __call__(
-        self, forward: Callable[[Batch], Tensor], batch: DeviceBatch
-    ) -> Callable[[], Tensor]:
+    def __call__(self, forward: Callable[[T], Tensor], argument: T) -> Callable[[], Tensor]:
         with torch.cuda.device(self._device):
             # A first run compiles and loads the kernels, and gives cuBLAS its workspace for this
             # stream. None of that may happen while recording.
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
-                forward(batch)
+                forward(argument)
             graph = torch.cuda.CUDAGraph()
             # Entering waits for the device. Other threads, such as NCCL's, may go on using CUDA.
             with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
-                hidden = forward(batch)
+                hidden = forward(argument)
 
         def replay() -> Tensor:
             with torch.cuda.device(self._device):

@@ -50,7 +50,7 @@ class TritonProducts(TritonBackend):
         ours = matrix.scheme is not None or self.tuning.batch_invariant
         added = residual is not None
         shape = Shape("linear", describe(matrix) + " residual" * added, padded(len(x), 16))
-        default = self.tuning.matmul(len(x), matrix) if ours else _CUBLAS
+        default = self.tuning.matmul(len(x), matrix) if ours else CUBLAS
         choice = self.tuning.choose(shape, default, matrix, added)
         if isinstance(choice, Rival):
             return choice.run(x, matrix, residual)
@@ -105,4 +105,4 @@ def _library_product(x: Tensor, matrix: Matrix, residual: Tensor | None) -> Tens
     return y
 
 
-_CUBLAS = Rival("cuBLAS", _library_product)
+CUBLAS = Rival("cuBLAS", _library_product)

@@ -18,6 +18,8 @@ import msgspec
 import torch
 import triton
 
+from engine.kernels.cuda.tiles import Shape
+
 logger = logging.getLogger(__name__)
 
 VERSION = 1
@@ -51,7 +53,7 @@ class Timings:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.outcomes: Outcomes = {}
+        self._outcomes: Outcomes = {}
         self._obstacle: OSError | None = None
         self._warned = False
 
@@ -71,12 +73,16 @@ class Timings:
             self._read()
             yield
 
+    def of(self, shape: Shape) -> dict[str, Outcome]:
+        """By choice. What is added to it is saved."""
+        return self._outcomes.setdefault(str(shape), {})
+
     def save(self) -> None:
         """Only during a `turn`. Readers see the old file or the new one, never a part."""
         if self._obstacle is None:
             try:
                 draft = self.path.with_suffix(".new")
-                draft.write_bytes(msgspec.json.encode(_File(VERSION, self.outcomes)))
+                draft.write_bytes(msgspec.json.encode(_File(VERSION, self._outcomes)))
                 draft.replace(self.path)
             except OSError as error:
                 self._obstacle = error
@@ -93,7 +99,7 @@ class Timings:
             file = msgspec.json.decode(self.path.read_bytes(), type=_File)
             if file.version != VERSION:
                 raise ValueError(f"its version is {file.version}, not {VERSION}")
-            self.outcomes = file.outcomes
+            self._outcomes = file.outcomes
         except (FileNotFoundError, NotADirectoryError):
             pass
         except (OSError, ValueError, msgspec.DecodeError) as error:

@@ -6,7 +6,8 @@ its streams have no context.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from types import GenericAlias
+from typing import Any, NamedTuple, get_type_hints
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ from engine.kernels.cuda.expanded import Piece, attend_piece, carried_sums
 from engine.kernels.cuda.launch import ceil_div
 from engine.kernels.cuda.ops import TritonKernels
 from engine.kernels.cuda.rope import rotate_and_write
-from engine.kernels.cuda.tiles import Choice, ExpertTiles, Shape, Tile
+from engine.kernels.cuda.tiles import Choice, ExpertTiles, Op, Shape, Tile
 from engine.kernels.interface import Attention, Matrix, Routing
 from engine.plan import Row
 
@@ -55,6 +56,12 @@ def contests(kernels: TritonKernels) -> list[Contest]:
             others = []
         found.append(Contest(shape, list(dict.fromkeys([default, *others, *tiles])), trial))
     return found
+
+
+def constant_types(op: Op) -> Any:
+    """The type of the tuple that the op's calls leave in `Call.constants`."""
+    _kernels, _shape, _default, *constants, _result = get_type_hints(_OPS[op]).values()
+    return GenericAlias(tuple, tuple(constants))
 
 
 def _random(source: torch.Generator, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -108,7 +115,7 @@ def _attention(
     heads: int,
     width: int,
     top_k: int,
-    cache: torch.Size,
+    cache: tuple[int, ...],
     dtype: torch.dtype,
 ) -> Entry:
     layer, longest = replace(layer, group=0, slot=0), len(layer.rope.cos)

@@ -1,38 +1,22 @@
-"""Chooses each shape's tiles, or a rival's kernel, by timing them at start-up.
-
-A tile counts only if it gives the default tile's very bits, so that with batch invariance two nodes
-agree however their timings came out.
-"""
+"""Chooses each shape's tiles, or a rival's kernel, by timing them at start-up."""
 
 import logging
 import time
-import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from copy import copy
-from dataclasses import replace
+from collections.abc import Iterator
 from pathlib import Path
-from textwrap import shorten
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-from engine.kernels.cuda.launch import ceil_div
 from engine.kernels.cuda.ops import TritonKernels
 from engine.kernels.cuda.tiles import Choice, Rival, Shape
 from engine.kernels.cuda.timings import Outcome, Timings, default_path
+from engine.kernels.cuda.trial_process import Ended, TrialProcess
 from engine.kernels.cuda.trials import Contest, contests
 
 logger = logging.getLogger(__name__)
 
 _MARGIN = 0.98
 """A choice must take less than this share of the default's time, or its lead may be noise."""
-_TOLERANCE = 0.02
-"""How far a rival may be from our result, as a share of its norm. bf16 rounds by up to 0.004."""
-CHECKED_VALUES = 1 << 21
-"""Rounding to bf16 hides all but one in 2^16 differences in a sum's last bit, so compare many."""
 
 
 class Result(NamedTuple):
@@ -63,10 +47,11 @@ def tune(
         entered = [each for each in entered if not isinstance(each.choices[0], Rival)]
     timings = Timings(path or default_path(kernels.device, kernels.tuning.batch_invariant))
     with timings.turn(deadline):
-        for contest, choice in _in_rounds(entered):
-            if time.monotonic() < deadline:
-                _try_once(kernels, contest, choice, timings)
-    results = [_judge(each, timings.outcomes.get(str(each.shape), {})) for each in entered]
+        try:
+            _run_trials(kernels, entered, timings, deadline)
+        except (Ended, OSError) as error:
+            logger.warning("No more kernels are timed, as their process did not start: %s", error)
+    results = [_judge(each, timings.of(each.shape)) for each in entered]
     kernels.tuning.chosen.update({r.shape: r.winner for r in results if r.winner != r.default})
     _log(results, timings.path)
     return results
@@ -83,94 +68,39 @@ def _in_rounds(entered: list[Contest]) -> Iterator[tuple[Contest, Choice]]:
                 yield contest, contest.choices[place]
 
 
-def _try_once(kernels: TritonKernels, contest: Contest, choice: Choice, timings: Timings) -> None:
-    known, name = timings.outcomes.setdefault(str(contest.shape), {}), str(choice)
-    if name in known:
-        return
-    if choice != contest.choices[0]:  # If it crashes or hangs, the next start leaves it out.
-        known[name] = "did not end its trial"
-        timings.save()
+def _run_trials(
+    kernels: TritonKernels, entered: list[Contest], timings: Timings, deadline: float
+) -> None:
+    process = None
     try:
-        known[name] = _try(kernels, contest, choice)
-    except torch.OutOfMemoryError:  # Another start may have more room.
-        logger.warning("Too little memory to try %s for %s.", choice, contest.shape)
-        known.pop(name, None)
-    except Exception as error:  # A tile may not fit the GPU, and a rival may refuse the shape.
-        known[name] = f"fails with {shorten(repr(error), 200)}"
-    timings.save()
-    if kernels.device.type == "cuda":
-        torch.cuda.synchronize(kernels.device)  # If CUDA is broken now, blame no later choice.
-
-
-def _try(kernels: TritonKernels, contest: Contest, choice: Choice) -> Outcome:
-    default, device = contest.choices[0], kernels.device
-    source = torch.Generator(device).manual_seed(0)
-    x, run = contest.trial(source)
-    usual, tried = (_with_choice(kernels, contest.shape, each) for each in (default, choice))
-    if choice == default:
-        run(usual)
-        return measure(lambda: run(usual), device)
-
-    exact = not isinstance(choice, Rival) and not isinstance(default, Rival)
-    draws = ceil_div(CHECKED_VALUES, run(usual).numel()) if exact else 1
-    run(tried)  # compiles it
-    for _ in range(min(draws, 64)):
-        x.normal_(generator=source)
-        with _never_waiting(device):
-            result = run(tried)
-        if fault := _fault(result, run(usual), exact):
-            return fault
-    return measure(lambda: run(tried), device)
-
-
-def _with_choice(kernels: TritonKernels, shape: Shape, choice: Choice) -> TritonKernels:
-    other = copy(kernels)
-    other.tuning = replace(kernels.tuning, chosen={shape: choice}, seen={})
-    return other
-
-
-def _fault(result: Tensor, expected: Tensor, exact: bool) -> str | None:
-    if exact:
-        same = torch.equal(result.view(torch.uint8), expected.view(torch.uint8))
-        return None if same else "gives other bits"
-    error = float((result - expected).norm() / expected.norm())
-    return None if error <= _TOLERANCE else f"is off by {error:.1%}"
-
-
-@contextmanager
-def _never_waiting(device: torch.device) -> Iterator[None]:
-    """A call that waits for the GPU could not be in a graph, nor in a step that runs ahead."""
-    if device.type != "cuda":
-        yield
-        return
-    with warnings.catch_warnings(action="ignore"):  # torch calls the check a prototype
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
+        for contest, choice in _in_rounds(entered):
+            known = timings.of(contest.shape)
+            is_wanted = choice == contest.choices[0] or _has_baseline(contest, known)
+            if str(choice) in known or not is_wanted or time.monotonic() >= deadline:
+                continue
+            process = process or TrialProcess(kernels)
+            try:
+                outcome = process.run(contest, choice)
+            except Ended as fate:
+                logger.warning("%s is ruled out: its trial for %s %s.", choice, contest.shape, fate)
+                process, outcome = None, f"its trial {fate}"
+                # It would most likely end the op's other trials too, and each costs a new process.
+                for other in entered:
+                    if other.shape.op == contest.shape.op and choice in other.choices[1:]:
+                        timings.of(other.shape).setdefault(str(choice), outcome)
+            if outcome is None:  # Another start may have more room.
+                logger.warning("Too little memory to try %s for %s.", choice, contest.shape)
+            else:
+                known[str(choice)] = outcome
+                timings.save()
     finally:
-        torch.cuda.set_sync_debug_mode("default")
+        if process:
+            process.close()
 
 
-def measure(call: Callable[[], object], device: torch.device) -> float:
-    """The least of several calls' seconds on the GPU, each with a cold L2 cache, as in a step."""
-    if device.type != "cuda":
-        began = time.perf_counter()
-        call()
-        return time.perf_counter() - began
-    # Reading this much also keeps the GPU busy while the host enqueues the call.
-    other_data = torch.empty(128 << 20, device=device)
-    cuda: Any = torch.cuda  # its events are untyped
-    start, end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
-    stream, times = torch.cuda.current_stream(device), list[float]()
-    while len(times) < 9 and (len(times) < 3 or sum(times) < 0.02):
-        for _ in range(4):
-            other_data.sum()
-        start.record(stream)
-        call()
-        end.record(stream)
-        end.synchronize()
-        times.append(start.elapsed_time(end) / 1000)
-    return min(times)
+def _has_baseline(contest: Contest, known: dict[str, Outcome]) -> bool:
+    """Whether the default has been timed, without which no other choice can win."""
+    return isinstance(known.get(str(contest.choices[0])), float)
 
 
 def _judge(contest: Contest, known: dict[str, Outcome]) -> Result:
@@ -185,9 +115,11 @@ def _judge(contest: Contest, known: dict[str, Outcome]) -> Result:
 
 def _log(results: list[Result], path: Path) -> None:
     races: dict[tuple[str, Choice], Counter[str]] = {}
+    untried = 0
     for result in results:
         untimed = isinstance(result.outcomes[result.default], str)
         logger.log(logging.WARNING if untimed else logging.DEBUG, "%s", result)
+        untried += 0 if untimed else list(result.outcomes.values()).count(None)
         for choice, outcome in result.outcomes.items():
             if isinstance(choice, Rival) and choice != result.default and outcome is not None:
                 verdict = "wins and is used" if choice == result.winner else "loses"
@@ -198,7 +130,7 @@ def _log(results: list[Result], path: Path) -> None:
         logger.info("%s against our %s kernel, with the count of shapes: %s", rival, op, told)
     changed = sum(result.winner != result.default for result in results)
     logger.info("Timing chose other kernels for %d of %d shapes: %s", changed, len(results), path)
-    if untried := sum(each is None for result in results for each in result.outcomes.values()):
+    if untried:
         logger.warning(
             "%d choices of kernels are untried. The next start goes on with them. To try them all "
             "at once, raise --gpu-tuning-seconds.",

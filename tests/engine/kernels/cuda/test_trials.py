@@ -9,12 +9,14 @@ import torch
 import triton
 
 from benchmarks.gpu.shapes import LLAMA_3_8B
-from engine.kernels.cuda import attention_choice, launch, rivals, trials, tuner
+from engine.kernels.cuda import attention_choice, launch, rivals, trial_run, trials, tuner
 from engine.kernels.cuda.ops import TritonKernels
 from engine.kernels.cuda.tiles import Rival
+from engine.kernels.cuda.trial_process import decode_order, encode_order
+from engine.kernels.cuda.trial_run import fault_of, with_choice
 from engine.kernels.interface import Routing
 from engine.ranks.gpu_sizing import profile, tune_kernels
-from tests.support.devices import TINY, Rig
+from tests.support.devices import TINY, InThisProcess, Rig
 from tests.support.runners import assert_close, random_tokens
 
 TOKENS = random_tokens(Rig.LENGTH, vocab_size=256)
@@ -36,16 +38,19 @@ def test_each_op_s_trial_runs_the_choice_that_it_is_given(device, monkeypatch):
     rig.run(rig.row(0, TOKENS[:17]), rig.row(1, TOKENS[:2]), rig.row(2, TOKENS[:1]))
     by_op = {contest.shape.op: contest for contest in trials.contests(kernels)}
     assert set(by_op) == set(trials._OPS)
-    for shape, (default, *others), trial in by_op.values():
-        _, run = trial(torch.Generator(device))
+    for shape, (default, *others), _ in by_op.values():
         tile = next(choice for choice in others if not isinstance(choice, Rival))
-        usual, tried = (tuner._with_choice(kernels, shape, each) for each in (default, tile))
-        assert tuner._fault(run(tried), run(usual), exact=False) is None
+        order = encode_order(shape, kernels.tuning.seen[shape], tile)
+        contest, tile = decode_order(order, with_choice(kernels, shape, default))
+        _, run = contest.trial(torch.Generator(device))
+        usual, tried = (with_choice(kernels, shape, each) for each in (default, tile))
+        assert fault_of(run(tried), run(usual), exact=False) is None
         assert list(tried.tuning.seen) == [shape]
 
 
 def test_every_tile_that_the_tuner_keeps_gives_the_default_s_bits(device, tmp_path, monkeypatch):
-    monkeypatch.setattr(tuner, "CHECKED_VALUES", 1)
+    monkeypatch.setattr(trial_run, "CHECKED_VALUES", 1)
+    monkeypatch.setattr(tuner, "TrialProcess", InThisProcess)
     kernels, x = TritonKernels(device, batch_invariant=True), torch.randn(3, 100).to(device)
     matrices = [kernels.pack(torch.randn(40, inputs)) for inputs in (60, 100)]
     expected = [kernels.linear(x[:, : matrix.inputs], matrix) for matrix in matrices]
@@ -169,7 +174,7 @@ def test_tuned_kernels_give_the_default_s_logits_and_serving_compiles_nothing(
     tokens = random_tokens(700, vocab_size=256)
     expected = rig.run(rig.row(0, tokens))
 
-    results = tune_kernels(rig.runner, 1024, 2, seconds=30)
+    results = tune_kernels(rig.runner, 1024, 2, seconds=60)
     assert all(not isinstance(result.outcomes[result.default], str) for result in results)
     timed = [sum(isinstance(each, float) for each in r.outcomes.values()) for r in results]
     assert max(timed) > 1, "every other choice was ruled out"

@@ -3,18 +3,21 @@
 import fcntl
 import json
 import logging
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from itertools import count
 
 import pytest
 import torch
 
-from engine.kernels.cuda import tuner
+from engine.kernels.cuda import trial_run, tuner
 from engine.kernels.cuda.ops import TritonKernels
 from engine.kernels.cuda.tiles import Rival, Shape, Tile
 from engine.kernels.cuda.timings import default_path
+from engine.kernels.cuda.trial_process import Ended
 from engine.kernels.cuda.trials import Contest, Trial
+from tests.support.devices import InThisProcess
 
 CPU = torch.device("cpu")
 SHAPES = [Shape("prompt", "made up", rows) for rows in (16, 32)]
@@ -61,7 +64,8 @@ class Bench:
 def bench(tmp_path, monkeypatch):
     bench = Bench(tmp_path / "cache" / "timings.json")
     monkeypatch.setattr(tuner, "contests", lambda _: [bench.contest(shape) for shape in SHAPES])
-    monkeypatch.setattr(tuner, "measure", bench.measure)
+    monkeypatch.setattr(tuner, "TrialProcess", InThisProcess)
+    monkeypatch.setattr(trial_run, "measure", bench.measure)
     return bench
 
 
@@ -76,20 +80,62 @@ def test_the_quickest_tile_with_the_default_s_bits_wins_and_is_timed_once(bench)
     assert bench.timed == []
 
 
-@pytest.mark.parametrize(("fault", "again"), [(SystemExit, False), (torch.OutOfMemoryError, True)])
-def test_a_choice_that_ended_a_start_is_left_out_but_one_that_lacked_memory_is_not(
-    bench, monkeypatch, fault, again
-):
-    def measure(call, device):
-        seconds = bench.measure(call, device)
-        if bench.last == (SHAPES[0], QUICK):
-            raise fault
-        return seconds
+def failing(monkeypatch, choice, fault):
+    """Returns the list of all the choices that are tried."""
+    run, tried = InThisProcess.run, []
 
-    with monkeypatch.context() as patch, suppress(SystemExit):
-        patch.setattr(tuner, "measure", measure)
-        bench.tune()
-    assert bench.winners() == [QUICK if again else DEFAULT, QUICK]
+    def run_or_fail(self, contest, given):
+        tried.append(given)
+        return fault() if given == choice else run(self, contest, given)
+
+    monkeypatch.setattr(InThisProcess, "run", run_or_fail)
+    return tried
+
+
+def crash(*_):
+    raise Ended("crashed")
+
+
+def test_a_choice_that_crashes_is_ruled_out_for_good_and_the_start_goes_on(
+    bench, monkeypatch, caplog
+):
+    tried = failing(monkeypatch, SLOW, crash)
+    assert bench.winners() == bench.winners() == [QUICK, QUICK]
+    assert tried == [DEFAULT, SLOW, DEFAULT, QUICK, QUICK]
+    assert "is ruled out: its trial for prompt made up rows=16 crashed" in caplog.text
+
+
+def test_a_shape_whose_default_cannot_be_timed_keeps_it(bench, monkeypatch, caplog):
+    tried = failing(monkeypatch, DEFAULT, crash)
+    assert bench.winners() == tried == [DEFAULT, DEFAULT]
+    assert "kernels are untried" not in caplog.text
+
+
+@pytest.mark.parametrize("fault", ["memory", "no process", "interrupted"])
+def test_a_fault_that_is_not_the_choice_s_own_is_not_held_against_it(bench, monkeypatch, fault):
+    with monkeypatch.context() as patch:
+        if fault == "interrupted":
+            failing(patch, QUICK, sys.exit)
+            with pytest.raises(SystemExit):
+                bench.tune()
+        else:
+            failing(patch, QUICK, lambda: None)
+            if fault == "no process":
+                patch.setattr(tuner, "TrialProcess", crash)
+            assert bench.winners() == [DEFAULT, DEFAULT]
+    assert bench.winners() == [QUICK, QUICK]
+
+
+def test_with_batch_invariance_a_rare_difference_is_found_in_a_small_result(monkeypatch):
+    monkeypatch.setattr(trial_run, "CHECKED_VALUES", 8 * 300)
+    calls = count()
+
+    def run(kernels):
+        differs = kernels.tuning.chosen[SHAPES[0]] == QUICK and next(calls) == 300
+        return torch.ones(8) + differs
+
+    contest = Contest(SHAPES[0], [DEFAULT, QUICK], lambda _: Trial(torch.ones(8), run))
+    assert trial_run.run_trial(TritonKernels(CPU, True), contest, QUICK) == "gives other bits"
 
 
 def test_a_lead_within_the_noise_keeps_the_default(bench):
