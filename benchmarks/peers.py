@@ -1,6 +1,5 @@
 """Other servers to measure beside kvrelay, given by their program or their URL."""
 
-import json
 import os
 import shlex
 import subprocess
@@ -141,11 +140,8 @@ def split(args: str) -> list[str]:
 
 @asynccontextmanager
 async def _running(url: str, model: str) -> AsyncIterator[Client]:
-    """A server that lists several models is asked for the benchmark's."""
     async with connect(url) as client:
-        await client.find_model()
-        if len(json.loads(await client.get("/v1/models"))["data"]) > 1:
-            client.model = model
+        await client.find_model(model)
         yield client
 
 

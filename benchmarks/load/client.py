@@ -86,14 +86,18 @@ class Client:
             raise BenchError(f"{method} {path} gave HTTP {response.status}: {text[:200]!r}")
         return text
 
-    async def find_model(self) -> str:
-        """Ask for the server's first model from now on. Returns what it was loaded from."""
+    async def find_model(self, preferred: str | None = None) -> str:
+        """Ask for `preferred` from now on if the server lists it, and else for its first model.
+
+        Returns what that was loaded from.
+        """
         try:
-            first = msgspec.json.decode(await self.get("/v1/models"))["data"][0]
-            self.model = first["id"]
+            listed = msgspec.json.decode(await self.get("/v1/models"))["data"]
+            chosen = next((each for each in listed if each["id"] == preferred), listed[0])
+            self.model = chosen["id"]
         except (msgspec.DecodeError, LookupError, TypeError):
             raise BenchError("GET /v1/models names no model: give --model.") from None
-        return str(first.get("root") or self.model)
+        return str(chosen.get("root") or self.model)
 
     async def send(
         self,
