@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from node.devices import gpu_count
 from tests.cluster.test_fleet import disturbed, moved
 from tests.support.answers import GREEDY, SEEDED, ask, ask_at_once, prompt_of
 from tests.support.checkpoints import tiny_model
@@ -31,6 +32,19 @@ def test_a_hand_off_in_gpu_memory_gives_a_colocated_node_s_tokens(transfer, orig
                 assert answer.sources.get(origin) == len(prompt) - 1, answer.account
                 assert answer.tokens == ask(colocated, prompt, sampling=sampling).tokens
         split.wait_idle()
+
+
+def test_two_stages_over_nccl_give_one_stage_s_tokens():
+    if gpu_count() < 2:
+        pytest.skip("needs two GPUs")
+    with (
+        serve(tiny_model(), pipeline_parallel_size=2, wait=False, **EXACT) as staged,
+        serve(tiny_model(), prefill=0, **EXACT) as whole,
+    ):
+        staged.wait_healthy()
+        for prompt, answer in zip(PROMPTS, ask_at_once(staged, PROMPTS), strict=True):
+            assert answer.tokens == ask(whole, prompt).tokens
+        staged.wait_idle()
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_next"])

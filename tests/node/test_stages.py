@@ -5,6 +5,9 @@ import logging
 
 import pytest
 
+from engine.sampling.device_sampler import DeviceSampler
+from engine.sampling.sampler import Sampler
+from node import startup
 from protocol.jobs import Grammar
 from tests.support.answers import prompt_of
 from tests.support.checkpoints import tiny_model
@@ -47,6 +50,32 @@ async def test_tokens_and_logprobs_are_those_of_one_stage(family, stages, size, 
         assert await answers(several, *extra) == await answers(one, *extra)
         info = several.core.info
         assert info.pipeline_parallel_size == stages and not info.computes_ranges
+
+
+@pytest.mark.parametrize(("family", "sampler"), [("gemma3", Sampler), ("llama", DeviceSampler)])
+async def test_preemptions_and_aborts_change_no_other_answer(monkeypatch, family, sampler):
+    """The node must also hold no block at its end, which `local_node` checks."""
+    model, long = tiny_model(family, num_hidden_layers=6), SAMPLED | {"max_tokens": 50}
+    jobs = [
+        long | {"repetition_penalty": 1.5},
+        long | {"choices": 3},
+        long | {"grammar": Grammar("regex", "[a-f]{30}")},
+        long | {"prompt_logprobs": 1},
+        LOOPING | {"choices": 2},
+    ]
+
+    async def run(**options):
+        async with local_node("node", model, max_model_len=128, **OPTIONS | options) as node:
+            stream, prompt = node.ask(prompt_of(9), **long), node.ask(prompt_of(100), choices=2)
+            asked = [node.ask(prompt_of(30 + index), **how) for index, how in enumerate(jobs)]
+            stream.on_token = lambda *_: (stream.running.close(), prompt.running.close())
+            await asyncio.gather(*asked)
+            return [(each.choices, each.scores) for each in asked], node.count("preemptions")
+
+    monkeypatch.setattr(startup, "Sampler", sampler)
+    expected, _ = await run()
+    found, preemptions = await run(pipeline_parallel_size=3, kv_cache_tokens=160)
+    assert found == expected and preemptions > 0
 
 
 async def test_a_node_with_stages_says_that_it_runs_no_draft_model(caplog):
