@@ -23,7 +23,7 @@ class _Bill:
     """A started job's tokens."""
 
     prompt: int
-    """Those that no node had cached."""
+    """Those that have to be computed. It is the router's guess until the node reports them."""
     done: int
     to_come: float = 0.0
 
@@ -53,6 +53,8 @@ class Shares:
         self._parties: dict[str, Party] = {}
         self.present: dict[str, Party] = {}
         """The tenants that have jobs."""
+        self._highest = 0.0
+        """The highest count, also of the tenants that have left."""
 
     @property
     def contended(self) -> bool:
@@ -62,10 +64,11 @@ class Shares:
         name = tracked.job.tenant
         party = self._parties.get(name) or self._parties.setdefault(name, Party())
         self.present[name], party.share = party, tracked.job.share
-        if self.contended and not party.line:
-            # While nobody waits, nobody is wronged, so all start level.
-            level = max(each.count for each in self.present.values())
-            party.count = max(party.count, min((p.count for p in self.waiting()), default=level))
+        if not party.line:
+            # While nobody waits, nobody is wronged, so all start level. That includes the absent,
+            # or they would come back in debt for all that they have ever had.
+            level = min((each.count for each in self.waiting()), default=self._highest)
+            party.count = max(party.count, level)
         return party
 
     def start(self, party: Party, tracked: TrackedJob) -> None:
@@ -129,10 +132,13 @@ class Shares:
     def _settle(self, party: Party, tracked: TrackedJob, *, for_good: bool = False) -> None:
         """Count what has been done for a started job since the last call."""
         bill = party.started[tracked]
+        if tracked.served:
+            bill.prompt = max(0, len(tracked.job.prompt) - tracked.served.cached_tokens)
         is_computed = for_good or tracked.served is not None
         done = tracked.output_tokens + bill.prompt * is_computed
         output = min(self._router.output_left(tracked), _FORESEEN) * len(tracked.unfinished)
         to_come = 0.0 if for_good else output + bill.prompt * (not is_computed)
         party.count += (done - bill.done) / party.share
+        self._highest = max(self._highest, party.count)
         party.to_come += to_come - bill.to_come
         bill.done, bill.to_come = done, to_come

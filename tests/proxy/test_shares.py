@@ -47,6 +47,29 @@ def test_an_idle_tenants_share_goes_to_the_other_and_is_not_saved_up(auto):
     assert contest.tokens("early", 5, 20) > 1.6 * contest.tokens("early", 25, 40)
 
 
+def test_a_tenant_that_comes_back_owes_nothing_for_what_it_had_alone():
+    rig = Rig()
+    node = rig.join("d0", max_num_seqs=1)
+    rig.finish(rig.ask(tenant="day"), output=[9] * 100_000)
+    jobs = [rig.ask(tenant=tenant) for tenant in ["night"] * 8 + ["day"] * 3]
+    assert jobs[8].job.favoured
+    while running := [each for each in jobs if each.attempt]:
+        rig.finish(running[0])
+    assert started(node)[-1].tenant == "night"
+
+
+def test_a_prompt_counts_as_it_was_computed_not_as_the_router_expected():
+    rig = Rig()
+    node = rig.join("d0")
+    for cached in (0, 0, 96):
+        tracked = rig.ask(range(100), tenant="a")
+        party = rig.dispatcher.queue.shares.present["a"]
+        before = party.count
+        node.serve(cached_tokens=cached)
+        rig.dispatcher.release(tracked, rig.now)
+        assert party.count - before == 100 - cached
+
+
 def started(node):
     return [message.job for message in node.sent if hasattr(message, "job")]
 
