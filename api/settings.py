@@ -114,10 +114,14 @@ class ServiceSettings(BaseSettings):
 
     @field_validator("api_key")
     @classmethod
-    def _no_empty_key(cls, given: SecretStr | None) -> SecretStr | None:
+    def _keys_parse(cls, given: SecretStr | None) -> SecretStr | None:
         keys = listed_keys(given)
         if given and not (keys and all(map(str.strip, keys))):
             raise ValueError("a list of keys must not be empty, or hold an empty key")
+        text = given.get_secret_value() if given else ""
+        if keys == [text] and text.startswith("[") and text.endswith("]"):
+            # A shell takes the quotes out of KVRELAY_API_KEY=["one","two"].
+            raise ValueError("""write a list of keys as JSON, such as '["one", "two"]'""")
         return given
 
     @field_validator("tenants", "ssl_certfile", "ssl_keyfile")

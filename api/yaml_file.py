@@ -4,6 +4,8 @@ The file may hold secrets, so no message quotes it.
 """
 
 import re
+from collections.abc import Iterator
+from typing import cast
 
 import yaml
 
@@ -15,7 +17,7 @@ _QUOTED_NAME = re.compile(r"(alias|anchor|tag|handle) '.*")
 def compose(file: str, text: str, fault: type[Exception]) -> yaml.Node | None:
     """The file's one document, or None if it is empty."""
     try:
-        documents = [each for each in yaml.compose_all(text, yaml.SafeLoader) if each.tag != NULL]
+        documents = [each for each in _documents(text) if each.tag != NULL]
     except yaml.MarkedYAMLError as error:
         raise fault(not_yaml(file, error)) from None
     except yaml.reader.ReaderError as error:
@@ -26,6 +28,16 @@ def compose(file: str, text: str, fault: type[Exception]) -> yaml.Node | None:
     if len(documents) > 1:
         raise fault(f"{place_of(file, documents[1])}: a second document, after `---`")
     return documents[0] if documents else None
+
+
+def _documents(text: str) -> Iterator[yaml.Node]:
+    loader = yaml.SafeLoader(text)
+    try:
+        while loader.check_node():
+            yield cast(yaml.Node, loader.get_node())
+    except (ValueError, OverflowError):  # PyYAML lets these out, as for "\U99999999".
+        problem = "an escape or a number is out of range"
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=loader.get_mark()) from None
 
 
 def not_yaml(file: str, error: yaml.MarkedYAMLError) -> str:

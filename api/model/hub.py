@@ -85,8 +85,9 @@ def read_text(path: Path, fault: type[Exception]) -> str:
         return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except OSError as error:
         raise fault(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeError as error:
-        raise fault(f"cannot read {path}: {error}. Save it as UTF-8.") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise fault(f"cannot read {path}, line {line}: {error.reason}. Save it as UTF-8.") from None
 
 
 def read_json(path: Path, fault: type[Exception]) -> dict[str, Any]:

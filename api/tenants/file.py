@@ -20,6 +20,7 @@ MAX_NAME_LENGTH = 128
 _LEAST_SHARE, _MOST_SHARE = 0.001, 1_000_000
 _MOST_PER_MINUTE = 10**15
 _KEY = re.compile(r"[!-~]+")
+_VARIABLE = re.compile(r"\$(\{.*\}|\(.*\)|[A-Z_][A-Z0-9_]*)")
 _MERGE = "tag:yaml.org,2002:merge"
 
 _Entries = dict[str, tuple[Node, Node]]
@@ -56,7 +57,7 @@ class _Parser:
             "share": self._share,
             "requests_per_minute": self._limit,
             "tokens_per_minute": self._limit,
-            "models": lambda node, field: frozenset(self._items(node, field)),
+            "models": self._models,
             "cache": self._name,
         }
 
@@ -106,10 +107,19 @@ class _Parser:
         for key, item in keys.items():
             if not _KEY.fullmatch(key):
                 raise self._error(item, "a key must be ASCII, without spaces. Is a comma missing?")
+            if _VARIABLE.fullmatch(key):  # It would be a key that anyone can guess.
+                raise self._error(item, "variables are not expanded. Write the key itself")
             if key in self._taken:
                 raise self._error(item, f"this key is also {self._taken[key]}")
             self._taken[key] = f"another tenant's, on line {_line(item)}"
         return list(keys)
+
+    def _models(self, node: Node, field: str) -> frozenset[str]:
+        models = self._items(node, field)
+        for name, item in models.items():
+            if name.lower() == "all" or "*" in name or not name.isprintable():
+                raise self._error(item, "expected a model's served name. For all, remove `models`")
+        return frozenset(models)
 
     def _share(self, node: Node, field: str) -> float:
         with suppress(ValueError):
@@ -132,11 +142,13 @@ class _Parser:
 
     def _items(self, node: Node, field: str) -> dict[str, Node]:
         """One item needs no brackets."""
-        if isinstance(node, SequenceNode):
-            return {self._text(item, f"an item of {field}"): item for item in node.value}
-        if "," in (text := self._text(node, field)):
-            raise self._error(node, f"write several {field} in brackets, as [one, two]")
-        return {text: node}
+        is_list = isinstance(node, SequenceNode)
+        what = f"an item of {field}" if is_list else field
+        items = {self._text(item, what): item for item in (node.value if is_list else [node])}
+        for text, item in items.items():
+            if "," in text and not (is_list and item.style):  # In a list, quotes keep a comma.
+                raise self._error(item, f"write several {field} in brackets, as [one, two]")
+        return items
 
     def _text(self, node: Node, what: str) -> str:
         """As it was written, so 0123 and `no` stay what they are."""

@@ -226,6 +226,7 @@ def test_there_may_be_several_keys(serve, line, variable, keys):
     [
         ("m --api-key hunter2 ''", None, "an empty key"),
         ("m --api-key []", None, "must not be empty"),
+        ("m --api-key [hunter2,hunter3]", None, "write a list of keys as JSON"),
         ("m --api-key hunter2 org/model", None, "looks like a model"),
         ("m --config c.yaml", "tenants:", "tenants has no value"),
         ("m --config c.yaml", "tenants: {a: {keys: [hunter2]}}", "a file of their own"),
