@@ -89,7 +89,7 @@ def create_app(
     stored = StoredResponses(settings, store, Plans(models, tenants.metered)) if store else None
     app.state.responses = stored
     app.state.sandbox = models.preparation.sandbox
-    service = Service(models, stored, tenants.metered, settings.sse_keep_alive)
+    service = Service(models, stored, tenants, settings.sse_keep_alive)
     created = int(time.time())
 
     async def post(route: str, request: Request) -> ASGIApp:

@@ -1,6 +1,5 @@
 """One request to a POST route: finds its model and version, and has it prepared for that one."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +11,9 @@ from api.models import Models, Target
 from api.preparer import RequestContext, no_such_model
 from api.stored.plans import ROUTE as RESPONSES
 from api.stored.service import StoredResponses, Turn
+from api.tenants.directory import Tenants
 from api.tenants.tenant import Caller
 from protocol.errors import VERSION_GONE, ApiError
-from protocol.jobs import Backend
 from telemetry.tracing import Stage
 
 # A body is kept while its request runs, unless it is mostly padding. So the bounds on prompts
@@ -28,7 +27,7 @@ class Service:
 
     models: Models
     stored: StoredResponses | None
-    metered: Callable[[Backend], Backend]
+    tenants: Tenants
     keep_alive: float
 
 
@@ -46,7 +45,7 @@ class Call:
         service = self.service
         target, conversation = await self._target()
         context = self._context(target)
-        target = target._replace(backend=service.metered(target.backend))
+        target = target._replace(backend=service.tenants.metered(target.backend))
         if service.stored and self.route == RESPONSES:
             owner = self.caller.owner
             return await service.stored.prepare(owner, target, conversation, context, self.body)
@@ -54,7 +53,10 @@ class Call:
         if isinstance(result, bytes):
             self.stage.end()
             return Response(result, media_type="application/json")
-        return Exchange(result, target.backend, service.keep_alive, self.stage)
+        exchange = Exchange(result, target.backend, service.keep_alive, self.stage)
+        # Several prompts must fit together, or the 429 would name a time at which they still fail.
+        service.tenants.usage.require_tokens(self.caller.tenant.name, exchange.prompt_tokens)
+        return exchange
 
     async def answer(self, prepared: Turn | ASGIApp) -> ASGIApp:
         """If its version loses its last node before the first token, a request starts over."""

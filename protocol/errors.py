@@ -11,6 +11,7 @@ class Failure(Struct, frozen=True):
     code: str | None = None
     param: str | None = None
     retry_after: float | None = None
+    """In seconds. It is infinite for a 429 that no wait can cure."""
 
 
 VERSION_GONE = Failure(

@@ -45,8 +45,7 @@ class Overview:
 
     def cluster(self, tenant: Tenant | None = None) -> dict[str, Any]:
         """A `tenant` sees only the models that it may use."""
-        settings, catalog = self._settings, self._catalog
-        models = [m for m in catalog.models.values() if not tenant or tenant.may_use(m.names)]
+        settings, models = self._settings, self._models_of(tenant)
         versions = [version for model in models for version in model.versions]
         main = next((model.main for model in models if not model.is_removed), None)
         return {
@@ -65,6 +64,10 @@ class Overview:
             "models": [describe_model(model) for model in models if not model.is_removed],
             "refused": [n for n in self._refused() if not tenant or tenant.may_use([n["model"]])],
         }
+
+    def scrape_targets(self, tenant: Tenant | None) -> list[dict[str, Any]]:
+        versions = (version for model in self._models_of(tenant) for version in model.versions)
+        return [scrape_target(member) for version in versions for member in version.linked]
 
     def set_gauges(self) -> None:
         catalog, metrics = self._catalog, self._catalog.metrics
@@ -92,6 +95,9 @@ class Overview:
             for version in filter(lambda each: each.id, model.versions):
                 metrics.version_nodes.labels(model.name, version.id).set(len(version.fleet.ready))
                 metrics.version_share.labels(model.name, version.id).set(shares.get(version, 0))
+
+    def _models_of(self, tenant: Tenant | None) -> list[Model]:
+        return [m for m in self._catalog.models.values() if not tenant or tenant.may_use(m.names)]
 
     def _nodes(self, versions: list[Version]) -> list[dict[str, Any]]:
         nodes = [describe_node(each, m) for each in versions for m in each.fleet.members.values()]

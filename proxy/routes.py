@@ -26,7 +26,7 @@ from proxy.models.joining import Joining
 from proxy.models.rollouts import Rollouts
 from proxy.models.version import Version
 from proxy.node_links import NodeLinks
-from proxy.overview import Overview, describe_node, scrape_target
+from proxy.overview import Overview, describe_node
 from proxy.rollout_routes import rollout_routes
 from proxy.settings import ProxySettings
 
@@ -42,7 +42,6 @@ def cluster_routes(
 ) -> APIRouter:
     routes = APIRouter(tags=["cluster"])
     reader = require_client(tenants, settings.cluster_secret) if settings.needs_key else None
-    readers = [Depends(reader)] if reader else []
     operators = [Depends(require_operator(settings))]
     overview = Overview(settings, catalog, joining)
     probes = Probes(through_store=settings.transfer == "store")
@@ -70,10 +69,10 @@ def cluster_routes(
         """Every model and node, with figures that are under a second old."""
         return JSONResponse(overview.cluster(await viewer(request)))
 
-    @routes.get("/cluster/targets", dependencies=readers)
-    async def targets() -> JSONResponse:
+    @routes.get("/cluster/targets")
+    async def targets(request: Request) -> JSONResponse:
         """The nodes that have a link, for Prometheus's HTTP service discovery."""
-        return JSONResponse([scrape_target(each) for _, each in catalog.members() if each.linked])
+        return JSONResponse(overview.scrape_targets(await viewer(request)))
 
     @routes.post("/cluster/nodes/{node_id}/drain", dependencies=operators, status_code=202)
     async def drain(node_id: NodeId) -> JSONResponse:

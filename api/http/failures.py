@@ -107,7 +107,10 @@ class _ErrorResponse(Response):
 
 def error_response(failure: Failure) -> Response:
     headers = {}
-    if failure.retry_after is not None or failure.status == 429:
+    if failure.retry_after == math.inf:
+        # OpenAI's and Anthropic's clients would otherwise wait and try again, in vain.
+        headers = {"Retry-After": "60", "X-Should-Retry": "false"}
+    elif failure.retry_after is not None or failure.status == 429:
         headers["Retry-After"] = str(max(1, math.ceil(failure.retry_after or 0)))
     if failure.status == 401:
         headers["WWW-Authenticate"] = "Bearer"

@@ -1,6 +1,6 @@
 """A tenant's limits on requests and tokens, as token buckets. The time is passed in."""
 
-from math import ceil
+from math import ceil, inf
 
 from api.tenants.tenant import Tenant
 from protocol.errors import ApiError, Failure
@@ -32,7 +32,7 @@ class Bucket:
             return
         limit = f"Your limit is {self.limit} {self.unit} a minute ({self.unit}_per_minute)"
         if amount > self.limit:
-            wait, message = 60.0, f"{limit}, and this prompt alone has {amount}. Shorten it."
+            wait, message = inf, f"{limit}, and this request alone has {amount}. Shorten it."
         else:
             wait = (self.used + amount - self.limit) * 60 / self.limit
             message = f"{limit}. Try again in {ceil(wait)} s."

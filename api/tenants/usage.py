@@ -52,15 +52,21 @@ class Usage(Collector):
         limits = scope["limits"] = meter.limits
         limits.follow(tenant, monotonic())
         meter.require(limits.requests, 1)
-        meter.require(limits.tokens, 1)
         limits.requests.used += 1
         meter.requests += 1
 
+    def require_tokens(self, tenant: str, amount: int) -> None:
+        """Raise a 429 unless the tenant has this many left."""
+        meter = self._meter(tenant)
+        meter.require(meter.limits.tokens, amount)
+
     async def start(self, backend: Backend, job: Job) -> TokenStream:
         """Start a job if its tenant's limit allows for the prompt, and count its tokens."""
+        if not any(choice.output for choice in job.choices):  # An adopted answer always goes on.
+            self.require_tokens(job.tenant, len(job.prompt))
         meter = self._meter(job.tenant)
         tokens = meter.limits.tokens
-        meter.require(tokens, len(job.prompt))
+        tokens.refill(monotonic())
         tokens.used += len(job.prompt)
         try:
             return _MeteredStream(await backend.start(job), meter, len(job.prompt))
@@ -100,6 +106,8 @@ class _MeteredStream(OffersBatches):
         self._stream = stream
         self._meter = meter
         self._uncounted_prompt = prompt_tokens
+        self._refund = prompt_tokens
+        """A prompt is free if the service fails it, but not if its client leaves meanwhile."""
         self._closed = False
         meter.active_requests += 1
 
@@ -108,9 +116,14 @@ class _MeteredStream(OffersBatches):
         return self._stream.served
 
     async def __aiter__(self) -> AsyncIterator[list[Token]]:
-        async for batch in self._stream:
-            self._count(batch)
-            yield batch
+        self._refund = 0
+        try:
+            async for batch in self._stream:
+                self._count(batch)
+                yield batch
+        except ApiError:
+            self._refund = self._uncounted_prompt
+            raise
 
     def offer_batches(self, take: Callable[[list[Token]], bool]) -> None:
         def take_and_count(batch: list[Token]) -> bool:
@@ -128,7 +141,7 @@ class _MeteredStream(OffersBatches):
         if not self._closed:
             self._closed = True
             self._meter.active_requests -= 1
-            self._meter.limits.tokens.give_back(self._uncounted_prompt)  # It was never served.
+            self._meter.limits.tokens.give_back(self._refund)
         self._stream.close()
 
     def _count(self, batch: list[Token]) -> None:

@@ -79,16 +79,22 @@ async def test_an_answer_is_not_cut_short_by_a_limit_but_counts_against_it(front
     too_long = await call(front, "short", prompt=[5] * 6)
     assert too_long.status_code == 429 and "alone has 6" in too_long.text
     batch = await call(front, "short", prompt=[[5] * 3] * 2)
+    assert batch.status_code == 429 and "alone has 6" in batch.text
+    assert batch.headers["x-should-retry"] == "false"
     assert batch.headers["x-ratelimit-remaining-tokens"] == "5"
     answered = await call(front, "short", max_tokens=100)
     assert answered.json()["usage"]["completion_tokens"] == 100
-    assert int((await call(front, "short")).headers["retry-after"]) > 600
+    overdrawn = (await call(front, "short")).headers
+    assert int(overdrawn["retry-after"]) > 600 and "x-should-retry" not in overdrawn
 
 
 @on_shared_loop
 async def test_a_model_that_a_tenant_may_not_use_does_not_exist_for_it(front):
     assert (await call(front, "elsewhere", "/v1/models", "GET")).json()["data"] == []
     assert len((await call(front, "b", "/v1/models", "GET")).json()["data"]) == 1
+    for key, nodes in (("elsewhere", 0), ("b", 1)):
+        assert len((await call(front, key, "/cluster", "GET")).json()["nodes"]) == nodes
+        assert len((await call(front, key, "/cluster/targets", "GET")).json()) == nodes
     for path in ("/v1/completions", "/tokenize", "/v1/responses"):
         response = await call(front, "elsewhere", path, model=None)
         assert response.status_code == 404 and front.model not in response.text
