@@ -149,7 +149,10 @@ class Joining:
         return wanted
 
     def _begin(self, model: Model, place: Place, info: NodeInfo) -> Version:
-        version = model.version("")
+        # Requests that came before any node wait in a version without an id. It may become only
+        # one that has traffic, or a restart would send them to weights that were rolled back.
+        has_traffic = not model.rule or model.rule.shares[place.id]
+        version = model.version("") if has_traffic else None
         if version is None or version.preparation is not place.preparation:
             version = self._catalog.add_version(model, place.preparation, place.limit, info)
         version.id, version.limit = place.id, place.limit

@@ -12,7 +12,9 @@ from api.model.files import ModelFiles
 from api.settings import ServiceSettings
 from kvrelay.cli import app
 from protocol import wire
+from protocol.rollout import Rule
 from proxy.models import catalog
+from proxy.models.version import version_id
 from tests.support.checkpoints import tiny_model
 from tests.support.cluster import Metrics, free_port
 from tests.support.front import SECRET, proxy, until
@@ -154,6 +156,23 @@ async def test_a_node_that_was_refused_cannot_take_over_a_proxy_that_has_just_st
         nodes.start([front], "decode-0", tiny_model(), OLD)
         await ready(front, "decode-0")
         assert (await chat(front, model=None))[0] == OLD
+
+
+async def test_a_proxy_that_restarts_after_a_rollback_gives_no_request_to_the_new_version(nodes):
+    async with proxy(model=tiny_model(), served_model_name="m", **PATIENT) as front:
+        early = asyncio.create_task(chat(front))
+        await until(lambda: front.dispatcher.queue)
+        old_node, new_node = (
+            nodes.start([], f"decode-{token}", tiny_model(), token, "m") for token in (OLD, NEW)
+        )
+        old, new = (version_id("m", node.core.info) for node in (old_node, new_node))
+        new_node.standing.hear({"m": Rule(1, {old: 1.0, new: 0.0})})
+        new_node.dial(front)
+        await ready(front, f"decode-{NEW}")
+        assert (await front.http.get("/health")).status_code == 503
+        later = asyncio.create_task(chat(front))
+        old_node.dial(front)
+        assert await asyncio.gather(early, later) == [(OLD, old)] * 2
 
 
 async def test_models_are_added_routed_to_on_every_endpoint_and_removed(nodes, unlike, tmp_path):
