@@ -86,9 +86,16 @@ class Proxy:
 
     async def _drain(self) -> None:
         await self._draining.wait()
+        timeout = self._settings.drain_timeout
+        # A load balancer cannot move a connection that is open, so its client must open another.
+        self.catalog.is_leaving, self._server.keeps_alive = True, False
+        if delay := min(self._settings.drain_delay, timeout):
+            logger.info("Leaving: new requests are served for another %g s", delay)
+            await asyncio.sleep(delay)
+        self._server.close_kept_connections()
         logger.info("Draining: new requests are refused")
         # Stopping the server closes the nodes' links, so the streams must end first.
-        await self.catalog.drain(self._settings.drain_timeout)
+        await self.catalog.drain(timeout - delay)
         self._server.stop(LAST_WRITE_SECONDS)
 
 

@@ -11,6 +11,7 @@ import msgspec
 from api.tenants.tenant import Tenant
 from protocol.wire import NodeStatus, Role
 from proxy.fleet.member import Member, State
+from proxy.fleet.pools import wanted_sizes
 from proxy.models.catalog import Catalog
 from proxy.models.joining import Joining
 from proxy.models.model import Model
@@ -32,7 +33,7 @@ class Overview:
         Anyone may ask, so it counts the models, and does not name them.
         """
         catalog, served = self._catalog, self._catalog.served()
-        if catalog.draining:
+        if catalog.is_leaving:
             return {"status": "draining", "reason": "the proxy is shutting down"}
         if catalog.awaited:
             return {"status": "starting", "reason": f"waiting for {', '.join(catalog.awaited)}"}
@@ -57,7 +58,7 @@ class Overview:
             "routing_policy": settings.routing_policy,
             "rollout": settings.rollout,
             "queued_requests": sum(len(version.dispatcher.queue) for version in versions),
-            "wanted_nodes": _wanted(versions) or None,
+            "wanted_nodes": _wanted(*models) or None,
             "why_roles_stay": main.dispatcher.pools.why_roles_stay() if main else None,
             "role_changes": _role_changes(versions),
             "nodes": self._nodes(versions),
@@ -82,7 +83,7 @@ class Overview:
         metrics.queued_tokens.set(sum(version.dispatcher.queue.tokens for version in versions))
         # An autoscaler changes nothing while its metric is missing.
         metrics.wanted_nodes.clear()
-        for role, size in _wanted(versions).items():
+        for role, size in _wanted(*catalog.served()).items():
             metrics.wanted_nodes.labels(role).set(size)
         for gauge in (metrics.model_wanted_nodes, metrics.version_nodes, metrics.version_share):
             gauge.clear()
@@ -90,7 +91,7 @@ class Overview:
         for model in catalog.served():
             shares = model.shares()
             metrics.model_up.labels(model.name).set(bool(shares))
-            for role, size in _wanted(model.versions).items():
+            for role, size in _wanted(model).items():
                 metrics.model_wanted_nodes.labels(model.name, role).set(size)
             for version in filter(lambda each: each.id, model.versions):
                 metrics.version_nodes.labels(model.name, version.id).set(len(version.fleet.ready))
@@ -149,7 +150,7 @@ def describe_model(model: Model) -> dict[str, Any]:
         "names": model.names,
         "ready": bool(shares),
         "chat": bool(main and main.preparation.files.chat_template),
-        "wanted_nodes": _wanted(model.versions) or None,
+        "wanted_nodes": _wanted(model) or None,
         "versions": [*map(describe, ids)],
     }
 
@@ -158,10 +159,10 @@ def _active(version: Version) -> int:
     return sum(not tracked.ended for tracked in version.dispatcher.jobs)
 
 
-def _wanted(versions: Iterable[Version]) -> dict[Role, int]:
+def _wanted(*models: Model) -> dict[Role, int]:
     sizes = Counter[Role]()
-    for version in versions:
-        sizes.update(version.dispatcher.pools.wanted())
+    for model in models:
+        sizes.update(wanted_sizes(*(version.dispatcher.pools for version in model.versions)))
     return dict(sizes)
 
 

@@ -60,6 +60,12 @@ class ProxySettings(ServiceSettings):
     node_wait_timeout: float = Field(
         30.0, ge=0, description="Seconds that a request waits for a node to exist, before 503."
     )
+    drain_delay: float = Field(
+        0.0,
+        ge=0,
+        description="Seconds of --drain-timeout in which a proxy still takes new requests, while "
+        "its load balancer and its clients' connections move away.",
+    )
     max_retries: int = Field(
         3, ge=0, description="Retries of a request in a row that get it no further."
     )

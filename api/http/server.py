@@ -32,6 +32,7 @@ class _Connection(HttpToolsProtocol):
     """Drops a client that has stopped reading, which its request then sees as a hang-up."""
 
     stall_seconds: float
+    keeps_alive: Callable[[], bool]
     _stall_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -43,6 +44,11 @@ class _Connection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         super().on_message_begin()
         cast(Scope, self.scope)[SCOPE_KEY] = self._chunks
+
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        if self.cycle and not self.keeps_alive():
+            self.cycle.keep_alive = False
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -111,6 +117,8 @@ class Server:
             listener, self._connect, cluster_tls(secret), https, KEEP_ALIVE_SECONDS, on_wrong_secret
         )
         self._stall_seconds = stall_seconds
+        self.keeps_alive = True
+        """If not, each answer tells its client that it is the last on its connection."""
         self._cut_at: float | None = None
         self._uvicorn = _Uvicorn(
             uvicorn.Config(
@@ -141,6 +149,12 @@ class Server:
             self._acceptor.close()
             cutter.cancel()
 
+    def close_kept_connections(self) -> None:
+        """Close the idle ones, and the busy ones after their answers. WebSockets stay open."""
+        for connection in list(self._uvicorn.server_state.connections):
+            if isinstance(connection, _Connection) and connection.cycle:
+                connection.shutdown()
+
     def stop(self, grace_seconds: float) -> None:
         """Take no new connections, close WebSockets, and give running requests this long.
 
@@ -156,6 +170,7 @@ class Server:
         server = self._uvicorn
         connection = _Connection(server.config, server.server_state, {MEMBER: is_member})
         connection.stall_seconds = self._stall_seconds
+        connection.keeps_alive = lambda: self.keeps_alive
         return connection
 
     async def _cut_when_due(self) -> None:

@@ -77,7 +77,7 @@ class Fleet(AsyncExitStack):
         for old in list(self.proxies):
             await self.start_proxy(model, rollout)
             self.proxies.remove(old)
-            # The chart's preStop pause does this: it lets requests that are on their way arrive.
+            # In the chart, --drain-delay does this: it lets requests that are on their way arrive.
             await until(partial(have_arrived, old.requests), "requests", servers.START_SECONDS)
             await self.stop(old.server)
 

@@ -16,7 +16,7 @@ TOPICS = {
     "Scheduling": "disaggregate *-target auto-switch routing-policy prefix-entries max-num-* "
     "max-queued-* specul*",
     "KV cache and tiers": "block-size kv-cache-* cpu-cache disk-cache* remote-cache* cache-*",
-    "Failures": "*-timeout max-retries max-failovers kv-load-failure-policy",
+    "Failures": "*-timeout drain-delay max-retries max-failovers kv-load-failure-policy",
     "vLLM workers": "vllm-*",
     "Logs and traces": "log-* enable-log-requests otlp-*",
 }

@@ -6,6 +6,7 @@ So an autoscaler that follows it and nodes that switch their roles cannot chase 
 
 from collections.abc import Sized
 from math import ceil
+from typing import get_args
 
 from protocol.wire import Role
 from proxy.fleet.registry import Fleet
@@ -47,7 +48,7 @@ class Pools:
         else:
             self._switching.review(seconds, now)
 
-    def wanted(self) -> dict[Role, int]:
+    def needed(self) -> dict[Role, float]:
         """The nodes that the load needs, which may be more than there are. Empty if unknown."""
         if self._why_unmeasured():
             return {}
@@ -56,11 +57,14 @@ class Pools:
         # because a queue keeps growing for as long as new nodes take to start.
         unserved = min(1.0, self._waiting.value / max(1.0, self._running.value))
         scale = (1 + unserved) / UTILISATION
-        prefill = scale * self._workload.nodes_needed("prefill", fleet.prefillers or fleet.ready)
-        decode = scale * self._workload.nodes_needed("decode", fleet.decoders or fleet.ready)
-        if all(node.status.role == "decode" for node in fleet.members.values()):
-            return {"prefill": 0, "decode": max(1, ceil(prefill + decode))}
-        return {"prefill": max(1, ceil(prefill)), "decode": max(1, ceil(decode))}
+        return {
+            role: scale * self._workload.nodes_needed(role, fleet.pool(role) or fleet.ready)
+            for role in get_args(Role)
+        }
+
+    @property
+    def is_colocated(self) -> bool:
+        return all(node.status.role == "decode" for node in self._fleet.members.values())
 
     def why_roles_stay(self) -> str | None:
         """Why the load switches no node at all, or None if it may."""
@@ -75,3 +79,13 @@ class Pools:
             if node.status.schedule is None:
                 return f"{node.id} does not report its work"
         return None if self._fleet.ready else "no node is ready"
+
+
+def wanted_sizes(*versions: Pools) -> dict[Role, int]:
+    """One model's sizes. They are rounded once, so that a second version alone adds no node."""
+    if not (needs := [need for pools in versions if (need := pools.needed())]):
+        return {}
+    prefill, decode = (sum(need[role] for need in needs) for role in get_args(Role))
+    if all(pools.is_colocated for pools in versions):
+        return {"prefill": 0, "decode": max(1, ceil(prefill + decode))}
+    return {"prefill": max(1, ceil(prefill)), "decode": max(1, ceil(decode))}

@@ -36,6 +36,8 @@ class Catalog:
         self.preparations = preparations
         self.metrics = metrics
         self.history = History(monotonic())
+        self.is_leaving = False
+        """The proxy has been told to end. It takes new requests until it is `draining`."""
         self.draining = False
         self.rules: dict[str, Rule] = {}
         self.awaited = dict.fromkeys(settings.expected_ids)

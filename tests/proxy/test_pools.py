@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from node.role import CurrentRole
 from protocol.wire import BEAT_SECONDS, Switch
 from proxy.dispatch.dispatcher import TICK_SECONDS
+from proxy.fleet.pools import wanted_sizes
 from tests.support.dispatch import Rig
 from tests.support.scheduled import COST, new_prompt, status
 
@@ -152,7 +153,7 @@ def test_two_proxies_make_the_switches_of_one():
         cluster.run(40, 1.6, 5.2)
     assert len(alone.changes) >= 6 and shared.changes == alone.changes
     assert sum(node.orders for node in shared.nodes.values()) == 2 * len(alone.changes)
-    assert shared.pools.wanted() == shared.rigs[1].dispatcher.pools.wanted()
+    assert wanted_sizes(shared.pools) == wanted_sizes(shared.rigs[1].dispatcher.pools)
 
 
 def test_a_proxy_that_starts_later_adds_no_switch():
@@ -196,7 +197,7 @@ def test_when_no_node_switches(split, load, settings, why):
     cluster = Cluster(*split, **settings)
     cluster.run(60, *load)
     assert not any(node.orders for node in cluster.nodes.values())
-    assert cluster.pools.why_roles_stay() == why and cluster.pools.wanted()
+    assert cluster.pools.why_roles_stay() == why and wanted_sizes(cluster.pools)
 
 
 @pytest.mark.parametrize(
@@ -218,7 +219,7 @@ def test_nothing_is_decided_while_a_node_does_not_report_its_work():
     worker = cluster.rig.join("d-vllm")
     cluster.run(60, 2.5, 0.5)
     assert cluster.pools.why_roles_stay() == "d-vllm does not report its work"
-    assert not cluster.changes and not cluster.pools.wanted()
+    assert not cluster.changes and not wanted_sizes(cluster.pools)
     worker.die()
     cluster.run(20, 2.5, 0.5)
     (change,) = cluster.changes
@@ -237,15 +238,25 @@ def test_a_pool_that_loses_its_last_node_gets_back_one_that_the_load_took():
 @pytest.mark.parametrize("split", [(1, 1), (1, 7), (6, 2), (20, 20)])
 def test_the_wanted_sizes_depend_on_the_load_and_not_on_the_fleet(split):
     cluster = Cluster(*split)
-    assert cluster.pools.wanted() == {"prefill": 1, "decode": 1}
+    assert wanted_sizes(cluster.pools) == {"prefill": 1, "decode": 1}
     cluster.run(20, 1.7, 0.2)
-    assert cluster.pools.wanted() == {"prefill": 3, "decode": 1}
+    assert wanted_sizes(cluster.pools) == {"prefill": 3, "decode": 1}
+
+
+def test_a_model_wants_no_more_nodes_for_being_in_two_versions():
+    old, new = Cluster(1, 1), Cluster(0, 1)
+    for version in (old, new):
+        version.run(20, 0.0, 0.2)
+    assert wanted_sizes(old.pools, new.pools) == {"prefill": 1, "decode": 1}
+    for version in (old, new):
+        version.run(200, 0.0, 0.6)
+    assert wanted_sizes(old.pools, new.pools) == {"prefill": 1, "decode": 2}
 
 
 def test_a_colocated_fleet_wants_only_decode_nodes():
     cluster = Cluster(0, 4)
     cluster.run(20, 1.7, 1.4)
-    assert cluster.pools.wanted() == {"prefill": 0, "decode": 4}
+    assert wanted_sizes(cluster.pools) == {"prefill": 0, "decode": 4}
 
 
 @pytest.mark.parametrize(
@@ -262,7 +273,7 @@ def test_gaps_batch_size_and_memory_bound_what_a_decode_node_can_do(settings, in
     for name in ("d0", "d1", "d2", "d3"):
         cluster.add(name, **info)
     cluster.run(20, 0.1, 3.0)
-    assert cluster.pools.wanted()["decode"] == wanted
+    assert wanted_sizes(cluster.pools)["decode"] == wanted
 
 
 def test_prompts_on_a_slow_node_count_as_what_a_prefill_node_would_need():
@@ -273,7 +284,7 @@ def test_prompts_on_a_slow_node_count_as_what_a_prefill_node_would_need():
         cluster.nodes["d0"].report(cluster.rig.now, replace(COST, token=4 * COST.token))
         cluster.nodes["p0"].report(cluster.rig.now)
         cluster.rig.dispatcher.tick(cluster.rig.now)
-    assert cluster.pools.wanted()["prefill"] == 1
+    assert wanted_sizes(cluster.pools)["prefill"] == 1
 
 
 def test_a_queue_raises_the_wanted_sizes_but_at_most_doubles_them():
@@ -282,4 +293,4 @@ def test_a_queue_raises_the_wanted_sizes_but_at_most_doubles_them():
         cluster.rig.ask(new_prompt(50))
     cluster.run(10, 1.9, 1.5)
     assert len(cluster.rig.dispatcher.queue) > 100
-    assert cluster.pools.wanted() == {"prefill": 5, "decode": 4}
+    assert wanted_sizes(cluster.pools) == {"prefill": 5, "decode": 4}

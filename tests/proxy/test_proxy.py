@@ -239,11 +239,38 @@ async def test_a_draining_proxy_finishes_its_streams_and_refuses_new_ones():
         events = [await anext(stream)]
         front.proxy.drain()
         assert (await front.http.get("/health")).status_code == 503
-        assert (await front.complete()).status_code == 503
+        refused = await front.complete()
+        assert (refused.status_code, refused.headers["connection"]) == (503, "close")
         node.step_seconds = 0
         events += [event async for event in stream]
         assert token_ids(events) == answer(PROMPT, 1, 0, 2000)
         await front.serving
+
+
+async def test_during_its_drain_delay_a_proxy_serves_each_connection_once_more():
+    async with proxy(drain_delay=300) as front:
+        await front.join("decode-0")
+        assert "connection" not in (await front.complete()).headers
+        front.proxy.drain()
+        await until(lambda: front.proxy.catalog.is_leaving)
+        last = await front.complete()
+        assert (last.status_code, last.headers["connection"]) == (200, "close")
+        assert (await front.http.get("/health")).status_code == 503
+
+
+async def test_a_draining_proxy_closes_idle_connections_while_its_streams_go_on():
+    async with proxy() as front:
+        await front.join("decode-0", step_seconds=0.02)
+        reader, writer = await asyncio.open_connection("127.0.0.1", front.http.base_url.port)
+        writer.write(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        await reader.readuntil(b"}")
+        stream = front.events(max_tokens=60_000)
+        await anext(stream)
+        front.proxy.drain()
+        assert await asyncio.wait_for(reader.read(), 30) == b""
+        assert "error" not in await anext(stream)
+        await stream.aclose()
+        writer.close()
 
 
 async def test_a_stream_that_outlasts_the_drain_ends_with_an_error_event():
