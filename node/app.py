@@ -1,6 +1,8 @@
 """A node's HTTP app: the OpenAI routes, its health and metrics, and the link for its peers."""
 
-from fastapi import FastAPI, Response, WebSocket
+from typing import Annotated
+
+from fastapi import FastAPI, Query, Response, WebSocket
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
@@ -25,10 +27,14 @@ def create_node_app(node: Node, files: ModelFiles) -> FastAPI:
     app = create_app(core.settings, model, on_node=True, on_refused=node.decode.decline)
 
     @app.get("/health")
-    async def health() -> Response:
+    async def health(
+        joined: Annotated[bool, Query(description="Also require a link to a proxy.")] = False,
+    ) -> Response:
         """200 while the node takes work and its work gets on; otherwise 503, with the reason."""
         status = node.status()
         trouble = "draining" if status.draining else status.unhealthy
+        if joined and core.settings.proxy and not node.standing.is_joined:
+            trouble = trouble or "it has joined no proxy"
         body = {"status": trouble or "ok", "id": core.info.id, "role": status.role}
         return JSONResponse(body, 503 if trouble else 200)
 

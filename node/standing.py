@@ -14,6 +14,10 @@ class Standing:
         self.was_refused = False
         self._links: list[Link] = []
 
+    @property
+    def is_joined(self) -> bool:
+        return bool(self._links)
+
     def hear(self, rules: Mapping[str, Rule]) -> None:
         """Keep the rules that are later than ours, and pass them on to every proxy."""
         if merge(self.rules, rules):

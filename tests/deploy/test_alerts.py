@@ -36,8 +36,9 @@ OUTPUT, COMPUTED = "kvrelay_output_tokens_total", 'kvrelay_computed_tokens_total
 QUICK = 'kvrelay_first_token_seconds_bucket{le="10"}'
 LATE = "kvrelay_late_requests_total"
 TIER_UP = 'kvrelay_tier_up{tier="remote"}'
+MODEL_UP = 'kvrelay_model_up{model="m"}'
 HEALTHY = {
-    **dict.fromkeys([PROXY_UP, NODE_UP, PREFILLERS, DECODERS, TIER_UP], steady(1)),
+    **dict.fromkeys([PROXY_UP, NODE_UP, PREFILLERS, DECODERS, TIER_UP, MODEL_UP], steady(1)),
     **dict.fromkeys([RECOMPUTED, UNSTORED, "kvrelay_stalled_seconds"], steady(0)),
     **dict.fromkeys([LOADED, OUTPUT, COMPUTED, QUICK], rising(1000)),
     'kvrelay_first_token_seconds_bucket{le="30"}': rising(1000),
@@ -82,9 +83,10 @@ CASES = {
     ),
     "KvrelayNoProxy": ([{PROXY_UP: None}, {PROXY_UP: "1+0x53 0+0x6"}], [{PROXY_UP: BLINK}]),
     "KvrelayNoReadyNode": (
-        [{PREFILLERS: steady(0), DECODERS: steady(0)}],
+        [dict.fromkeys([PREFILLERS, DECODERS, MODEL_UP], steady(0))],
         [{PREFILLERS: BLINK, DECODERS: BLINK}],
     ),
+    "KvrelayModelDown": ([{MODEL_UP: GONE}], [{MODEL_UP: BLINK}]),
     "KvrelayPoolEmpty": ([{PREFILLERS: GONE}, {DECODERS: GONE}], [{PREFILLERS: steady(0)}]),
     "KvrelayTargetDown": ([{NODE_UP: GONE}], [{NODE_UP: BLINK}, {'up{job="other"}': GONE}]),
     "KvrelayRequestsFail": (

@@ -65,6 +65,17 @@ def test_the_profiles_add_monitoring_and_the_benchmark(tmp_path):
     assert parsed.params["base_url"] == "http://proxy:8000"
 
 
+def test_the_manuals_override_adds_a_node_of_another_model(tmp_path):
+    manual = (ROOT / "docs/deployment.md").read_text()
+    override = tmp_path / "docker-compose.override.yml"
+    override.write_text(re.search(r"(?s)```yaml\n(services:.*?)```", manual)[1])
+    services = config(tmp_path, "KVRELAY_OTHER_MODELS=small")["services"]
+    first, other = (services[name].pop("environment") for name in ("decode", "small-decode"))
+    assert services["small-decode"] == services["decode"]
+    assert other.pop("KVRELAY_MODEL") != first.pop("KVRELAY_MODEL")
+    assert other == first | {"KVRELAY_SERVED_MODEL_NAME": first["KVRELAY_OTHER_MODELS"]}
+
+
 def test_the_monitoring_containers_find_their_files(tmp_path):
     services = config(tmp_path, "", "--profile", "monitoring")["services"]
 

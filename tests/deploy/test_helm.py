@@ -54,11 +54,13 @@ SEVERAL = IMAGE | {
     "otherModels": {
         "small": {
             "model": "org/small",
+            "servedModelName": "small,an/alias",
             "decode": {"hosts": 2, "options": {"pipeline-parallel-size": 2}},
         }
     },
 }
 MADE = {"KVRELAY_CLUSTER_SECRET", "KVRELAY_API_KEY", "CACHE_KEY", "STORE_PASSWORD"}
+MERGE_PATCH = {"Content-Type": "application/merge-patch+json"}
 COLLECTIONS = {
     "ConfigMap": "api/v1/namespaces/default/configmaps",
     "Deployment": "apis/apps/v1/namespaces/default/deployments",
@@ -211,6 +213,17 @@ def test_each_release_makes_its_own_secret_and_api_key_and_an_upgrade_keeps_them
     given = {"KVRELAY_API_KEY": "12345", "KVRELAY_REMOTE_CACHE": "valkey://:password@store"}
     assert secret(api, "one-kvrelay") == first | given
 
+    # A release without a cache key had links without TLS, so its secret may be known.
+    without = {"json": {"data": {"CACHE_KEY": None}}, "headers": MERGE_PATCH}
+    api.patch(f"{COLLECTIONS['Secret']}/two-kvrelay", **without).raise_for_status()
+    before = secret(api, "two-kvrelay")
+    helm("upgrade", "two", IMAGE, environment)
+    after = secret(api, "two-kvrelay")
+    assert {key for key in MADE if after[key] != before.get(key)} == {
+        "CACHE_KEY",
+        "KVRELAY_CLUSTER_SECRET",
+    }
+
 
 def test_a_secret_of_the_users_gets_an_api_key_beside_it_only_while_it_has_none(kube):
     api, environment = kube
@@ -283,6 +296,9 @@ def test_each_model_has_its_own_pools_behind_proxies_that_roll_out_by_themselves
     assert (big.model_names[0], big.revision, big.chat_template) == ("big", "v2", "big.jinja")
     assert (small.model, small.model_names[0], small.revision) == ("org/small", "small", None)
     assert (small.chat_template, small.max_model_len) == (None, 512)
+    assert proxy.drain_delay and big.nixl_devices == "eth0"
+    readiness = pods["decode"]["spec"]["containers"][0]["readinessProbe"]
+    assert readiness["httpGet"]["path"] == "/health?joined=true"
     selectors = [json.dumps(each["spec"]["selector"]) for each in deployments.values()]
     assert len(set(selectors)) == 4
     assert all(
@@ -428,5 +444,5 @@ def test_a_pool_can_scale_on_a_metric_of_its_own_pods_instead():
     signals = [each["spec"]["metrics"][0]["pods"] for each in scalers]
     assert [each["target"]["averageValue"] for each in signals] == ["8192", "32"]
     status = NodeStatus(role="decode", queued_tokens=7, waiting=3)
-    exported = Metrics(generate_latest(Scrape(NodeMetrics(), status, 0, [])).decode())
+    exported = Metrics(generate_latest(Scrape(NodeMetrics(), status, 0, [{}])).decode())
     assert [exported(each["metric"]["name"]) for each in signals] == [7, 3]

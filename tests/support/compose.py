@@ -176,6 +176,7 @@ class Project:
             command = json.loads(re.search(r"^ENTRYPOINT (.*)", DOCKERFILE, re.M)[1]) + command
             pairs = re.search(r"^ENV (.*)", DOCKERFILE, re.M)[1].split()
             environment |= dict(pair.split("=", 1) for pair in pairs)
+            environment["PYTHONPATH"] = str(ROOT)  # The one checkout that a container sees.
         else:
             programs = Path(find_program("valkey-server")).parent
         environment |= {"PATH": f"{programs}:/image:/usr/sbin:/usr/bin:/sbin:/bin"}

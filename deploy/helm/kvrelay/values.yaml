@@ -139,11 +139,12 @@ nodeStartSeconds: 1800
 nodeDrainSeconds: 300
 
 rdma:
-  # The resource that your device plugin offers, such as rdma/hca. Empty: KV moves over TCP.
+  # The resource that your device plugin offers, such as rdma/hca. Empty: NIXL carries KV over TCP,
+  # unencrypted, and only `networkPolicy` guards it. `options: {nixl-devices: none}` encrypts it.
   resource: ""
   # For the nodes' pods, such as k8s.v1.cni.cncf.io/networks.
   annotations: {}
-  # Refuse a fall-back to TCP.
+  # Refuse a fall-back to the encrypted link.
   required: true
 
 monitoring:

@@ -13,7 +13,7 @@ export function showModels(data) {
 }
 
 function modelView({ name, versions }) {
-  if (!versions.length) return html("li", {}, html("b", {}, name), html("span", { class: "note" }, "No node has joined yet."));
+  if (!versions.length) return html("li", {}, html("b", {}, name), html("span", { class: "note" }, "It has no node yet."));
   return versions.map((version) => versionView(name, version));
 }
 

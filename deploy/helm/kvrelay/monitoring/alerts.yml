@@ -50,6 +50,17 @@ groups:
         annotations:
           summary: The proxy at {{ $labels.instance }} has no ready node
 
+      # The rule above is quiet while there are nodes of another model, or of a version on standby.
+      - alert: KvrelayModelDown
+        expr: |
+          kvrelay_model_up == 0
+          and ignoring (model)
+          sum without (role, state) (kvrelay_nodes{state="ready"}) > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: The proxy at {{ $labels.instance }} cannot serve {{ $labels.model }}
+
       # The other pool takes over, so no request fails. A pool that never had a node is by design.
       - alert: KvrelayPoolEmpty
         expr: |

@@ -52,8 +52,9 @@ spec:
         httpGet: { path: /health, port: {{ .port }} }
         periodSeconds: 2
         failureThreshold: {{ div .Values.nodeStartSeconds 2 }}
+      # If no proxy takes a new node, an upgrade stops, and keeps the old ones.
       readinessProbe:
-        httpGet: { path: /health, port: {{ .port }} }
+        httpGet: { path: "/health?joined=true", port: {{ .port }} }
         timeoutSeconds: 5
       # Red means that work waits and nothing progresses; a long prompt keeps it green.
       livenessProbe:

@@ -12,7 +12,7 @@ Every pool of nodes, as a JSON list. Each model has a prefill and a decode pool,
 {{- $shared := omit (include "kvrelay.options" (list .Values.options) | fromJson) "model" "revision" "served_model_name" "chat_template" "tool_call_parser" "reasoning_parser" "speculative_config" }}
 {{- range $kind := list "prefill" "decode" }}
 {{- $values := index $.Values $kind }}
-{{- $served := $first.served_model_name | default $first.model | splitList "," | first | trim }}
+{{- $served := $first.served_model_name | default $first.model | include "kvrelay.firstName" }}
 {{- $pools = append $pools (dict "kind" $kind "component" $kind "served" $served "values" $values "options" (list $first $values.options)) }}
 {{- range $name, $other := $.Values.otherModels }}
 {{- if not (regexMatch "^[a-z0-9]([a-z0-9-]{0,18}[a-z0-9])?$" $name) }}
@@ -21,10 +21,15 @@ Every pool of nodes, as a JSON list. Each model has a prefill and a decode pool,
 {{- $served := $other.servedModelName | default $name }}
 {{- $own := dict "model" (required (printf "otherModels.%s.model is required" $name) $other.model) "revision" ($other.revision | default nil) "served_model_name" $served }}
 {{- $merged := mergeOverwrite (omit (deepCopy $values) "options") (get $other $kind | default dict) }}
-{{- $pools = append $pools (dict "kind" $kind "component" (printf "%s-%s" $name $kind) "served" $served "values" $merged "options" (list $shared $own $other.options $merged.options)) }}
+{{- $pools = append $pools (dict "kind" $kind "component" (printf "%s-%s" $name $kind) "served" (include "kvrelay.firstName" $served) "values" $merged "options" (list $shared $own $other.options $merged.options)) }}
 {{- end }}
 {{- end }}
 {{- toJson $pools }}
+{{- end }}
+
+{{/* A served name may be a list, of a model's own name and its aliases. */}}
+{{- define "kvrelay.firstName" -}}
+{{ toString . | splitList "," | first | trim }}
 {{- end }}
 
 {{/* The options of the first model, which the proxies get too. */}}

@@ -24,6 +24,9 @@ A Secret of the user's that cannot be looked up must have the key, or the pods d
 
 {{/* Not empty if the chart runs a store for responses, since the values name no other. */}}
 {{- define "kvrelay.ownResponseStore" -}}
+{{- if not .Values.responseStore }}
+{{- fail "--reuse-values has kept an older chart's defaults: use --reset-then-reuse-values" }}
+{{- end }}
 {{- $named := or .Values.secret.responseStore (hasKey (include "kvrelay.proxyOptions" . | fromJson) "response_store") }}
 {{- if and .Values.responseStore.enabled (not $named) }}yes{{ end }}
 {{- end }}

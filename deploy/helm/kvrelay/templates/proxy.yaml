@@ -1,5 +1,6 @@
 {{- $name := include "kvrelay.name" . }}
-{{- $defaults := dict "drain_timeout" .Values.proxy.drainSeconds }}
+{{- /* Clients keep arriving until the Service has heard that a pod is going. */}}
+{{- $defaults := dict "drain_delay" 5 "drain_timeout" .Values.proxy.drainSeconds }}
 {{- $given := include "kvrelay.proxyOptions" . | fromJson }}
 {{- if not (or $given.vllm_prefill $given.vllm_decode) }}
 {{- /* Traffic then follows the nodes as a rolling update replaces them. */}}
@@ -7,7 +8,7 @@
 {{- end }}
 {{- $others := list }}
 {{- range $key, $other := .Values.otherModels }}
-{{- $others = append $others ($other.servedModelName | default $key) }}
+{{- $others = append $others ($other.servedModelName | default $key | include "kvrelay.firstName") }}
 {{- end }}
 {{- with $others }}
 {{- $_ := set $defaults "other_models" (join "," .) }}
@@ -72,10 +73,6 @@ spec:
           livenessProbe:
             httpGet: { path: /metrics, port: http }
             timeoutSeconds: 5
-          lifecycle:
-            # Clients keep arriving until the Service has heard that this pod is going.
-            preStop:
-              exec: { command: [sleep, "5"] }
 ---
 apiVersion: v1
 kind: Service

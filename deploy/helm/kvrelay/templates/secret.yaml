@@ -22,6 +22,10 @@
 
 {{- if $made }}
 {{- $before := lookup "v1" "Secret" .Release.Namespace $name }}
+{{- if not (dig "data" "CACHE_KEY" "" $before) }}
+{{- /* A release without a cache key sent its cluster secret in the clear, so that is not kept. */}}
+{{- $before = dict "data" (omit ($before.data | default dict) "KVRELAY_CLUSTER_SECRET") }}
+{{- end }}
 apiVersion: v1
 kind: Secret
 metadata:
