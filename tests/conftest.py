@@ -2,6 +2,7 @@ import gc
 import os
 import tempfile
 import threading
+from importlib.util import find_spec
 
 import pytest
 
@@ -36,6 +37,8 @@ def pytest_configure(config):
         os.environ.update(quick_starts.VARIABLES)
     else:
         os.environ["KVRELAY_GPU_TUNING_SECONDS"] = "0"  # the tuner's own tests ask for it
+        if find_spec("nixl") is None:  # It is too large for scripts/gpu-check to bring along.
+            os.environ["KVRELAY_NIXL_DEVICES"] = "none"
     # Without cached bytecode, each of hundreds of processes would compile the product again.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 

@@ -28,6 +28,8 @@ def print_table(device: str, dry: bool) -> list[str]:
                 print(result)
         prefill = load.long_prompt / engine.prefill_seconds()
         rates.append((engine.decode_rate(1), prefill, engine.decode_rate(load.streams)))
+        figures = ", ".join(f"{rate:,.0f}" for rate in rates[-1])
+        print(f"Tokens/s in the table's order{', batch-invariant' * invariant}: {figures}")
         taken, room = (size >> 20 for size in engine.step_memory())
         print(f"Steps and graphs took {taken:,} MiB of the {room:,} that profiling set aside.")
         del engine

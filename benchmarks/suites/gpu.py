@@ -1,5 +1,6 @@
 import shutil
 from contextlib import AbstractContextManager
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
@@ -18,8 +19,8 @@ MODELS = {"dense": LLAMA_3_8B, "moe": QWEN3_MOE}
 FORMATS = ("bf16", "fp8")
 PARTS = ("limits", "invariance", "cluster", "goodput")
 
-FULL = Sizes(4096, 256, 128, 256, 8192, 2048, {"ttft": 2000, "itl": 50}, range(1000, 10000))
-DRY = Sizes(40, 2, 3, 500, 64, 40, {"ttft": 2000, "itl": 1000}, range(3, 512))
+FULL = Sizes(4096, 256, 64, 256, 8192, 2048, 128, {"ttft": 2000, "itl": 50}, range(1000, 10000))
+DRY = Sizes(40, 2, 3, 500, 64, 40, 3, {"ttft": 2000, "itl": 1000}, range(3, 512))
 _TINY = {"vocab_size": 512, "num_hidden_layers": 1, "head_dim": 16, "num_experts": 8}
 _TINY |= {"num_experts_per_tok": 2, "moe_intermediate_size": 128}
 
@@ -31,6 +32,7 @@ async def run(
     parts: Annotated[str, Option(help="What to measure.")] = ",".join(PARTS),
     vllm: Annotated[Path | None, Option(help="The `vllm` program. Default: the PATH's.")] = None,
     rounds: Rounds = 3,
+    tuning_seconds: Annotated[int, Option(min=0, help="Each node's --gpu-tuning-seconds.")] = 240,
     dry_run: Annotated[bool, Option("--dry-run", help="At a tiny size, on the CPU.")] = False,
 ) -> None:
     """Real servers on one 80 GB GPU, through HTTP, on random weights of real models' shapes."""
@@ -42,6 +44,10 @@ async def run(
         report.warn("vLLM is not measured, since no `vllm` program was given or found.")
     if dry_run:
         report.warn("This is a dry run, whose figures mean nothing.")
+    options: dict[str, object] = {"gpu_tuning_seconds": tuning_seconds}
+    if find_spec("nixl") is None:
+        options["nixl_devices"] = "none"
+        report.warn("NIXL is not installed, so hand-offs take the slower, encrypted link.")
     device, sizes, failures = "cpu" if dry_run else "cuda", DRY if dry_run else FULL, []
     for name in names:
         config = MODELS[name]
@@ -49,7 +55,8 @@ async def run(
             config = TINY_LLAMA | _TINY | {"model_type": config["model_type"]}
         with TemporaryDirectory(prefix="kvrelay-gpu-") as folder:
             for kind in kinds:
-                case = Case(report, f"{name} {kind}", Path(folder, kind), device, sizes, rounds)
+                model = Path(folder, kind)
+                case = Case(report, f"{name} {kind}", model, device, sizes, rounds, options)
                 with _worker(device) as writer:
                     report.machine["gpu"] = await writer.ask(["card"])
                     stderr.print(f"Writing {case.name}")

@@ -25,6 +25,9 @@ from benchmarks.suites.turns import take_turns
 HALF, WHOLE = 0.45, 0.9
 """Shares of the card's memory."""
 
+_SPARE_TOKENS = 32
+"""For each stream: a last block that is partly filled, and a step that runs ahead."""
+
 Starting = AbstractAsyncContextManager[Client]
 
 
@@ -37,6 +40,8 @@ class Sizes(NamedTuple):
     """These five are those of `benchmarks.gpu.measure.Sizes`."""
     arriving: int
     """The length of the prompts that arrive beside a stream, and in a goodput trial."""
+    answer: int
+    """The tokens of each answer in a goodput trial."""
     targets: Targets
     vocabulary: range
 
@@ -66,15 +71,22 @@ class Case:
     device: str
     sizes: Sizes
     rounds: int
+    options: dict[str, object]
+    """For kvrelay's servers."""
 
     def node(self, *words: str) -> Starting:
-        return self._ours("one node", *words, prefill=0, gpu_memory_share=HALF)
+        """All its streams must fit into its cache, or their rate would be that of preemption."""
+        sizes = self.sizes
+        cache = max(2 * CONTEXT, sizes.streams * (sizes.prompt + sizes.steps + _SPARE_TOKENS))
+        memory = {"gpu_memory_share": HALF, "kv_cache_tokens": cache}
+        return self._ours("one node", *words, prefill=0, **memory)
 
     def cluster(self) -> Starting:
-        return self._ours("1 + 1 nodes", gpu_memory_share=WHOLE)
+        """By default, an idle decode node might compute the prompt whose hand-off is timed."""
+        return self._ours("1 + 1 nodes", gpu_memory_share=WHOLE, disaggregate="always")
 
     def vllm(self, program: Path, share: float) -> Starting:
-        options = self._options | {"gpu_memory_utilization": share}
+        options = self._limits | {"gpu_memory_utilization": share}
         argv = [program, "serve", self.model, *servers.flags(options)]
         environment = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
         return self._client(servers.server("vLLM", argv, machine.cores(), environment))
@@ -123,7 +135,7 @@ class Case:
         quiet, busy = await stream_gaps(client, sizes.arriving, 4 * self.rounds, CONTEXT)
         row[2:4] = median(quiet), percentile(busy, 99)
         if with_goodput:
-            lengths = Workload(random_input_len=sizes.arriving, random_output_len=sizes.prompt)
+            lengths = Workload(random_input_len=sizes.arriving, random_output_len=sizes.answer)
             source = workloads.source(lengths)
             ladder = Ladder(self.report, server, client, source, 4, workload=self.name, title=None)
             row[4] = ladder.rate(await ladder.goodput(sizes.targets))
@@ -144,11 +156,13 @@ class Case:
         return rates
 
     @property
-    def _options(self) -> dict[str, object]:
+    def _limits(self) -> dict[str, object]:
         return {"max_model_len": CONTEXT, "max_num_seqs": max(16, self.sizes.streams)}
 
     def _ours(self, name: str, *words: str, **options: object) -> Starting:
-        options |= self._options | {"device": self.device}
+        options |= self._limits | self.options | {"device": self.device}
+        if self.device == "cuda":  # Half of a card would get half the step size of a whole one.
+            options["max_num_batched_tokens"] = self.sizes.long_prompt
         starting = servers.kvrelay(self.model, machine.cores(), *words, name=name, **options)
         return self._client(starting)
 

@@ -158,10 +158,10 @@ class Batch:
 
     def _constrain(self, scores: Tensor) -> bool:
         vocab, barred = scores.shape[1], list[int]()
-        allowed: dict[int, np.ndarray] = {}
+        allowed: dict[int, bytes] = {}
         for row, (choice, position, _, mask) in enumerate(self._places):
             if mask:
-                allowed[row] = mask.allowed(vocab, choice.barred(position, mask))
+                allowed[row] = mask.packed(vocab, choice.barred(position, mask))
             elif position < choice.sampling.min_tokens:
                 stops = choice.sampling.stop_token_ids
                 barred += (row * vocab + token for token in stops if 0 <= token < vocab)
@@ -184,11 +184,11 @@ class Batch:
             self.tokens.index_copy_(0, index_like(list(hot), scores), drawn)
 
 
-def _masked(scores: Tensor, allowed: list[np.ndarray]) -> Tensor:
-    """It overwrites `scores`. The masks travel to the device as bits."""
+def _masked(scores: Tensor, allowed: list[bytes]) -> Tensor:
+    """It overwrites `scores`. Each row has a bit for each token."""
     device, vocab = scores.device, scores.shape[1]
     packed = pinned((len(allowed), -(-vocab // 8)), torch.uint8, device)
-    packed.numpy()[:] = np.packbits(allowed, axis=1, bitorder="little")
+    packed.numpy()[:] = np.frombuffer(b"".join(allowed), np.uint8).reshape(packed.shape)
     shifts = torch.arange(8, dtype=torch.uint8, device=device)
     bits = (packed.to(device, non_blocking=True).unsqueeze(2) >> shifts) & 1
     return scores.masked_fill_(bits.flatten(1)[:, :vocab] == 0, -math.inf)

@@ -5,7 +5,7 @@ no other request.
 """
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from itertools import count
@@ -48,6 +48,13 @@ class Mask(NamedTuple):
         if np.count_nonzero(allowed) > np.count_nonzero(allowed[ids]):
             allowed[ids] = False
         return allowed
+
+    def packed(self, vocab_size: int, barred: Collection[int]) -> bytes:
+        """`allowed` as bits. They are seldom unpacked for that, which costs a large step dearly."""
+        if any(token >= 0 and self.allows(token) for token in barred):
+            return np.packbits(self.allowed(vocab_size, barred), bitorder="little").tobytes()
+        size = -(-vocab_size // 8)
+        return self.bits[:size].ljust(size, b"\0")
 
 
 class Masker:

@@ -19,13 +19,16 @@ def gpu_test_files() -> list[Path]:
     return sorted(f for f in (ROOT / "tests").rglob("test_*.py") if marked.search(f.read_text()))
 
 
-def run_tests(files: list[Path], seconds: float, workers: int) -> tuple[Counter[str], Counter[str]]:
-    """How many "passed" and "failed", and how many were skipped for each reason."""
+def run_tests(words: list[str], seconds: float, workers: int) -> tuple[Counter[str], Counter[str]]:
+    """How many "passed" and "failed", and how many were skipped for each reason.
+
+    `words` are pytest's files and options.
+    """
     if find_spec("pytest") is None:
         return Counter(), Counter(["the tests, since pytest is not installed"])
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "report.xml"
-        command = [sys.executable, "-m", "pytest", *map(str, files)]
+        command = [sys.executable, "-m", "pytest", *words]
         command += ["-m", "gpu", "-q", "--tb=short", "--continue-on-collection-errors"]
         command += ["-p", "no:cacheprovider", f"--basetemp={folder}/tests", f"--junitxml={report}"]
         # Only our own plugins, whatever else this machine has installed.

@@ -3,14 +3,17 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
+from importlib import metadata
+from zipfile import ZipFile
 
+import pytest
 import torch
 
 from benchmarks.gpu import measure
 from benchmarks.load import search, trial
 from benchmarks.report.results import Report
 from benchmarks.suites import gpu, shapes
+from tests.gpu_check import libraries
 from tests.gpu_check.runner import ROOT, read_report
 
 LACKING = ["transformers", "fastapi", "starlette", "uvloop", "websockets", "nixl", "typer"]
@@ -25,15 +28,19 @@ def gpu_check(*words, **environment):
 
 def test_a_dry_run_needs_only_the_engines_libraries_and_says_what_it_skipped(tmp_path):
     hide = f"import sys; sys.modules.update(dict.fromkeys({LACKING}))"
+    hide += f"""
+from importlib import metadata
+found = metadata.distributions
+metadata.distributions = lambda **of: () if of.get("name") in {LACKING} else found(**of)"""
     (tmp_path / "sitecustomize.py").write_text(hide)
-    run = gpu_check("--dry-run", PYTHONPATH=str(tmp_path))
+    run = gpu_check("--dry-run", PYTHONPATH=str(tmp_path), PIP_NO_INDEX="1")
     assert run.returncode == 0, run.stdout + run.stderr
     for text in [
         "figures mean nothing",
         "| decode, 1 stream |",
         "| prefill, 20 tokens |",
         "Skipped the comparison with transformers",
-        "Skipped the servers, which need kvrelay installed",
+        "Skipped the servers, which need fastapi, ",
         "Tests: 0 passed, 0 failed.",
         "Skipped a test that needs an NVIDIA GPU",
     ]:
@@ -58,29 +65,30 @@ async def test_real_servers_are_timed_beside_the_limits_and_the_bare_runner(monk
     assert any("vLLM is not measured" in warning for warning in report.warnings)
 
 
-def lacking_msgspec(folder, pip):
-    """An interpreter's stand-in. In place of the check, it lists what it could import."""
-    (python := folder / "python").write_text(f"""#!/bin/sh
-        case "$1 $2" in
-            -c*) echo msgspec ;;
-            "-m pip") {pip} ;;
-            *) ls -d "${{PYTHONPATH%%:*}}"/* ;;
-        esac""")
-    python.chmod(0o755)
-    return str(python)
+@pytest.fixture
+def without_msgspec(monkeypatch):
+    monkeypatch.setattr(libraries, "is_installed", lambda name: name not in ("msgspec", "kvrelay"))
 
 
-def test_a_missing_library_is_installed_for_the_run_and_removed_after_it(tmp_path):
-    run = gpu_check(PYTHON=lacking_msgspec(tmp_path, pip='touch "$6/${10}"'))
-    installed = Path(run.stdout.splitlines()[-1])
-    assert (run.returncode, installed.name) == (0, "msgspec")
-    assert not installed.parent.exists()
+def test_only_the_wheels_of_missing_libraries_are_unpacked(tmp_path, without_msgspec):
+    (wheels := tmp_path / "wheels").mkdir()
+    for name in ("msgspec", "psutil"):
+        with ZipFile(wheels / f"{name}-1-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(f"{name}.py", "")
+    libraries.unpack(into := tmp_path / "unpacked", wheels)
+    assert [path.name for path in into.glob("*.py")] == ["msgspec.py"]
+    (stand_in,) = metadata.distributions(path=[str(into)])
+    assert (stand_in.name, stand_in.version) == ("kvrelay", metadata.version("kvrelay"))
 
 
-def test_without_a_network_it_says_how_to_bring_the_library(tmp_path):
-    run = gpu_check(PYTHON=lacking_msgspec(tmp_path, pip="exit 1"))
-    assert run.returncode == 2
-    assert "could not install msgspec" in run.stderr and "PIP_FIND_LINKS" in run.stderr
+def test_without_a_network_it_says_how_to_bring_the_wheels(
+    tmp_path, without_msgspec, monkeypatch, capsys
+):
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    libraries.unpack(tmp_path, tmp_path / "absent")
+    printed = capsys.readouterr()
+    assert "Fetching msgspec into" in printed.out and "gpu-check --download 3." in printed.err
 
 
 def test_without_a_gpu_it_says_so():
