@@ -50,7 +50,7 @@ class Mask(NamedTuple):
         return allowed
 
     def packed(self, vocab_size: int, barred: Collection[int]) -> bytes:
-        """`allowed` as bits. They are seldom unpacked for that, which costs a large step dearly."""
+        """`allowed` as bits. It unpacks them only if a barred token has to be taken out."""
         if any(token >= 0 and self.allows(token) for token in barred):
             return np.packbits(self.allowed(vocab_size, barred), bitorder="little").tobytes()
         size = -(-vocab_size // 8)

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from importlib.util import find_spec
 
 import pytest
 
@@ -115,6 +116,8 @@ def test_by_default_scores_are_a_cpu_s_and_a_grammar_holds(family):
 
 
 def test_the_doctor_finds_the_gpu_and_moves_its_memory_between_nodes():
+    if find_spec("nixl") is None:
+        pytest.skip("needs NIXL")
     with serve(tiny_model(), **ON_GPU) as cluster:
         options = flags(url=cluster.url, kv_cache_tokens=4096, **ON_GPU)
         done = kvrelay("doctor", tiny_model(), *options, "--json")

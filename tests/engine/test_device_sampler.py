@@ -4,6 +4,7 @@ import math
 import random
 from concurrent.futures import Future
 
+import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 from engine.sampling import device_draws
 from engine.sampling.device_batch import DeviceChoice
 from engine.sampling.device_sampler import DeviceSampler
+from engine.sampling.grammar import Mask
 from engine.sampling.sampler import Sampler
 from engine.streams import Stream
 from protocol.jobs import Choice, Grammar, Sampling
@@ -186,3 +188,13 @@ def test_rows_under_a_grammar_are_drawn_on_the_device_as_on_the_host(samplers, d
         ends += [token.finish for token in found if token.finish]
         pairs = [pair for pair, token in zip(pairs, found, strict=True) if not token.finish]
     assert ends == ["stop"] * 12
+
+
+@pytest.mark.parametrize("vocab_size", [13, 16, 30])
+@pytest.mark.parametrize("barred", [[], [1], [0, 2, -1, 99], [0, 2, 9, 15]])
+def test_a_mask_s_bits_for_the_device_are_those_that_the_host_uses(vocab_size, barred):
+    mask = Mask(bytes([0b101, 0b1000_0010]), [])
+    packed = np.frombuffer(mask.packed(vocab_size, barred), np.uint8)
+    assert len(packed) == -(-vocab_size // 8)
+    bits = np.unpackbits(packed, bitorder="little")[:vocab_size]
+    assert np.array_equal(bits, mask.allowed(vocab_size, barred))

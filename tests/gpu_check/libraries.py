@@ -17,7 +17,7 @@ from tests.gpu_check.runner import ROOT
 WHEELS = ROOT / ".wheels"
 _PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 _TOO_LARGE = ("torch", "numpy", "nixl")
-_FOR_TESTS = ("httpx", "pytest", "pytest-asyncio", "pytest-timeout")
+_FOR_TESTS = ("httpx", "openai", "pytest", "pytest-asyncio", "pytest-timeout")
 
 
 def dependencies() -> list[str]:

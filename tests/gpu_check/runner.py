@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 
 def gpu_test_files() -> list[Path]:
     """Only these are collected, since most others import what a GPU machine may lack."""
-    marked = re.compile(r"mark\.gpu\b|def test_\w+\(\s*device\b")
+    marked = re.compile(r"mark\.gpu\b|def test_\w+\([^)]*\bdevice\b")
     return sorted(f for f in (ROOT / "tests").rglob("test_*.py") if marked.search(f.read_text()))
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from engine import draft_planner
 from engine.ranks import draft_setup
 from engine.speculation import speculator
-from node import startup
+from node import host_plan
 from protocol.jobs import Grammar, Speculation
 from protocol.wire import FromRanges, PromptRange
 from tests.support.answers import prompt_of
@@ -304,7 +304,7 @@ async def test_on_the_triton_kernels(monkeypatch, device, kind):
     options = {"kernels": "triton", "device": device, "batch_invariant": True, "max_num_seqs": 1}
     options |= {"max_num_batched_tokens": 6, "max_model_len": 32, "kv_cache_tokens": 256}
     if device == "cpu":  # the rank sizes its own memory, as it does on a GPU
-        monkeypatch.setattr(startup, "plan_memory", lambda *_: None)
+        monkeypatch.setattr(host_plan, "plan_memory", lambda *_: None)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**32, 2**33))
         monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
     monkeypatch.setattr(draft_setup, "_TRIALS", 1)

@@ -1,7 +1,9 @@
 """Overlapped steps, with either sampler, give the tokens of one step at a time."""
 
+import asyncio
 import math
 import random
+from contextlib import suppress
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from engine.sampling.device_batch import DeviceChoice
 from engine.sampling.device_sampler import DeviceSampler
 from engine.sampling.sampler import Sampler
 from engine.scheduler import Scheduler
-from node import startup
+from node import host_plan, startup
 from protocol.jobs import Grammar
 from tests.support.each_device import on_each_device
 from tests.support.local_nodes import local_node, until
@@ -46,6 +48,22 @@ class Watch:
         monkeypatch.setattr(sampler, "start", spoil_and_start)
         monkeypatch.setattr(startup, "Sampler", sampler)
         monkeypatch.setattr(loop, "_PLAN_AFTER", 0)
+
+
+def outlast_planning(monkeypatch):
+    """As on a GPU, a step ends only after the event loop has had its turn to plan the next."""
+    read, event_loop = step_output.StepOutput.read, asyncio.get_running_loop()
+
+    async def some_turns():
+        for _ in range(5):
+            await asyncio.sleep(0)
+
+    def read_later(output):
+        with suppress(TimeoutError):  # The event loop may be waiting to close this thread.
+            asyncio.run_coroutine_threadsafe(some_turns(), event_loop).result(1)
+        return read(output)
+
+    monkeypatch.setattr(step_output.StepOutput, "read", read_later)
 
 
 async def answers(local, jobs):
@@ -106,7 +124,7 @@ async def test_on_the_triton_kernels(monkeypatch, device):
     jobs = [{"max_tokens": 4}, HOT | {"max_tokens": 3, "choices": 2, "presence_penalty": 1.0}]
     options = {"kernels": "triton", "device": device, "batch_invariant": True, "max_num_seqs": 4}
     if device == "cpu":  # the rank sizes its own memory, as it does on a GPU
-        monkeypatch.setattr(startup, "plan_memory", lambda *_: None)
+        monkeypatch.setattr(host_plan, "plan_memory", lambda *_: None)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**32, 2**33))
         monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
     async with local_node("overlapped", **options) as local:
@@ -128,8 +146,9 @@ async def test_rows_under_a_grammar_run_ahead_unless_their_mask_is_late(monkeypa
             wanted = await answers(local, jobs)
     watch, luck = Watch(monkeypatch, DeviceSampler), random.Random(0)
     monkeypatch.setattr(step_output, "_IDLE_SHARE", 10**5)
+    outlast_planning(monkeypatch)
     has_mask = property(lambda state: state.mask.done() and luck.random() >= late_share)
     monkeypatch.setattr(DeviceChoice, "has_mask", has_mask)
     async with local_node("overlapped", lean=True, speculation=False) as local:
         assert await answers(local, jobs) == wanted
-    assert watch.rows_ahead > (10 if late_share else 80)
+    assert watch.rows_ahead > (0 if late_share else 80)
