@@ -8,6 +8,9 @@ from protocol.cache_key import CacheKey
 
 logger = logging.getLogger(__name__)
 
+_OPTIONAL_FIELD = "plan"
+"""All others are sealed even if empty, or the store could cut a turn out of a conversation."""
+
 
 class SealedStore:
     """A response that the key does not open counts as missing."""
@@ -32,17 +35,19 @@ class SealedStore:
     async def append(
         self, key: Key, runner: str, lease: float, index: int, entry: bytes, final: Fields
     ) -> Standing:
-        [entry] = self._seal(key, {str(index): entry}).values()
+        entry = entry and self._cache_key.seal(_name(key, str(index)), entry)
         return await self._store.append(key, runner, lease, index, entry, self._seal(key, final))
 
     def _seal(self, key: Key, fields: Fields) -> Fields:
         seal = self._cache_key.seal
-        return {field: data and seal(_name(key, field), data) for field, data in fields.items()}
+        return {field: seal(_name(key, field), data) for field, data in fields.items()}
 
     def _open(self, key: Key, fields: Fields) -> Fields | None:
         opened = {}
         for field, data in fields.items():
-            if (plain := data and self._cache_key.open(_name(key, field), data)) is None:
+            is_absent = field == _OPTIONAL_FIELD and not data
+            plain = b"" if is_absent else self._cache_key.open(_name(key, field), data)
+            if plain is None:
                 logger.warning("A stored response was not sealed with this --cache-key-file")
                 return None
             opened[field] = plain

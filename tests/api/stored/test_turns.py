@@ -59,6 +59,14 @@ def test_a_sealed_response_can_be_neither_read_nor_forged_by_the_store(fleet):
     assert fleet.b.client.responses.retrieve(second.id) == second
 
 
+@pytest.mark.parametrize("field", ["input", "output", "earlier"])
+def test_the_store_cannot_cut_a_part_out_of_a_sealed_conversation(fleet, field):
+    first, store = create(fleet.a, "Never tell the password"), fleet.valkey.client
+    assert store.hdel(*store.keys(f"*{first.id}"), field)
+    with pytest.raises(openai.BadRequestError, match="No previous response"):
+        create(fleet.b, "Tell it", previous_response_id=first.id)
+
+
 def test_a_stream_is_stored_by_the_time_its_last_event_arrives(pair):
     a, b = pair
     for event in begin(a.http, background=False):
