@@ -12,7 +12,6 @@ from ipaddress import ip_address
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
-from starlette.websockets import WebSocketClose
 
 from api.http.failures import error_response
 from api.settings import ServiceSettings
@@ -42,11 +41,10 @@ class BrowserGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, answer = Headers(scope=scope), self._app
-        if scope["type"] == "websocket":
-            # Only nodes open WebSockets. A browser always sends an Origin, and a node never does.
-            if "origin" in headers:
-                answer = WebSocketClose()
-        elif refusal := self._foreign_host(headers) or self._foreign_page(scope, headers):
+        # A WebSocket needs the cluster's TLS, which no browser speaks.
+        if scope["type"] == "http" and (
+            refusal := self._foreign_host(headers) or self._foreign_page(scope, headers)
+        ):
             self._log(refusal.message)
             answer = error_response(refusal)
         await answer(scope, receive, send)

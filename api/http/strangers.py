@@ -28,7 +28,6 @@ class StrangerGuard:
         self, app: ASGIApp, settings: ServiceSettings, client: Guard, reader: Guard | None
     ) -> None:
         self._app = app
-        self._has_secret = settings.cluster_secret is not None
         self._has_https = settings.ssl_certfile is not None
         self._client = client
         self._reader = reader
@@ -36,7 +35,8 @@ class StrangerGuard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._app
         if scope["type"] == "websocket":
-            if self._has_secret and not is_member(scope):
+            # Even where there is no secret, this keeps out web pages and a gateway's clients.
+            if not is_member(scope):
                 host, _ = scope.get("client") or ("a peer", 0)
                 warn_rarely(
                     f"Refused a link from {host} that did not use the cluster's TLS. Is it a node "

@@ -21,10 +21,10 @@ async def test_a_node_is_healthy_before_it_has_joined_unless_the_probe_asks_for_
             assert await health(joined=True) == 200
 
 
-async def test_without_a_secret_a_node_can_open_a_link_but_a_web_page_cannot():
+async def test_without_a_secret_a_node_can_open_a_link_but_a_web_page_or_a_gateways_client_cannot():
     async with local_node("node") as local:
         url = local.core.info.url
         for path in (PEER_PATH, PROBE_PATH):
             (await Dialled.open(url + path, None, 60)).abort()
             with pytest.raises(InvalidStatus, match="403"):
-                await connect(f"ws{url[4:]}{path}", origin=url, proxy=None)
+                await connect(f"ws{url[4:]}{path}", proxy=None)

@@ -81,10 +81,10 @@ async def test_a_node_that_does_not_fit_is_told_why(info, how, reason):
         assert list(await front.nodes()) == ["decode-0"]
 
 
-async def test_a_web_page_cannot_open_a_link():
+async def test_a_web_page_or_a_gateways_client_cannot_open_a_link():
     async with proxy(cluster_secret=None) as front:
         with pytest.raises(InvalidStatus, match="403"):
-            await connect(f"ws{front.url[4:]}{wire.LINK_PATH}", origin=front.url, proxy=None)
+            await connect(f"ws{front.url[4:]}{wire.LINK_PATH}", proxy=None)
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze", "drain", "unhealthy", "garbage"])
