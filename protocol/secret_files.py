@@ -18,6 +18,7 @@ def write(file: Path, secret: SecretStr) -> None:
     with tempfile.NamedTemporaryFile("w", dir=file.parent) as draft:
         draft.write(secret.get_secret_value() + "\n")
         draft.flush()
+        os.fsync(draft.fileno())
         os.link(draft.name, file)
 
 

@@ -30,8 +30,8 @@ _LINK_ADVICE = {
     "cards of both hosts.",
 }
 _STORE_ADVICE = (
-    "Give every node the same --disk-cache volume or --remote-cache, and run `kvrelay doctor` "
-    "where each runs."
+    "Give every node the same --disk-cache volume or --remote-cache, and the same key in any "
+    "--cache-key-file. Run `kvrelay doctor` where each runs."
 )
 
 
