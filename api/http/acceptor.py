@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache, partial
 
+from api.http.idle import IdleConnections
 from protocol.tls import NAME_SUFFIX, ClusterTls
 
 logger = logging.getLogger(__name__)
@@ -25,10 +26,7 @@ _MAX_RECORD_BYTES = _RECORD_HEADER_BYTES + 2**14
 
 
 class Acceptor:
-    """`serve(is_member)` makes a connection's protocol. It gets no data before the handshake ends.
-
-    A connection that sends nothing for `idle_seconds` is closed.
-    """
+    """`serve(is_member)` makes a connection's protocol, which gets no data before the handshake."""
 
     def __init__(
         self,
@@ -36,14 +34,14 @@ class Acceptor:
         serve: Callable[[bool], asyncio.Protocol],
         cluster: ClusterTls,
         https: ssl.SSLContext | None,
-        idle_seconds: float,
+        idle: IdleConnections,
         on_wrong_secret: Callable[[], object],
     ) -> None:
         self._listener = listener
         self._serve = serve
         self._cluster = cluster
         self._https = https
-        self._idle_seconds = idle_seconds
+        self._idle = idle
         self._on_wrong_secret = on_wrong_secret
         self._opening: set[asyncio.Task[None]] = set()
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
@@ -81,13 +79,17 @@ class Acceptor:
             connection.setblocking(False)
             task = loop.create_task(self._open(connection, address[0]))
             self._opening.add(task)
-            task.add_done_callback(self._opening.discard)
+            self._idle.add(task.cancel)
+            task.add_done_callback(self._opened)
+
+    def _opened(self, task: asyncio.Task[None]) -> None:
+        self._opening.discard(task)
+        self._idle.discard(task.cancel)
 
     async def _open(self, connection: socket.socket, host: str) -> None:
-        with suppress(OSError):  # The peer has left, stayed silent, or failed the handshake.
+        with suppress(OSError):  # The peer has left, or failed the handshake.
             try:
-                async with asyncio.timeout(self._idle_seconds):
-                    hello = await _client_hello(connection)
+                hello = await _client_hello(connection)
             except BaseException:
                 connection.close()
                 raise
