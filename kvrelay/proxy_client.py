@@ -54,8 +54,9 @@ class ProxyClient:
     ) -> dict[str, Any]:
         status, content = asyncio.run(self._request(method, path, body, seconds))
         if status == 401:
+            refuses = "does not take this --api-key here, and " if self._key else ""
             raise CommandError(
-                f"{self.url} wants its cluster secret: "
+                f"{self.url} {refuses}wants its cluster secret: "
                 "set KVRELAY_CLUSTER_SECRET, or give --cluster-secret-file"
             )
         with suppress(ValueError, KeyError, TypeError):

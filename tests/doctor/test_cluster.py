@@ -261,6 +261,6 @@ async def test_a_probe_takes_the_secret_and_the_ids_of_joined_nodes():
         assert await status(f"Bearer {SECRET}", sender="d") == 400
         assert await status(f"Bearer {SECRET}") == 400
         [refused] = await cluster.transfers(api_key=KEY)
-        assert refused.status == "fail" and "wants its cluster secret" in refused.detail
+        assert refused.status == "fail" and "key here, and wants its cluster" in refused.detail
         with pytest.raises(LinkError, match="does not hold this cluster secret"):
             await Dialled.open(prefill.core.info.url + PROBE_PATH, None, 5)
