@@ -85,6 +85,9 @@ class RankGroup:
         task = asyncio.ensure_future(awaitable)
         either: list[asyncio.Future[Any]] = [task, self._watching]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if self._others and task.done() and task.exception():
+            # A rank's death also fails the step, with an error from torch that names no rank.
+            await asyncio.wait([self._watching], timeout=BEAT_SECONDS)
         if self._watching.done():
             self._watching.result()
         return task.result()

@@ -25,7 +25,7 @@ from engine.ranks.rank import RankSetup
 from engine.rendezvous import Rendezvous
 from node import rank_main
 from node.host_plan import HostPlan
-from node.hosts.link import Attach, Beat, HostLink, Join, Refused, State, Welcome
+from node.hosts.link import Attach, Beat, HostLink, Join, Refused, State, Welcome, require_secret
 from node.hosts.terms import terms_of
 from node.settings import NodeSettings
 from protocol.tls import cluster_tls, explain
@@ -125,6 +125,8 @@ async def _dial(settings: NodeSettings) -> HostLink:
     leader = f"host 0 at {host}, port {port},"
     try:
         async with asyncio.timeout(_DIAL_SECONDS):
+            for *_, found in await asyncio.get_running_loop().getaddrinfo(host, port):
+                require_secret(settings.cluster_secret, str(found[0]))
             streams = await asyncio.open_connection(host, port, **tls.dialling)
     except ssl.SSLCertVerificationError as error:
         raise StartupError(f"{leader} cannot be joined: {explain(error)}") from error

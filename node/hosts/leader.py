@@ -12,7 +12,7 @@ from engine.ranks.pipe import RankLost, RankProcess
 from engine.rendezvous import Rendezvous, serve_store
 from engine.sizing import MemoryPlan
 from engine.topology import Topology
-from node.hosts.link import Attach, Beat, HostLink, Join, Refused, State, Welcome
+from node.hosts.link import Attach, Beat, HostLink, Join, Refused, State, Welcome, require_secret
 from node.hosts.terms import difference
 from node.settings import NodeSettings
 from protocol.tls import cluster_tls
@@ -108,11 +108,7 @@ class Followers:
                 f"--master-addr {address} would open the ranks' ports to every network. "
                 "Give host 0's address on the node's private network"
             )
-        if secret is None and not ip_address(address).is_loopback:
-            raise StartupError(
-                "a node across machines needs a cluster secret: give all its hosts the same "
-                "KVRELAY_CLUSTER_SECRET or --cluster-secret-file"
-            )
+        require_secret(secret, address)
         try:
             return await asyncio.start_server(
                 self._accept, address, port, ssl=cluster_tls(secret).server

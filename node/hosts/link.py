@@ -6,11 +6,14 @@ pipe. On the first one, both ends go on beating.
 """
 
 import asyncio
+from ipaddress import ip_address
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from pydantic import SecretStr
 
+from engine.errors import StartupError
 from engine.ranks.pipe import RankLost, framed, read_frame
 from engine.sizing import MemoryPlan
 from protocol.wire import BEAT_SECONDS
@@ -48,6 +51,15 @@ class Beat(Struct, tag=True):
 
 Message = Join | Refused | Welcome | Attach | Beat
 _decode = msgspec.msgpack.Decoder(Message).decode
+
+
+def require_secret(secret: SecretStr | None, leader: str) -> None:
+    """Without a secret, anyone can speak the cluster's TLS. `leader` is host 0's address."""
+    if secret is None and not ip_address(leader).is_loopback:
+        raise StartupError(
+            "a node across machines needs a cluster secret: give all its hosts the same "
+            "KVRELAY_CLUSTER_SECRET or --cluster-secret-file"
+        )
 
 
 class HostLink:

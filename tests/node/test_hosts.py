@@ -149,6 +149,13 @@ async def test_the_leader_refuses_to_listen_unsafely(settings_of, address, cause
             await gathering
 
 
+async def test_a_follower_without_a_secret_dials_only_loopback(settings_of, monkeypatch):
+    monkeypatch.delattr(asyncio, "open_connection")
+    settings = settings_of(1, master_addr="192.0.2.1", cluster_secret=None)
+    with pytest.raises(StartupError, match="needs a cluster secret"):
+        await join(settings, Join(1, TERMS, MEMORY))
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

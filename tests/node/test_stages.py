@@ -5,13 +5,15 @@ import logging
 
 import pytest
 
+from engine.ranks import group
+from engine.ranks.pipe import RankLost
 from engine.sampling.device_sampler import DeviceSampler
 from engine.sampling.sampler import Sampler
 from node import startup
 from protocol.jobs import Grammar
 from tests.support.answers import prompt_of
 from tests.support.checkpoints import tiny_model
-from tests.support.local_nodes import local_node
+from tests.support.local_nodes import RankThread, local_node
 
 OPTIONS = {"lean": True, "max_num_batched_tokens": 32}
 SAMPLED = {"temperature": 1.0, "logprobs": 2, "max_tokens": 6}
@@ -76,6 +78,25 @@ async def test_preemptions_and_aborts_change_no_other_answer(monkeypatch, family
     expected, _ = await run()
     found, preemptions = await run(pipeline_parallel_size=3, kv_cache_tokens=160)
     assert found == expected and preemptions > 0
+
+
+async def test_a_step_that_fails_because_a_rank_has_died_is_blamed_on_that_rank(monkeypatch):
+    failed = asyncio.Event()
+
+    async def step():
+        failed.set()
+        raise RuntimeError("Connection closed by peer")
+
+    async def listen(rank):
+        await failed.wait()
+        await asyncio.sleep(0.01)
+        raise RankLost("rank 1 died")
+
+    monkeypatch.setattr(RankThread, "listen", listen)
+    monkeypatch.setattr(group, "BEAT_SECONDS", 60)
+    async with local_node("staged", pipeline_parallel_size=2, **OPTIONS) as node:
+        with pytest.raises(RankLost, match="rank 1 died"):
+            await node.ranks.while_whole(step())
 
 
 async def test_a_node_with_stages_says_that_it_runs_no_draft_model(caplog):
