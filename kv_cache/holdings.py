@@ -11,11 +11,15 @@ from kv_cache.layout import KVLayout
 from protocol.wire import OWN_STORE, Changes
 
 PAGED = "paged"
-_OWN_PLACES = (PAGED, "host")
 MAX_TIER_MARKS = 2**16
 """How many marks of one tier a node remembers. It forgets the least recently used."""
 PIECE = 512
 """The marks of one store in a report, unless changes come faster than such reports carry them."""
+
+
+def place_of(tier: str, home: int) -> str:
+    """Each home has a host tier of its own, and a block in any of them is a hit for the node."""
+    return f"host {home}" if tier == "host" and home else tier
 
 
 class Holdings:
@@ -26,13 +30,14 @@ class Holdings:
     and before the next. A shared tier is taken to have one, since any node may have stored it.
     """
 
-    def __init__(self, layout: KVLayout, tiers: Sequence[str] = ()) -> None:
+    def __init__(self, layout: KVLayout, tiers: Sequence[str] = (), homes: int = 1) -> None:
         self._layout = layout
-        places = (*_OWN_PLACES, *tiers)
+        self._own_places = (PAGED, *(place_of("host", home) for home in range(homes)))
+        places = (*self._own_places, *tiers)
         self._places: dict[str, dict[bytes, tuple[int, int]]] = {place: {} for place in places}
         """For each mark, least recently used first: a bit for each group there, and its depth."""
         self._doubts: dict[str, list[bytes]] = {tier: [] for tier in tiers}
-        self._stores = dict.fromkeys(_OWN_PLACES, OWN_STORE)
+        self._stores = dict.fromkeys(self._own_places, OWN_STORE)
         """The store of each place that can be read now."""
         self._needed: dict[int, int] = {}
         self._snapshot = len(layout.groups) + layout.state_blocks
@@ -52,7 +57,9 @@ class Holdings:
         if place != PAGED and len(marks) > MAX_TIER_MARKS:
             for oldest in list(islice(marks, PIECE)):  # finding a dict's first key can be slow
                 del marks[oldest]
-                if place in _OWN_PLACES:  # Other nodes can still vouch for a shared tier's mark.
+                if (
+                    place in self._own_places
+                ):  # Other nodes can still vouch for a shared tier's mark.
                     self._changed(place, oldest)
 
     def drop(self, place: str, key: bytes, group: int) -> None:
@@ -83,7 +90,7 @@ class Holdings:
     def miss(self, tier: str, key: bytes, group: int, depth: int) -> None:
         """A tier lacks a block. If it is shared, proxies may have heard otherwise from any node."""
         self.drop(tier, key, group)
-        if tier not in _OWN_PLACES and self._counts(tier, group, depth):
+        if tier not in self._own_places and self._counts(tier, group, depth):
             self._changed(tier, key)
 
     def lose_all(self, tier: str) -> None:
@@ -105,7 +112,7 @@ class Holdings:
 
     def share(self, stores: Mapping[str, str]) -> None:
         """Say which shared tiers can be read now, each with the name of its store."""
-        stores = dict.fromkeys(_OWN_PLACES, OWN_STORE) | dict(stores)
+        stores = dict.fromkeys(self._own_places, OWN_STORE) | dict(stores)
         if stores != self._stores:
             self._stores = stores
             for feed in self._feeds:
@@ -172,7 +179,7 @@ class Holdings:
             windows = [group.window for group in self._layout.groups]
             wide = [at for at, window in enumerate(windows) if window is None or window > gap]
             self._needed[gap] = sum(1 << at for at in wide or range(len(windows)))
-        return self._needed[gap] | (self._snapshot_bit if place in _OWN_PLACES else 0)
+        return self._needed[gap] | (self._snapshot_bit if place in self._own_places else 0)
 
 
 class Feed:

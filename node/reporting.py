@@ -2,11 +2,10 @@
 
 import asyncio
 from collections.abc import Callable
-from itertools import chain
 
 from engine.ranks.block_io import BlockIO
 from engine.ranks.commands import GetTierReports
-from kv_cache.holdings import Holdings
+from kv_cache.holdings import Holdings, place_of
 from kv_cache.keys import BlockRef
 from protocol.wire import Frame
 
@@ -38,9 +37,10 @@ class TierWatcher:
         stores = {}
         for tier in ranks[0]:
             reports = [rank[tier] for rank in ranks if tier in rank]
-            for seen in chain.from_iterable(report.sightings for report in reports):
-                note = holdings.gain if seen.held else holdings.miss
-                note(tier, seen.key, seen.group, seen.depth)
+            for report in reports:
+                for seen in report.sightings:
+                    note = holdings.gain if seen.held else holdings.miss
+                    note(place_of(tier, report.home), seen.key, seen.group, seen.depth)
             if all(report.store for report in reports):
                 # Ranks on several machines may each have a disk, and a hit needs them all.
                 stores[tier] = "+".join(dict.fromkeys(str(report.store) for report in reports))

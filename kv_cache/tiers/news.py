@@ -28,6 +28,7 @@ class TierReport(Struct, frozen=True):
     sightings: list[Sighting]
     room: int
     """How many blocks it can be asked to check with the next report."""
+    home: int = 0
 
 
 class News:

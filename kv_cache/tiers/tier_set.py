@@ -159,7 +159,8 @@ class TierSet:
         reports = {}
         for name, tier in self._tiers.items():
             reader, sightings = self._readers[name], tier.news.take(REPORT_SIGHTINGS)
-            reports[name] = TierReport(self._store_name(name), sightings, reader.room_to_check)
+            room, home = reader.room_to_check, self._share.home.number
+            reports[name] = TierReport(self._store_name(name), sightings, room, home)
             if refs := doubts.get(name):
                 reader.check(refs)
         return reports

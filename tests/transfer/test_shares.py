@@ -7,13 +7,16 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from engine.ranks.commands import Fetch, LookUp, Store
+from engine.ranks.commands import EmptyHostTier, Fetch, LookUp, Store
 from engine.topology import Topology
 from kv_cache.checksum import Unit, reference_checksum
+from kv_cache.holdings import Holdings
 from kv_cache.layout import StateLayout, group_layers
 from kv_cache.tiers.entry import entries_of
 from kv_cache.tiers.settings import HEADER_BYTES, TierSettings
+from node.reporting import TierWatcher
 from protocol.peers import check_endpoints
+from protocol.wire import OWN_STORE
 from tests.support.scheduling import layout_of
 from tests.support.shared_nodes import (
     Node,
@@ -139,6 +142,43 @@ async def test_what_one_topology_stores_is_format_1_and_a_hit_for_any_other(tmp_
             damaged[HEADER_BYTES] ^= 1
             path.write_bytes(damaged)
             assert await pair.count(Fetch("disk", pair.wanted)) == bad, seed
+
+
+async def test_an_entry_whose_padding_is_not_zeros_is_a_hit_at_any_topology(tmp_path):
+    """Earlier releases stored what an earlier use of the block had left there."""
+    layout, rng = layout_of([None, 8, 8, 8, None]), random.Random(0)
+    refs, tiers = sequence_refs(layout, 8), TierSettings(disk_cache=tmp_path, cache_timeout=20)
+    units = random_units(layout, refs, 0)
+    with closing(Node(layout, Topology((0, 5)), len(refs), tiers)) as old:
+        stored, _ = old.place(refs, rng)
+        old.put(stored, units)
+        old.caches[0]._padding = {}
+        await old.io.ask(Store(stored, 1.0, confirmed=True), stored)
+    padded = entries_of([refs[min(layout.padding)]], range(1))[0].name
+    assert any(next(tmp_path.rglob(f"{padded}.kv")).read_bytes()[-layout.layer_bytes :])
+    for topology in Topology((0, 5), 2), Topology((0, 2, 5)), Topology((0, 1, 4, 5), 4):
+        with closing(Node(layout, topology, len(refs), tiers)) as node:
+            wanted, _ = node.place(refs, rng)
+            replies = await node.io.ask(Fetch("disk", wanted), wanted)
+            assert {reply.count for reply in replies} == {len(refs)}
+            assert np.array_equal(node.get(wanted), units)
+
+
+async def test_a_block_in_any_home_s_host_tier_is_held_whatever_the_others_lack():
+    layout = replace(layout_of(kv_heads=1), planes=1)
+    topology, tiers = Topology((0, 1), 2, expert_parallel=True), TierSettings(cpu_cache=2**20)
+    holdings = Holdings(layout, ["host"], homes=2)
+    with closing(Node(layout, topology, 1, tiers)) as node:
+        refs, home = node.place(sequence_refs(layout, 4), random.Random(0))
+        watcher = TierWatcher(node.io, holdings)
+        await node.io.ask(Store(refs, 1.0), refs)
+        await watcher.collect()
+        await node.io.ask(LookUp("host", refs, home=1 - home))
+        await watcher.collect()
+        assert holdings.holds(OWN_STORE, refs[0].key)
+        await node.io.ask(EmptyHostTier())
+        await watcher.collect()
+        assert not holdings.holds(OWN_STORE, refs[0].key)
 
 
 GEMMA_27B = layout_of([None if layer % 6 == 5 else 1024 for layer in range(62)])
