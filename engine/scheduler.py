@@ -54,12 +54,14 @@ class _Refusal(NamedTuple):
     """The last request that did not fit. Looking up a long prompt again at every step is costly."""
 
     request: Request
-    spare_blocks: int
+    spare_blocks: list[int]
+    """In each home."""
     active: int
 
-    def still_applies(self, request: Request, spare_blocks: int, active: int) -> bool:
+    def still_applies(self, request: Request, spare_blocks: list[int], active: int) -> bool:
         same = request is self.request and active == self.active
-        return same and spare_blocks <= self.spare_blocks
+        homes = zip(spare_blocks, self.spare_blocks, strict=True)
+        return same and all(now <= then for now, then in homes)
 
 
 class Scheduler(Generic[R]):
@@ -110,8 +112,8 @@ class Scheduler(Generic[R]):
 
     def hold_cached(self, export: R) -> bool:
         """Complete an export from the paged cache alone, if it can, without a turn in the queue."""
-        sequence, no_room = export.sequence, [0] * self.cache.pool.homes
-        sequence.home = self.cache.best_homes(sequence, export.target, no_room)[0]
+        sequence = export.sequence
+        sequence.home = self.cache.home_of_longest_hit(sequence, export.target)
         self.cache.take_hit(sequence, export.target)
         export.state, export.planned = State.HELD, export.sequence.computed_tokens
         return export.planned == export.target
@@ -420,7 +422,7 @@ class Scheduler(Generic[R]):
         """Whether its KV fits into a home's spare blocks. If so, take its hit there."""
         sequence, pool = request.sequence, self.cache.pool
         spare = [self.spare_in(home) for home in range(pool.homes)]
-        if self._refusal and self._refusal.still_applies(request, max(spare), len(self.active)):
+        if self._refusal and self._refusal.still_applies(request, spare, len(self.active)):
             return False
         for home in self.cache.best_homes(sequence, request.reusable, spare):
             sequence.home, promised = home, pool.free_in(home) - spare[home]
@@ -430,7 +432,7 @@ class Scheduler(Generic[R]):
                 self._reused(request, LOCAL, 0, hit)
                 return True
             self.cache.free(sequence)
-        self._refusal = _Refusal(request, max(spare), len(self.active))
+        self._refusal = _Refusal(request, spare, len(self.active))
         return False
 
     def _blocks_to_come(self, request: R) -> int:

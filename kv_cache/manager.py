@@ -198,17 +198,26 @@ class CacheManager:
         """All homes, first the one with the most `spare` blocks plus blocks of the prefix.
 
         So a chat returns to its home, but a prefix that many share does not draw them all there.
+        A prefix is not worth an eviction while another home has the empty blocks to copy it into.
         Among equals, it is the one whose cached blocks are oldest.
         """
         if len(spare) == 1:
             return [0]
+        pool, size, homes = self.pool, self.block_size, range(len(spare))
+        blocks = -(-len(sequence.tokens) // size)
+        fits_somewhere = max(map(pool.empty_in, homes)) >= blocks
 
         def merit(home: int) -> tuple[int, int]:
-            hit = self._hit_by(partial(self.pool.find, home=home), sequence, limit)
-            blocks = max(hit // self.block_size, self._recent.blocks_in(home, sequence.keys))
-            return spare[home] + blocks, -self.pool.turnover(home)
+            hit = self._hit_in(home, sequence, limit) // size
+            prefix = max(hit, self._recent.blocks_in(home, sequence.keys))
+            if fits_somewhere and pool.empty_in(home) < blocks - hit:
+                prefix = 0
+            return spare[home] + prefix, -pool.turnover(home)
 
-        return sorted(range(len(spare)), key=merit, reverse=True)
+        return sorted(homes, key=merit, reverse=True)
+
+    def home_of_longest_hit(self, sequence: Sequence, limit: int) -> int:
+        return max(range(self.pool.homes), key=lambda home: self._hit_in(home, sequence, limit))
 
     def hit_anywhere(self, sequence: Sequence, limit: int) -> int:
         """The longest prefix, in tokens, that the blocks of all homes make up."""
@@ -391,6 +400,9 @@ class CacheManager:
             for ref in refs:
                 self._holdings.gain(PAGED, ref.key, ref.group, ref.depth)
         return [_at(ref, self.pool.publish(ref.block, ref.key, ref.group)) for ref in refs]
+
+    def _hit_in(self, home: int, sequence: Sequence, limit: int) -> int:
+        return self._hit_by(partial(self.pool.find, home=home), sequence, limit)
 
     def _hit_by(
         self, find: Callable[[bytes, int], int | None], sequence: Sequence, limit: int

@@ -46,6 +46,9 @@ class BlockPool:
     def free_in(self, home: int) -> int:
         return len(self._empty[home]) + len(self._evictable[home])
 
+    def empty_in(self, home: int) -> int:
+        return len(self._empty[home])
+
     @property
     def in_use(self) -> int:
         return self.size - self.free

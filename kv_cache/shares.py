@@ -21,12 +21,11 @@ from typing import NamedTuple
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from kv_cache.homes import Home
+from kv_cache.homes import ONLY_HOME, Home
 from kv_cache.keys import BlockRef
 from kv_cache.layout import KVLayout, LayerGroup, StateLayout
 
 NO_LAYER = -1
-ONLY_HOME = Home()
 
 
 class Stage(NamedTuple):

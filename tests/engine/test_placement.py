@@ -52,6 +52,14 @@ def test_a_prefix_that_many_share_does_not_draw_them_all_to_its_home():
     assert sorted(homes_of(*requests)) == [0, 0, 0, 1, 1, 1]
 
 
+def test_requests_with_one_system_prompt_that_come_one_at_a_time_fill_all_homes():
+    rig, shared = Rig(blocks=12, homes=3), [9] * 8
+    for own in range(9):
+        rig.add([*shared, *[own] * 9])
+        rig.run()
+    assert rig.cache.pool.evictions == 0
+
+
 def test_a_full_home_preempts_only_its_own_and_the_victim_may_go_on_in_another():
     rig = Rig(blocks=12, homes=2)
     old, other, young = rig.add([0] * 8, 36), rig.add([1] * 16, 28), rig.add([2] * 8, 36)
@@ -59,6 +67,20 @@ def test_a_full_home_preempts_only_its_own_and_the_victim_may_go_on_in_another()
     rig.run()
     assert set(rig.preempted) == {young}
     assert rig.output(young) == answer([2] * 8, 36)
+
+
+def test_a_refused_request_is_tried_again_when_any_home_gains_room():
+    rig, prefix = Rig(blocks=10, homes=2), [1] * 24
+    exports = []
+    for prompt in prefix, [2] * 16, [*prefix, *[3] * 8]:
+        exports.append(rig.add(prompt, export=True))
+        while exports[-1].state is not State.HELD:
+            rig.step()
+    assert homes_of(*exports) == [0, 1, 0]
+    assert (request := rig.add([*prefix, *[4] * 8])).state is State.WAITING
+    rig.scheduler.end(exports[2])
+    rig.plan()
+    assert request.state is State.RUNNING
 
 
 def test_choices_share_their_prompt_in_its_home():
@@ -73,8 +95,10 @@ def test_choices_share_their_prompt_in_its_home():
 
 def test_an_export_is_held_from_the_home_that_has_it_cached():
     rig = Rig(homes=2)
-    assert homes_of(rig.add([0] * 9), rig.add([1] * 9)) == [0, 1]
+    other, first = rig.add([0] * 9), rig.add([1] * 9)
+    assert homes_of(other, first) == [0, 1]
     rig.run()
+    rig.cache._recent.note(first.sequence.keys, 0)  # as if used there later, and evicted
     assert rig.scheduler.hold_cached(rig.request([1] * 8, export=True))
 
 
