@@ -125,6 +125,10 @@ class KVLayout(Struct, frozen=True, kw_only=True):
             return group not in self.state_groups[1:]
         return group == 0 or self.groups[group].window != self.groups[group - 1].window
 
+    def is_alone(self, group: int) -> bool:
+        """Whether a block of this group is a whole family."""
+        return self.begins_family(group) and self.begins_family(group + 1)
+
     @property
     def padding(self) -> dict[int, int]:
         """For each group whose units end in bytes that nothing uses, where those begin."""

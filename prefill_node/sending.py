@@ -193,11 +193,6 @@ class SendingLink:
         node, started = self._node, time.monotonic()
         blocks, groups = [ref.block for ref in refs], [ref.group for ref in refs]
         by_block = {ref.block: sums for ref in refs if (sums := node.engine.checksums(ref))}
-        if has_stages(node.endpoints):  # They seal a family only as a whole.
-            for run in node.engine.layout.family_runs(groups):
-                if not all(blocks[at] in by_block for at in run):
-                    for at in run:
-                        by_block.pop(blocks[at], None)
         unsealed = [ref for ref in refs if ref.block not in by_block]
         if slots is None:
             replies = require_all(await node.engine.io.ask(Seal(unsealed), refs))
@@ -210,7 +205,10 @@ class SendingLink:
         by_head = (sums for reply in replies for sums in reply.checksums)
         for ref, *fresh in zip(unsealed, *by_head, strict=True):
             by_block[ref.block] = fresh
-            node.engine.keep_checksums(ref, fresh)
+            # On stages, a checksum also covers bytes in the family's other blocks. The next
+            # sequence may have other blocks there, whose KV was rounded differently.
+            if node.engine.layout.is_alone(ref.group) or not has_stages(node.endpoints):
+                node.engine.keep_checksums(ref, fresh)
         moved = node.bytes_of(len(refs))
         node.metrics.bytes_sent.inc(moved)
         export.timeline.stage("send", started).end(blocks=len(refs), bytes=moved)

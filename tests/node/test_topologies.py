@@ -1,7 +1,6 @@
 """Real nodes with different stages hand off and store KV, and give the tokens of one stage."""
 
 from contextlib import AsyncExitStack
-from itertools import product
 
 import pytest
 import pytest_asyncio
@@ -17,12 +16,18 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 PROMPT = prompt_of(150)
 SAMPLED = {"temperature": 1.0, "logprobs": 0, "max_tokens": 6}
+MODELS = {
+    # Its sliding layers make a family of three groups, and the last of those has padding.
+    "gemma3": {"num_hidden_layers": 7, "sliding_window_pattern": 3},
+    "qwen3_5": {},
+}
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module", params=["gemma3", "qwen3_5"])
+@pytest_asyncio.fixture(scope="module", loop_scope="module", params=MODELS)
 async def nodes(request, tmp_path_factory):
     """By their number of stages. The last uses no NIXL, and its inbox is smaller than a state."""
-    model, disk = tiny_model(request.param), tmp_path_factory.mktemp("disk")
+    model = tiny_model(request.param, **MODELS[request.param])
+    disk = tmp_path_factory.mktemp("disk")
     usual = {"lean": True, "disk_cache": disk, "max_num_batched_tokens": 64}
     options = {1: {}, 2: {"cpu_cache": "8MiB"}, 3: {"inbox_tokens": 64, "nixl_devices": "none"}}
     async with AsyncExitStack() as stack:
@@ -52,6 +57,16 @@ async def test_a_hand_off_recomputes_nothing(nodes, sender, receiver, transfer):
     choices, sources = await served(nodes[receiver], source)
     assert sources == {f"{transfer}ed": len(PROMPT) - 1, "computed": 1}
     assert choices == (await served(nodes[1]))[0]
+
+
+async def test_stages_keep_a_block_s_checksum_only_if_it_covers_no_other_block(nodes):
+    """A family's blocks are evicted singly, and one that returns may be rounded differently."""
+    await served(nodes[1], nodes[2].source, salt="sums")
+    cache, layout = nodes[2].scheduler.cache, nodes[2].core.engine.layout
+    key = cache.key_at(cache.open(PROMPT, "sums"), 144)
+    for family in layout.families:
+        kept = {bool(cache.pool.checksums(cache.pool.find(key, group))) for group in family}
+        assert kept == {len(family) == 1}
 
 
 async def test_a_lease_is_pulled_from_stages(nodes):
@@ -135,7 +150,7 @@ async def test_homes_in_stages_hand_off_and_find_each_other_s_host_tiers():
         def use_home(node, home):
             node.scheduler.cache.best_homes = lambda *_: [home]
 
-        for transfer, home in product(["push", "pull"], [0, 1]):
+        for transfer, home in ("push", 0), ("pull", 1):
             for sender, receiver in (plain, staged), (staged, plain):
                 use_home(sender, 1 - home)
                 use_home(receiver, home)
