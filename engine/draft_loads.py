@@ -31,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 Fill = Callable[[list[BlockRef]], Awaitable[None]]
 """Brings bundles into these blocks, and verifies them. Raises LoadFailure if some do not come."""
+Bring = Callable[[list[BlockRef]], Awaitable[commands.Result]]
+"""The same from a tier, with a result that says how many have come."""
 
 _NOT_FAULTS = ("missing", "full")
 """A source need not have a drafter's KV, and a full node need not carry it."""
@@ -89,21 +91,21 @@ class DraftLoads:
         """The drafter's part of a plan that copies these (from, to) blocks."""
         return DraftPlan(copies=[pair for pair in copies if self._shadows.copy(*pair)])
 
-    async def from_tier(self, load: Load[LiveRequest]) -> None:
+    async def from_tier(self, load: Load[LiveRequest], home: int, bring: Bring) -> None:
+        """Take the bundles that the ranks of this home find in the load's tier."""
         fetched: list[commands.Result] = []
 
         async def fetch(refs: list[BlockRef]) -> None:
-            fetched.extend(await self._io.ask(commands.Fetch(load.source, refs), refs))
+            fetched.append(await bring(refs))
             require_all(fetched)
 
         runs = self.lacking(load)
         refs = [ref for run in runs for ref in run.refs]
-        home = load.request.sequence.home
         replies = await self._io.ask(commands.LookUp(load.source, refs, home=home))
         answers = zip(refs, *(reply.present for reply in replies), strict=True)
         missing = {ref.key for ref, *present in answers if not all(present)}
         there = [run for run in runs if run.refs[0].key not in missing]
-        await self.receive(load, there, fetch, lambda: min((r.count for r in fetched), default=0))
+        await self.receive(load, there, fetch, lambda: fetched[0].count if fetched else 0)
 
     @asynccontextmanager
     async def packed(self, sequence: Sequence, runs: list[Run]) -> AsyncIterator[list[Run]]:

@@ -44,7 +44,8 @@ class LoadPath:
         self._drafts = drafts
         self._tiers = settings.tier_names
         self._tier_source = self._host_source = TierSource(cache, io, drafts)
-        if cache.pool.homes > 1:
+        self._has_homes = cache.pool.homes > 1
+        if self._has_homes:
             self._host_source = HostTiersOfHomes(
                 cache, io, drafts, lambda home: scheduler().spare_in(home)
             )
@@ -79,7 +80,11 @@ class LoadPath:
         self._io.start(store, refs).add_done_callback(self._stored)
 
     def storing(self) -> bool:
-        return self._stores > 0 or bool(self._drafts and self._drafts.holds_blocks)
+        if self._stores or (self._drafts and self._drafts.holds_blocks):
+            return True
+        # A copy between homes holds blocks in the home that it comes from.
+        copies = (load for load in self._tasks if load.refs and load.source in (LOCAL, "host"))
+        return self._has_homes and any(copies)
 
     def _stored(self, _: object) -> None:
         self._stores -= 1

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
@@ -11,12 +12,15 @@ from engine.live_request import LiveRequest
 from engine.plan import StepPlan
 from engine.ranks import commands
 from engine.ranks.block_io import BlockIO, require_all
+from engine.ranks.commands import Result
 from engine.request import Load
 from kv_cache.keys import BlockRef
 from kv_cache.manager import CacheManager
 
 _Places = set[tuple[int, int]]
 """Blocks of one sequence, as (group, depth)."""
+_MOST_BORROWED = 512
+"""How many blocks of another home a load takes at a time. Each may evict a cached one there."""
 
 
 class TierSource:
@@ -47,12 +51,20 @@ class TierSource:
         return hit
 
     async def fetch(self, load: Load[LiveRequest]) -> None:
-        replies = await self._io.ask(commands.Fetch(load.source, load.refs), load.refs)
-        replies.sort(key=lambda reply: reply.count)
-        load.verified = replies[0].count
-        require_all(replies)
+        result = await self._bring(load, load.refs)
+        load.verified = result.count
+        require_all([result])
         if self._drafts:
-            await self._drafts.from_tier(load)
+            await self._drafts.from_tier(load, self._home_of(load), partial(self._bring, load))
+
+    def _home_of(self, load: Load[LiveRequest]) -> int:
+        """The home whose ranks read the tier."""
+        return load.request.sequence.home
+
+    async def _bring(self, load: Load[LiveRequest], refs: list[BlockRef]) -> Result:
+        """Fill these blocks. The result is that of the rank that got least far."""
+        replies = await self._io.ask(commands.Fetch(load.source, refs), refs)
+        return min(replies, key=lambda reply: (reply.count, reply.cause is None))
 
     async def _last_state(self, load: Load[LiveRequest], reach: int, kv: _Places) -> int:
         """The last position up to `reach` at which the tier has a whole state, and the `kv` for it.
@@ -85,7 +97,7 @@ def _has_all(found: _Places, refs: list[BlockRef]) -> bool:
 class HostTiersOfHomes(TierSource):
     """Each home has a host tier of its own, and a sequence may return to another home.
 
-    Its blocks are then loaded where they were stored, and copied over between two steps.
+    Its blocks are then loaded into spare ones of the home that has them, and copied between steps.
     """
 
     def __init__(
@@ -100,26 +112,36 @@ class HostTiersOfHomes(TierSource):
         self._best_homes = WeakKeyDictionary[Load[LiveRequest], int]()
 
     async def look_up(self, load: Load[LiveRequest]) -> int:
-        own = load.request.sequence.home
-        homes = sorted(range(self._cache.pool.homes), key=lambda home: home != own)
+        own, every = load.request.sequence.home, range(self._cache.pool.homes)
+        homes = [own, *(home for home in every if home != own and self._spare_in(home) > 0)]
         hits = await asyncio.gather(*(self._hit(load, home) for home in homes))
         self._best_homes[load] = homes[hits.index(max(hits))]
         return max(hits)
 
-    async def fetch(self, load: Load[LiveRequest]) -> None:
-        """If the other home has too few blocks to spare, the load ends short, as a miss."""
-        if (home := self._best_homes[load]) == load.request.sequence.home:
-            await super().fetch(load)
-            return
-        wanted = load.refs[: max(0, self._spare_in(home))]
-        if not wanted:
-            return
-        with self._io.scratch(len(wanted), home) as blocks:
-            refs = [replace(ref, block=block) for ref, block in zip(wanted, blocks, strict=True)]
-            replies = await self._io.ask(commands.Fetch(load.source, refs), refs)
-            good = min(reply.count for reply in replies)
-            copies = [(blocks[at], wanted[at].block) for at in range(good)]
+    def _home_of(self, load: Load[LiveRequest]) -> int:
+        return self._best_homes[load]
+
+    async def _bring(self, load: Load[LiveRequest], refs: list[BlockRef]) -> Result:
+        if (home := self._home_of(load)) == load.request.sequence.home:
+            return await super()._bring(load, refs)
+        done = 0
+        while done < len(refs):
+            # Half of the spare blocks are left for the streams of that home to grow into.
+            if (most := min(_MOST_BORROWED, -(-self._spare_in(home) // 2))) <= 0:
+                return Result("full", "the rank that stored them has no spare block", count=done)
+            turn = await self._bring_through(home, load, refs[done : done + most])
+            done += turn.count
+            if turn.cause:
+                return replace(turn, count=done)
+        return Result(count=done)
+
+    async def _bring_through(
+        self, home: int, load: Load[LiveRequest], refs: list[BlockRef]
+    ) -> Result:
+        with self._io.scratch(len(refs), home) as blocks:
+            borrowed = [replace(ref, block=block) for ref, block in zip(refs, blocks, strict=True)]
+            result = await super()._bring(load, borrowed)
+            copies = [(blocks[at], refs[at].block) for at in range(result.count)]
             held = [block for copy in copies for block in copy]
             await asyncio.shield(self._io.run_between_steps(StepPlan([], copies=copies), held))
-        load.verified = good
-        require_all(replies)
+        return result

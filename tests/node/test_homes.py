@@ -99,9 +99,9 @@ async def test_a_split_prompt_passes_through_each_node_s_home(nodes, place):
 
 
 def shadows_in(node, home, salt):
-    """The bytes of the drafter's KV for the prompt's full blocks."""
+    """The bytes of the drafter's KV for the prompt's first eight blocks."""
     cache, rank = node.scheduler.cache, node.ranks._others[0].rank if home else node.ranks.first
-    refs = cache.lacking(cache.open(PROMPT, salt), 0, 144)
+    refs = cache.lacking(cache.open(PROMPT, salt), 0, 128)
     places = [cache.pool.find(ref.key, 0, home) // 2 for ref in refs]
     return rank._drafter.shadows._data[places].numpy().tobytes()
 
@@ -114,17 +114,23 @@ async def test_a_drafter_s_kv_follows_its_blocks_between_homes_and_nodes(
     model = with_a_latent_head_that_predicts(tmp_path)
     config = {"method": "mtp"} if drafter == "head" else {"model": str(model)}
     options = BY_EXPERTS | {"speculative_config": config | {"num_speculative_tokens": 2}}
+    options |= {"cpu_cache": "8MiB"}
+    prompt = PROMPT[:140]  # Its full blocks are whole runs, which is all that a tier keeps.
+    monkeypatch.setattr("engine.tier_source._MOST_BORROWED", 4)
     async with local_node("a", model, **options) as a, local_node("b", model, **options) as b:
         results = []
-        for node, home, source in [(a, 0, None), (a, 1, None), (b, 1, a.source)]:
+        for node, home, source in [(a, 0, None), (a, 1, None), (b, 1, a.source), (b, 0, None)]:
+            await b.empty_cache()  # The last finds the prompt only in the other home's host tier.
             place(node, home)
-            choices, account = await answer(node, source=source, salt="s", max_tokens=20)
+            choices, account = await answer(node, prompt, source, salt="s", max_tokens=20)
             drafts = account.speculation
             assert drafts.accepted > 0.6 * drafts.drafted > 5
             results.append((choices, shadows_in(node, home, "s")))
-        assert a.count("draft_kv_tokens", source="computed") < 2 * len(PROMPT)
-        assert b.count("draft_kv_tokens", source="peer") == len(PROMPT) - 1
-    assert results == [results[0]] * 3
+        assert a.count("draft_kv_tokens", source="computed") < 2 * len(prompt)
+        assert b.count("draft_kv_tokens", source="peer") == len(prompt) - 1
+        assert b.count("loaded_tokens", source="host") == 128
+        assert b.count("draft_kv_tokens", source="host") == 128
+    assert results == [results[0]] * 4
 
 
 async def test_a_node_reports_all_homes_blocks_and_refuses_a_context_that_none_holds(nodes):
