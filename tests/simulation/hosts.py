@@ -60,6 +60,7 @@ class NodeHost:
         settings = _usual(NodeSettings).model_copy(update=shape.options)
         sampler, metrics = Sampler(world, shape.on_device), world.totals.node
         self.ranks = Ranks(world, self, settings, sampler)
+        homes = layout.homes(settings.tensor_parallel_size, settings.enable_expert_parallel)
         info = NodeInfo(
             id=shape.name,
             incarnation=world.new_name(),
@@ -71,19 +72,20 @@ class NodeHost:
             max_model_len=CONTEXT,
             max_num_seqs=settings.max_num_seqs,
             max_num_batched_tokens=settings.max_num_batched_tokens,
-            kv_blocks=shape.blocks,
+            kv_blocks=shape.blocks * homes,
             kernels="simulated",
             tensor_parallel_size=settings.tensor_parallel_size,
+            expert_parallel=settings.enable_expert_parallel,
             tiers=settings.tier_names,
             reports_holdings=True,
             follows_targets=True,
             computes_ranges=not layout.state_blocks,
         )
-        holdings = Holdings(layout, settings.tier_names)
+        holdings = Holdings(layout, settings.tier_names, homes)
         engine = Engine(
             settings,
             layout,
-            CacheManager(layout, shape.blocks, CONTEXT, holdings),
+            CacheManager(layout, shape.blocks, CONTEXT, holdings, homes),
             self.ranks,
             sampler,
             metrics,

@@ -20,7 +20,6 @@ from engine.ranks.range_commands import Pack
 from engine.ranks.rank import Drafted
 from engine.ranks.tier_commands import handle_tiers
 from engine.topology import Topology
-from kv_cache.shares import Share
 from kv_cache.tiers.news import TierReport
 from kv_cache.tiers.reader import Loaded
 from protocol.peers import RankEndpoint, Region
@@ -34,20 +33,25 @@ from transfer.worker import advance
 
 RUBBISH = -7
 VALUE_BYTES = 8
-"""Two planes, each two bf16 wide."""
+"""Two planes that are each two bf16 wide, or MLA's one of four."""
 INBOX_ADDRESS = 2**30
 
 
 class Memory:
     """One number stands for a token's KV in one head of one layer, or for its hidden state."""
 
-    def __init__(self, layout, heads, blocks, address):
-        self.layout, self.heads, self.blocks, self.address = layout, heads, blocks, address
-        self.share = Share(layout, heads)
+    def __init__(self, share, blocks, address):
+        self.share, self.blocks, self.address = share, blocks, address
+        layout, heads = self.layout, self.heads = share.layout, share.heads
         self.block_bytes = len(heads) * layout.unit_bytes
         self._unit = layout.layers_per_group * layout.block_size
         self._block = len(heads) * self._unit
         self.values = [RUBBISH] * (blocks * self._block)
+
+    def place(self, block):
+        """Of one of the node's blocks."""
+        require(self.share.home.holds(block), "a block of another home")
+        return self.share.home.place(block)
 
     def unit(self, block, local_head):
         start = block * self._block + local_head * self._unit
@@ -67,20 +71,24 @@ class Memory:
 
     def hidden_places(self, piece):
         rows = range(piece.offset, piece.offset + len(piece.row.tokens))
-        return [piece.hidden[row // self._block] * self._block + row % self._block for row in rows]
+        blocks, size = [*map(self.place, piece.hidden)], self._block
+        return [blocks[row // size] * size + row % size for row in rows]
 
     def parcel_places(self, parcels):
         """(in the parcel, in the block) for each head of each block that they carry."""
         return [
-            (self.layer(parcel.ref.block, local, index), self.layer(block, local, parcel.slot))
+            (
+                self.layer(self.place(parcel.ref.block), local, index),
+                self.layer(self.place(block), local, parcel.slot),
+            )
             for parcel in parcels
             for index, block in enumerate(parcel.contents)
             for local in range(len(self.heads))
         ]
 
     def pack(self, parcels):
-        for packed, home in self.parcel_places(parcels):
-            self.values[packed] = self.values[home]
+        for packed, unpacked in self.parcel_places(parcels):
+            self.values[packed] = self.values[unpacked]
         return Result()
 
     def seal(self, refs):
@@ -247,6 +255,8 @@ class TimedMover(Mover):
             heads=len(cache.heads),
             cache=Region(cache.address, cache.blocks),
             inbox=Region(inbox.address, inbox.blocks),
+            home=cache.share.home.number,
+            homes=cache.share.home.homes,
         )
 
 
@@ -291,12 +301,13 @@ class Tiers:
             entries.pop(world.rng.choice(self._names(world.rng.choice(refs))), None)
         damaged = world.rng.choice(refs) if world.happens("tier entry damaged") else None
         for count, ref in enumerate(refs):
+            block = memory.place(ref.block)
             for local, name in enumerate(self._names(ref)):
                 if name not in entries:
                     return Loaded(count, "missing")
-                memory.values[memory.unit(ref.block, local)] = entries[name]
+                memory.values[memory.unit(block, local)] = entries[name]
                 if ref is damaged:
-                    memory.values[memory.unit(ref.block, local).start] = RUBBISH
+                    memory.values[memory.unit(block, local).start] = RUBBISH
                     del entries[name]
                     return Loaded(count, "corrupt")
         return Loaded(len(refs))
@@ -305,8 +316,9 @@ class Tiers:
         if self._world.happens("tier down"):
             return "unavailable"
         for ref in refs:
+            block = self._memory.place(ref.block)
             for local, name in enumerate(self._names(ref)):
-                values = self._memory.values[self._memory.unit(ref.block, local)]
+                values = self._memory.values[self._memory.unit(block, local)]
                 for entries in self._entries.values():
                     entries.setdefault(name, values)
         return None
@@ -321,7 +333,8 @@ class Owner:
     """A rank that moves and stores blocks."""
 
     def __init__(self, world, host, cache, settings):
-        inbox = Memory(cache.layout, cache.heads, host.shape.inbox, INBOX_ADDRESS)
+        inbox = Memory(cache.share, host.shape.inbox, INBOX_ADDRESS)
+        self.home = cache.share.home.number
         self.agent = Agent(world, host, cache, inbox)
         self._mover = TimedMover(world, self.agent, settings.peer_timeout)
         self._tiers = Tiers(world, cache, settings.tier_names)
@@ -341,12 +354,10 @@ class Ranks:
     def __init__(self, world, host, settings, sampler):
         layout, size = world.scenario.layout, settings.tensor_parallel_size
         self._world, self._layout, self._sampler = world, layout, sampler
-        self._caches = [
-            Memory(layout, layout.heads_of(rank, size), host.shape.blocks, 0)
-            for rank in range(size)
-        ]
-        self._first_replicas = [layout.replicas_of(rank, size).start for rank in range(size)]
-        owners = Topology((0, 1), size).owners(layout)
+        topology = Topology((0, 1), size, settings.enable_expert_parallel)
+        shares, owners = [topology.share(layout, r) for r in range(size)], topology.owners(layout)
+        self._caches = [Memory(share, host.shape.blocks, 0) for share in shares]
+        self._first_replicas = [shares.index(share) for share in shares]
         self.owners = [Owner(world, host, self._caches[rank], settings) for rank in owners]
         self._places = layer_places(layout)
         self._slow_from = host.shape.slow_from
@@ -361,9 +372,8 @@ class Ranks:
         self.busy_until = max(self.busy_until, world.loop.now) + seconds
         await asyncio.sleep(self.busy_until - world.loop.now)
         self._share(plan.shares)
-        for cache in self._caches:
-            for source, copy in plan.copies:
-                cache.values[cache.block(copy)] = cache.values[cache.block(source)]
+        for source, copy in plan.copies:
+            self._copy(source, copy)
         for piece in plan.slices:
             self._compute_slice(piece)
         logits, drafted = Logits(), Drafted([], [])
@@ -374,7 +384,8 @@ class Ranks:
 
     def ask(self, command):
         answer = self._world.loop.create_future()
-        replies = [owner.handle(command) for owner in self.owners]
+        asked = (owner for owner in self.owners if command.home in (None, owner.home))
+        replies = [owner.handle(command) for owner in asked]
 
         def replied(_):
             if not answer.done() and all(reply.done() for reply in replies):
@@ -392,10 +403,20 @@ class Ranks:
         drafted.tokens.extend(drafts)
         return replace(row, tokens=row.tokens[: -row.drafts] + drafts, logits=1 + len(drafts))
 
+    def _holding(self, block):
+        return [cache for cache in self._caches if cache.share.home.holds(block)]
+
+    def _copy(self, source, copy):
+        for origin, target in zip(self._holding(source), self._holding(copy), strict=True):
+            self._world.counts["copies between homes"] += origin is not target
+            values = origin.values[origin.block(origin.place(source))]
+            target.values[target.block(target.place(copy))] = values
+
     def _share(self, blocks):
         for cache, first in zip(self._caches, self._first_replicas, strict=True):
-            for block in blocks:
-                cache.values[cache.block(block)] = self._caches[first].values[cache.block(block)]
+            owner = self._caches[first]
+            for block in blocks if cache is not owner else ():
+                cache.values[cache.block(block)] = owner.values[cache.block(block)]
 
     def _compute(self, row):
         tokens = [self._sampler.last[-1 - token] if token < 0 else token for token in row.tokens]
@@ -431,11 +452,12 @@ class Ranks:
     def _compute_slice(self, piece):
         self._world.counts["parcels unpacked"] += len(piece.parcels)
         self._share([parcel.ref.block for parcel in piece.parcels])
-        for cache in self._caches:
-            for packed, home in cache.parcel_places(piece.parcels):
-                cache.values[home] = cache.values[packed]
-        row, first = piece.row, self._caches[0]
-        if row.tokens:
+        for parcel in piece.parcels:
+            for cache in self._holding(parcel.ref.block):
+                for packed, unpacked in cache.parcel_places([parcel]):
+                    cache.values[unpacked] = cache.values[packed]
+        if (row := piece.row).tokens:
+            first = self._holding(piece.hidden[0])[0]
             places = first.hidden_places(piece)
             hidden = embed(row.tokens, row.start)
             if piece.layer:
@@ -452,20 +474,20 @@ class Ranks:
             first // size : -(-(row.start + len(hidden)) // size)
         ]
         require(min(blocks) >= 0, "a step attends to a block that was dropped")
-        by_head, homes, own = {}, [], first % size + row.start - first
-        for cache in self._caches:
+        by_head, targets, own = {}, [], first % size + row.start - first
+        for cache in self._holding(blocks[-1]):
             for local, head in enumerate(cache.heads):
                 places, values = [], []
                 for block in blocks:
-                    span = cache.layer(block, local, slot)
+                    span = cache.layer(cache.place(block), local, slot)
                     places += range(span.start, span.stop)
                     values += cache.values[span]
                 values = values[first % size : own]
                 if by_head.setdefault(head, values) != values:  # replicas that disagree
                     by_head[head][:] = [RUBBISH] * len(values)
-                homes.append((cache.values, places[own:], by_head[head]))
+                targets.append((cache.values, places[own:], by_head[head]))
         hidden = through_layer(hidden, window, list(by_head.values()))
-        for memory, places, values in homes:
+        for memory, places, values in targets:
             for place, value in zip(places, values[-len(hidden) :], strict=False):
                 memory[place] = value
         return hidden

@@ -54,6 +54,7 @@ class Shape:
     name: str
     role: str
     blocks: int
+    """In each home."""
     inbox: int
     on_device: bool
     options: dict
@@ -114,6 +115,8 @@ class Scenario:
         if self.theme != "splits" and seed % 4 == 2:  # a model with a state of 1, 3 or 5 blocks
             state = StateLayout(1 + 2 * (seed % 3), self.layout.unit_bytes)
             self.layout = replace(self.layout, state=state)
+        if seed % 8 == 7:  # MLA, whose cache most nodes then divide among homes
+            self.layout = replace(self.layout, kv_heads=1, planes=1, width=4)
         if self.theme:
             self.proxy_options |= {"disaggregate": "auto", "transfer": pick(("push", "pull"))}
         if self.theme == "splits":
@@ -163,6 +166,9 @@ class Scenario:
             **self._drafts_rng.choice(SPECULATION),
         }
         blocks = int(least * pick((1.3, 4, 4, 6) if self.theme else (1, 1, 1.3, 2, 4)))
+        if self.layout.planes == 1 and rng.random() < 0.8:
+            options |= {"tensor_parallel_size": pick((2, 2, 3)), "enable_expert_parallel": True}
+            options["cpu_cache"] = rng.random() < 0.7
         inbox = pick((groups, 4 * groups, least, 2 * least, 2 * least))
         return Shape(name, role, blocks, inbox, rng.random() < 0.25, options)
 

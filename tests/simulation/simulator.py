@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from engine.engine import Engine
+from engine.tier_source import HostTiersOfHomes
 from node.metrics import NodeMetrics
 from prefill_node.sending import SendingLink
 from protocol.link import Dialled
@@ -21,6 +22,7 @@ from tests.simulation.world import World
 
 PACKAGES = ("proxy", "node", "prefill_node", "decode_node", "transfer", "engine")
 BORROW = Engine.borrow
+BRING = HostTiersOfHomes._bring
 REPORTED = (
     *("failovers", "routes", "prompt_tokens", "store_fallbacks", "loaded_tokens"),
     *("load_failures", "recomputed_tokens", "preemptions", "inbox_full", "moves"),
@@ -91,6 +93,7 @@ class Simulator(ExitStack, logging.Handler):
             "kv_cache.states.STRIDE_TOKENS": 4,
             "kv_cache.states.REWRITTEN_TOKENS": 2,
             "engine.engine.Engine.borrow": lambda *arguments: self._borrow(*arguments),
+            "engine.tier_source.HostTiersOfHomes._bring": lambda *a: self._bring(*a),
             "engine.ranks.commands.Future": Promise,
             "engine.step_output.prompt_logprobs": scores_of,
             "engine.step_output.download": list,
@@ -106,6 +109,13 @@ class Simulator(ExitStack, logging.Handler):
     def _borrow(self, engine, count, home):
         self.world.contended |= count > engine._scheduler.spare_in(home)
         return BORROW(engine, count, home)
+
+    async def _bring(self, tiers, load, refs):
+        result = await BRING(tiers, load, refs)
+        self.world.contended |= result.cause == "full"
+        if tiers._home_of(load) != load.request.sequence.home:
+            self.world.counts["blocks from another home's host tier"] += result.count
+        return result
 
     def _sending_link(self, *arguments):
         link = SendingLink(*arguments)

@@ -13,6 +13,7 @@ import pytest
 
 from decode_node import peers
 from decode_node.peers import Peers
+from engine.plan import StepPlan
 from engine.ranks.block_io import BlockIO
 from engine.scheduler import Scheduler
 from kv_cache import manager
@@ -43,6 +44,7 @@ CONSEQUENCES = (
     *("prompt_tokens offloaded", "store_fallbacks", "late reads", "states advanced"),
     *("routes split", "parcels unpacked", "load_failures peer full", "moves moved", "moves stayed"),
     *("accepted_tokens ngram", "accepted_tokens grammar", "accepted_tokens model"),
+    *("copies between homes", "loaded_tokens local"),
 )
 
 
@@ -184,6 +186,12 @@ PLANTED = {
     ),
     "drafts advance the state in place": (
         instead(StateManager, "branch", branch_in_place),
+        "wrong ",
+    ),
+    "a prefix in another home is not copied": (
+        instead(
+            BlockIO, "run_between_steps", lambda real, io, _, held: real(io, StepPlan([]), held)
+        ),
         "wrong ",
     ),
     "a moved stream starts again": (instead(Attempts, "start", forget_the_output), "wrong token"),
