@@ -71,6 +71,12 @@ class ClusterSettings(_Settings):
     decode_pipeline_parallel_size: int | None = Field(
         None, ge=1, description="For decode nodes. Default: --pipeline-parallel-size."
     )
+    prefill_enable_expert_parallel: bool | None = Field(
+        None, description="For prefill nodes. Default: --enable-expert-parallel."
+    )
+    decode_enable_expert_parallel: bool | None = Field(
+        None, description="For decode nodes. Default: --enable-expert-parallel."
+    )
     threads: int | None = Field(
         None, ge=1, description="Compute threads of each node. Default: its share of the cores."
     )
@@ -91,8 +97,9 @@ class ClusterSettings(_Settings):
 
     def parallel_sizes(self, role: Role) -> dict[str, int]:
         """The options of a node that are set for this role alone."""
-        names = ("tensor_parallel_size", "pipeline_parallel_size")
-        return {name: size for name in names if (size := getattr(self, f"{role}_{name}"))}
+        names = ("tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel")
+        options = {name: getattr(self, f"{role}_{name}") for name in names}
+        return {name: value for name, value in options.items() if value is not None}
 
 
 class ControlSettings(_Settings):

@@ -29,7 +29,10 @@ def check(launch: Launch) -> Iterator[Finding]:
     config = launch.rank_drafter
     draft = open_drafter(config, checkpoint, preview=True) if config else None
     nodes = map(launch.settings_of, launch.roles.values())
-    by_sizes = {(node.ranks, node.pipeline_parallel_size): node for node in nodes}
+    by_sizes = {
+        (node.ranks, node.pipeline_parallel_size, node.enable_expert_parallel): node
+        for node in nodes
+    }
     for _, node in sorted(by_sizes.items()):
         own_draft = draft if node.rank_drafter else None
         yield from _needs(node, checkpoint, own_draft, files.max_model_len)
@@ -70,6 +73,7 @@ def _needs(
     def finding(check: str, what: str, **figures: int) -> Finding:
         data = {"tensor_parallel_size": topology.tensor_size, "pipeline_parallel_size": stages}
         sizes = f"{ranks} rank(s)" + (f" in {stages} stages" if stages > 1 else "")
+        sizes += " and whole experts" if topology.expert_parallel else ""
         return Finding("ok", check, f"with {sizes}: {what}", data=data | figures)
 
     def shared(total: int, fullest: int) -> str:

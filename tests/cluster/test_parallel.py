@@ -3,12 +3,14 @@
 import os
 import signal
 
+import msgspec
 import pytest
 
+from engine.checkpoint import Checkpoint
 from kv_cache.keys import block_keys, fingerprint, root_key
-from tests.support.answers import prompt_of
+from tests.support.answers import arguments, prompt_of
 from tests.support.checkpoints import tiny_model
-from tests.support.cluster import free_port, is_alive, wait_until
+from tests.support.cluster import free_port, is_alive, serve, wait_until
 from tests.support.pairs import SECRET, nodes
 from tests.support.relay import overwrite, relay
 
@@ -106,7 +108,8 @@ def test_the_latent_kv_of_mla_crosses_nixl_once_at_every_size():
 
 
 class TestAllThreeSizes:
-    """One node has two stages. The other's two ranks hold whole experts, and different blocks."""
+    """The prefill node has two stages. The decode node's two ranks hold whole experts, and
+    different blocks."""
 
     @pytest.fixture(scope="class")
     @staticmethod
@@ -115,34 +118,49 @@ class TestAllThreeSizes:
 
     @pytest.fixture(scope="class")
     @staticmethod
-    def fleet(disk):
-        options = {
-            "stages": {"disk_cache": disk, "pipeline_parallel_size": 2},
-            "experts": {
-                "disk_cache": disk,
-                "tensor_parallel_size": 2,
-                "enable_expert_parallel": True,
-            },
+    def cluster(disk):
+        sizes = {
+            "prefill_pipeline_parallel_size": 2,
+            "decode_tensor_parallel_size": 2,
+            "decode_enable_expert_parallel": True,
         }
-        with nodes(tiny_model("deepseek_v3"), **options) as fleet:
-            yield fleet
+        # Every token goes to every expert, so that no near tie in the routing tells sizes apart.
+        routing = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
+        with serve(tiny_model("deepseek_v3", **routing), disk_cache=disk, **sizes) as cluster:
+            yield cluster
 
-    @pytest.mark.parametrize("transfer", ["push", "pull"])
-    @pytest.mark.parametrize("pair", ["stages-experts", "experts-stages"])
-    def test_a_hand_off_gives_the_tokens_of_a_node_that_computes_all(self, fleet, pair, transfer):
-        prefill, decode = pair.split("-")
-        tokens, account = fleet.ask(decode, PROMPT, prefill, transfer)
-        assert (account.prompt_tokens.computed, account.load_failures) == (1, 0)
-        assert_close(tokens, fleet.ask(decode, PROMPT)[0])
-        fleet.wait_idle()
+    @staticmethod
+    def ask(cluster, prompt, node=None, salt=None):
+        """Tokens with their logprobs, and the account, from the proxy or a node by itself."""
+        request = arguments(cluster, prompt, salt=salt)
+        request |= request.pop("extra_body") | {"logprobs": 0}
+        url = cluster.node(node)["url"] if node else cluster.url
+        reply = cluster.http.post(f"{url}/v1/completions", json=request).raise_for_status().json()
+        [choice] = reply["choices"]
+        logprobs = choice["logprobs"]["token_logprobs"]
+        return list(zip(choice["token_ids"], logprobs, strict=True)), reply["kvrelay"]
 
-    @pytest.mark.parametrize("pair", ["stages-experts", "experts-stages"])
-    def test_what_one_stored_is_a_hit_for_the_other(self, fleet, disk, pair):
-        writer, reader = pair.split("-")
-        prompt = [*prompt_of(144), 7]
-        expected, _ = fleet.ask(writer, prompt, salt=pair)
-        last = block_keys(root_key(fingerprint(fleet.infos[writer].layout), pair), prompt, 16)[-1]
-        wait_until(lambda: any(disk.rglob(f"{last.hex()}-*-8")), 20, "the last block to be stored")
-        tokens, account = fleet.ask(reader, prompt, salt=pair)
-        assert (account.prompt_tokens.offloaded, account.prompt_tokens.computed) == (144, 1)
+    def test_the_proxy_s_hand_offs_give_the_tokens_of_a_node_that_computes_all(self, cluster):
+        names = "tensor_parallel_size", "pipeline_parallel_size", "expert_parallel"
+        sizes = {node["role"]: [node[name] for name in names] for node in cluster.nodes().values()}
+        assert sizes == {"prefill": [1, 2, False], "decode": [2, 1, True]}
+        answers = [self.ask(cluster, PROMPT) for _ in range(2)]  # one in each home
+        for _, account in answers:
+            assert account["prompt_tokens"]["pushed"] == len(PROMPT) - 1
+            assert account["load_failures"] == 0
+        assert answers[0][0] == answers[1][0]
+        assert_close(answers[0][0], self.ask(cluster, PROMPT, "decode-0")[0])
+        cluster.wait_idle()
+
+    @pytest.mark.parametrize(
+        ("writer", "reader"), [("prefill-0", "decode-0"), ("decode-0", "prefill-0")]
+    )
+    def test_what_one_stored_is_a_hit_for_the_other(self, cluster, disk, writer, reader):
+        prompt, layout = [*prompt_of(144), 7], Checkpoint.open(cluster.model).layout(16)
+        expected, _ = self.ask(cluster, prompt, writer, salt=writer)
+        root = root_key(fingerprint(msgspec.to_builtins(layout)), writer)
+        names = [f"{key.hex()}-*.kv" for key in block_keys(root, prompt, 16)]
+        wait_until(lambda: all(any(disk.rglob(name)) for name in names), 20, "the stores")
+        tokens, account = self.ask(cluster, prompt, reader, salt=writer)
+        assert account["prompt_tokens"]["offloaded"] == 144
         assert_close(tokens, expected)
