@@ -127,6 +127,10 @@ class Joining:
             if reference := model.versions and model.versions[-1].fleet.reference(info):
                 if reason := disagreement(reference.info, info):
                     return refusal(reason, as_new)
+                # For the proxy's MODEL, its own template and parsers count, not the nodes'.
+                if not is_own and info.description != reference.info.description:
+                    what = "chat template, parsers or generation defaults"
+                    return refusal(f"{info.id} and {reference.id} differ in their {what}", as_new)
                 version = model.versions[-1]
             elif join.was_refused and now < self._started + _FIRST_CHOICE_SECONDS:
                 return refusal("the proxy has just started, and waits for the nodes that it had")

@@ -11,12 +11,14 @@ import httpx
 import pytest
 import typer
 import yaml
+from pydantic import SecretStr
 
 from api.sites import parse_hosts
 from kvrelay.cli import app
 from kvrelay.options import variable
 from node.settings import NodeSettings
 from protocol.cache_key import PREAMBLE
+from protocol.tls import cluster_tls
 from proxy.settings import ProxySettings
 from tests.support.checkpoints import tiny_model
 from tests.support.cluster import wait_until
@@ -150,8 +152,12 @@ def connects(namespace, address, device=""):
 
 def test_only_the_nodes_reach_nixl_and_valkey(compose):
     valkey, prefill, decode, proxy = list(compose.containers.values())[:4]
-    nixl = decode.listening() - {("0.0.0.0", 8100)}
-    assert {address for address, _ in nixl} == {decode.addresses["private"]}
+    nixl = {each for each in decode.listening() if each[0] == decode.addresses["private"]}
+    # Beside HTTP, only the encrypted link for KV is open to the default network.
+    ((_, link),) = decode.listening() - nixl - {("0.0.0.0", 8100)}
+    tls = cluster_tls(SecretStr((compose.volume("run") / "cluster.secret").read_text()))
+    dial = partial(socket.create_connection, (decode.addresses["default"], link), 60)
+    tls.client.wrap_socket(inside(compose.host, dial), server_hostname=tls.server_name).close()
     assert list(valkey.addresses) == ["private"]
     for address in (min(nixl), (valkey.addresses["private"], 6379)):
         wait_until(partial(connects, prefill.namespace, address))

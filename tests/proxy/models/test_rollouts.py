@@ -175,6 +175,19 @@ async def test_a_proxy_that_restarts_after_a_rollback_gives_no_request_to_the_ne
         assert await asyncio.gather(early, later) == [(OLD, old)] * 2
 
 
+async def test_a_node_with_another_template_is_not_taken_for_its_models_version(
+    nodes, unlike, tmp_path
+):
+    edited = shutil.copytree(unlike, tmp_path / "edited")
+    (edited / "chat_template.jinja").write_text("<edited>{{ messages[-1].content }}")
+    async with proxy(model=tiny_model(), other_models="b", **PATIENT) as front:
+        nodes.start([front], "decode-0", unlike, NEW, "b")
+        version = await ready(front, "decode-0")
+        nodes.start([front], "decode-1", edited, NEW, "b")
+        refusal = await refused(front, "decode-1")
+        assert "chat template" in refusal["reason"] and refusal["version"] != version
+
+
 async def test_models_are_added_routed_to_on_every_endpoint_and_removed(nodes, unlike, tmp_path):
     tenants = tmp_path / "tenants.yaml"
     tenants.write_text("tenants: {all: {keys: [sk-all]}, few: {keys: [sk-few], models: [bee]}}")
