@@ -16,6 +16,7 @@ PARTS = ("first-token", "weights", "experts")
 MOST_WEIGHTS = 55
 """The percentage of one rank's weights that each of two may hold."""
 MIXTURE: dict[str, Any] = {
+    "vocab_size": 16384,
     "hidden_size": 512,
     "intermediate_size": 2736,
     "num_hidden_layers": 4,
@@ -29,7 +30,8 @@ MIXTURE: dict[str, Any] = {
     "n_routed_experts": 64,
     "num_experts_per_tok": 6,
 }
-"""Four of DeepSeek-V2-Lite's layers at a quarter of its width, but with its whole latent vector."""
+"""Four of DeepSeek-V2-Lite's 27 layers and about that share of its vocabulary, at a quarter of its
+width, but with its whole latent vector."""
 _BUDGET = "2200MB"
 _FILLER_TOKENS = 256
 

@@ -15,7 +15,7 @@ import pytest_asyncio
 import typer
 
 from benchmarks import machine, servers
-from benchmarks.load.client import connect
+from benchmarks.load.client import Client, connect
 from benchmarks.report.results import Repeats, Report
 from benchmarks.suites import (
     encryption,
@@ -246,6 +246,10 @@ async def test_parallel_holds_two_stages_against_one(monkeypatch, clusters, mode
     first_token, weights = (float(measured[:-1]) for _, measured, _, _ in report.targets[:2])
     assert first_token == pytest.approx(one.over(two), rel=0.01)
     assert weights == pytest.approx(100 * part / whole, rel=0.01) and part < whole
+
+
+def test_parallel_s_mixture_knows_the_tokens_that_its_prompts_have():
+    assert parallel.MIXTURE["vocab_size"] >= Client.vocabulary.stop
 
 
 async def test_proxy_carries_every_stream_from_its_stand_ins(model, report):
