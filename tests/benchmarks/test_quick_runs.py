@@ -248,7 +248,7 @@ async def test_parallel_holds_two_stages_against_one(monkeypatch, clusters, mode
     assert weights == pytest.approx(100 * part / whole, rel=0.01) and part < whole
 
 
-def test_parallel_s_mixture_knows_the_tokens_that_its_prompts_have():
+async def test_parallel_s_mixture_knows_the_tokens_that_its_prompts_have():
     assert parallel.MIXTURE["vocab_size"] >= Client.vocabulary.stop
 
 
