@@ -32,7 +32,8 @@ class OtherHomes:
             if (block := self._cache.pool.find_anywhere(ref.key, ref.group)) is None:
                 break
             copies.append((block, ref.block))
-        plan = StepPlan([], copies=copies, drafter=self._drafts and self._drafts.copy(copies))
+        drafter = self._drafts.copy(copies) if self._drafts else None
+        plan = StepPlan([], copies=copies, drafter=drafter)
         blocks = [block for copy in reversed(copies) for block in copy]
         await asyncio.shield(self._io.run_between_steps(plan, blocks))
         load.verified = len(copies)

@@ -65,7 +65,7 @@ class Pacer(Generic[R]):
 
     def __init__(self, cost: Callable[[], StepCost], stages: int = 1) -> None:
         """With several stages, it plans in rounds (`engine/pipelining.py`) where it says steps."""
-        self._cost = lambda: cost().per_round(stages)
+        self._cost: Callable[[], StepCost] = lambda: cost().per_round(stages)
         self._stages = stages
         self._gate = StreamGate[R]()
         self._owed_to_late = 0.0

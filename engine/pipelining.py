@@ -4,7 +4,7 @@ A step passes through the stages in turn, and as many steps as there are stages 
 Streams take turns in a round's steps, and a long prompt is cut into chunks that follow each other.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from math import sqrt
 
 from engine.request import Request, State
@@ -21,7 +21,7 @@ def count_streams(active: Iterable[Request]) -> int:
     return sum(each.started or each.target - each.planned == 1 for each in running)
 
 
-def chunk_tokens(cost: StepCost, stages: int, prompts: list[Request], most: int) -> int:
+def chunk_tokens(cost: StepCost, stages: int, prompts: Sequence[Request], most: int) -> int:
     """How many tokens of prompts a step should take, up to `most`.
 
     In k chunks, work of W seconds ends after (k + stages - 1) * (step + W / k) / stages. More

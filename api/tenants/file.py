@@ -146,7 +146,8 @@ class _Parser:
         what = f"an item of {field}" if is_list else field
         items = {self._text(item, what): item for item in (node.value if is_list else [node])}
         for text, item in items.items():
-            if "," in text and not (is_list and item.style):  # In a list, quotes keep a comma.
+            is_quoted = isinstance(item, ScalarNode) and item.style
+            if "," in text and not (is_list and is_quoted):  # In a list, quotes keep a comma.
                 raise self._error(item, f"write several {field} in brackets, as [one, two]")
         return items
 

@@ -52,10 +52,8 @@ def print_table(device: str, dry: bool) -> list[str]:
         (f"decode, {load.streams} streams", "{:.1f} times transformers", 4.0),
     ]
     for (row, form, target), rate, slower, limit in zip(rows, *rates, limits, strict=True):
-        result = form.format(rate / limit) if limit else "skipped"
+        share = form.format(rate / limit) if limit else "skipped"
         verdict = "" if dry or not limit else ": met" if rate / limit >= target else ": missed"
-        print(
-            f"| {row} | {rate:,.0f} | {result} | {form.format(target)}{verdict} | {slower:,.0f} |"
-        )
+        print(f"| {row} | {rate:,.0f} | {share} | {form.format(target)}{verdict} | {slower:,.0f} |")
     print(flush=True)
     return skipped

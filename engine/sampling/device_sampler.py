@@ -139,7 +139,7 @@ def _draw_when_masked(choices: list[DeviceChoice], logits: Tensor, stream: Strea
         [outcome] = Batch.next_of([choice], scores).read()
         return outcome if isinstance(outcome, Token) else outcome.result()
 
-    rows = zip(choices, logits.split(1), strict=True)
+    rows = zip(choices, torch.split(logits, 1), strict=True)
     return [defer(choice, partial(draw, choice, scores)) for choice, scores in rows]
 
 
