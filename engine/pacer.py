@@ -29,6 +29,9 @@ _FEWEST_LATE_TOKENS = 8
 """A shorter row would spend most of its time on reading its context."""
 _HASTE = 2
 """Streams are paused until a favoured prompt goes this many times as fast as it has to."""
+_ROOM_BESIDE_FAVOURED = 0.5
+"""Other prompts take only this part of the room beside a favoured stream. A flood would fill every
+step to the brim, and then any overrun breaks the gap."""
 
 
 @dataclass
@@ -100,12 +103,12 @@ class Pacer(Generic[R]):
         prompts = [each for each in others if not each.samples or each.target - each.planned > 1]
         if any(len(stream.sequence.tokens) < stream.catch_up_until for stream in streams):
             prompts = [prompt for prompt in prompts if prompt.started]
+        if prompts and _any_favoured(streams) and not _any_favoured(others):
+            draft.room *= _ROOM_BESIDE_FAVOURED
         on_time, late = self._triage(draft, prompts, surplus)
         draft.room /= self._stages  # The round's other steps get the rest.
         if any(each.started and each in surplus for each in one_left):
-            draft.only_favoured_begin = any(
-                each.precedence.favoured for each in (*streams, *others)
-            )
+            draft.only_favoured_begin = _any_favoured(streams + others)
 
         for request in self._gate.in_order([r for r in one_left if r not in surplus], now):
             if draft.budget and self._begin(draft, request):
@@ -240,3 +243,7 @@ class Pacer(Generic[R]):
         if not request.one_token:
             draft.streaming += draft.cost.of_stream(request.target)
         return True
+
+
+def _any_favoured(requests: list[R]) -> bool:
+    return any(request.precedence.favoured for request in requests)

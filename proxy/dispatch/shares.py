@@ -16,6 +16,8 @@ from proxy.dispatch.tracked_job import TrackedJob
 
 _FORESEEN = 64
 """The most tokens of an answer that count towards its tenant's place before they are written."""
+_MOST_BORROWED = 0.75
+"""No tenant goes past its share of the streams once the favoured have this part of them."""
 
 
 @dataclass(slots=True)
@@ -106,17 +108,30 @@ class Shares:
         if not (self.contended and self._router.fleet.ready):
             return False
         burst = self._first_token * self._router.prompt_rate
-        if party.line:  # It gets its share by turns, unless the others' answers go on and on.
+        if self._is_backlogged(party, burst):
+            # It gets its share by turns, unless the others' answers go on and on.
             others = self.present.values()
             is_due = any(
                 (p.count - party.count) * min(p.share, party.share) > burst for p in others
             )
+        elif party.line:
+            is_due = self.has_turn(party)
         else:
             is_due = all((party.count - p.count) * party.share <= burst for p in self.waiting())
         return is_due and self._holds_less_than_its_share(party, burst)
 
     def fraction(self, party: Party) -> float:
         return party.share / sum(each.share for each in self.present.values())
+
+    def _is_backlogged(self, party: Party, burst: float) -> bool:
+        """A light tenant has a short line after a burst. By turns, it would be late for long."""
+        if not (line := party.line):
+            return False
+        fraction, streams = (
+            self.fraction(party),
+            self._router.stream_capacity(line.tokens / len(line)),
+        )
+        return len(line) > fraction * streams or line.tokens > fraction * burst
 
     def _holds_less_than_its_share(self, party: Party, burst: float) -> bool:
         """Of the streams that the fleet can run, and the prompts that it can compute in time."""
@@ -125,9 +140,18 @@ class Shares:
             return True
         streams = sum(len(attempt.job.choices) for attempt in attempts)
         context = sum(attempt.tracked.context for attempt in attempts) / len(attempts)
-        fraction = self.fraction(party)
-        few_streams = streams < fraction * self._router.stream_capacity(context)
+        fraction, capacity = self.fraction(party), self._router.stream_capacity(context)
+        few_streams = streams < fraction * capacity or self._may_borrow(party, capacity)
         return few_streams and sum(attempt.queued for attempt in attempts) < fraction * burst
+
+    def _may_borrow(self, party: Party, capacity: float) -> bool:
+        """A light tenant's requests come in bursts. While it is behind, it may hold more."""
+        others = [each for each in self.waiting() if each is not party]
+        if not others or len(party.line) > 1 or any(party.place > each.place for each in others):
+            return False
+        started = (tracked for each in self.present.values() for tracked in each.started)
+        favoured = sum(len(each.unfinished) for each in started if each.job.favoured)
+        return favoured < _MOST_BORROWED * capacity
 
     def _settle(self, party: Party, tracked: TrackedJob, *, for_good: bool = False) -> None:
         """Count what has been done for a started job since the last call."""

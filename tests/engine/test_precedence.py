@@ -40,6 +40,19 @@ def test_streams_pause_so_that_a_favoured_one_meets_both_targets():
     assert max(rig.gaps(streams[0])) <= GAP < max(rig.gaps(streams[6]))
 
 
+def test_other_prompts_leave_a_margin_beside_a_favoured_stream():
+    def longest_gap(precedence):
+        rig = PacedRig()
+        stream = rig.add([1] * 2, 10, targets=Targets(100, GAP), precedence=precedence)
+        rig.step()
+        rig.ask(100)
+        while stream.state is not State.ENDED:
+            rig.step()
+        return max(rig.gaps(stream))
+
+    assert longest_gap(FAVOURED) < 0.8 * longest_gap(Precedence("light"))
+
+
 def test_priority_counts_only_within_a_tenant():
     rig = Rig(seqs=1)
     asked = [("a", 0), ("a", 5), ("b", 9), ("a", -1), ("b", 7)]

@@ -34,8 +34,9 @@ def test_a_light_tenant_meets_its_targets_in_a_flood(flood, auto, profile):
 @MODES
 def test_tokens_follow_the_shares_and_no_capacity_is_lost(auto):
     both = Contest(40, auto=auto, large=Traffic(8, share=3), small=Traffic(8))
+    # From the start, since a tenant later makes up for the first burst that it was allowed.
+    assert both.tokens("large") / both.tokens("small") == approx(3, rel=0.1)
     large, small = both.tokens("large", 10), both.tokens("small", 10)
-    assert large / small == approx(3, rel=0.1)
     assert large + small > 0.95 * Contest(40, auto=auto, one=Traffic(16)).tokens("one", 10)
 
 
@@ -85,6 +86,18 @@ def test_a_flood_does_not_fill_the_queue_for_another_tenant():
     for tracked in (*flood, *other):
         rig.dispatcher.release(tracked, rig.now)
     assert not (len(rig.dispatcher.queue) or rig.dispatcher.queue.shares.present)
+
+
+def test_a_light_tenant_stays_favoured_through_a_burst_past_its_share_of_the_slots():
+    rig = Rig()
+    rig.join("d0", max_num_seqs=4)
+    for _ in range(20):
+        rig.ask(tenant="flood")
+    burst = [rig.ask(tenant="light") for _ in range(4)]
+    assert [each.job.favoured for each in burst] == [True] * 3 + [False]
+    for tracked in burst[:2]:
+        rig.finish(tracked)
+    assert burst[3].job.favoured
 
 
 def test_priority_orders_one_tenants_jobs_and_takes_no_turn_from_another():
