@@ -30,8 +30,9 @@ WARM_UP = 0.25
 @dataclass(frozen=True)
 class Load:
     seconds: Annotated[float, Option(min=0.1, help="Of the flood, and of the contest.")] = 60
-    prompt_len: Length = 64
-    output_len: Length = 16
+    # With shorter requests, sending and refusing the flood takes much of the nodes' two cores.
+    prompt_len: Length = 128
+    output_len: Length = 32
     light_load: Annotated[
         float, Option(min=0.001, max=1, help="The light tenant's rate over the capacity.")
     ] = 0.2
@@ -66,7 +67,7 @@ async def measure(report: Report, clients: Mapping[str, Client], load: Load) -> 
     )
 
     def tabulate(rates: dict[str, float], runs: list[Run]) -> list[float]:
-        served = [_tokens_per_second(each, load, load.seconds) for each in runs]
+        served = [_tokens_per_second(each, load) for each in runs]
         for (name, rate), tokens in zip(rates.items(), served, strict=True):
             percent = 100 * tokens / (capacity * (load.prompt_len + load.output_len))
             rows.append([name, SHARES[name], rate, tokens, percent])
@@ -115,7 +116,7 @@ async def _capacity(client: Client, load: Load) -> float:
     seconds, concurrency = load.seconds / 4, 2 * load.max_num_seqs
     sessions = uniform(ceil(1000 * seconds), load.prompt_len, load.output_len)
     run = await _play_for(seconds, client, sessions, concurrency)
-    if not (tokens := _tokens_per_second(run.checked(), load, seconds)):
+    if not (tokens := _tokens_per_second(run.checked(), load)):
         raise BenchError("No token came while the capacity was measured: give more --seconds.")
     return tokens / (load.prompt_len + load.output_len)
 
@@ -124,14 +125,15 @@ async def _play_for(
     seconds: float, client: Client, sessions: list[Session], concurrency: int | None = None
 ) -> Run:
     def is_over(run: Run) -> bool:
-        return perf_counter() > run.start + seconds
+        has_answer = any(sample.times for sample in run.samples)
+        return has_answer and perf_counter() > run.start + seconds
 
     return await play(client, sessions, concurrency=concurrency, watch=is_over, title=None)
 
 
-def _tokens_per_second(run: Run, load: Load, seconds: float) -> float:
+def _tokens_per_second(run: Run, load: Load) -> float:
     """Of prompts and answers. A prompt counts when its first token comes."""
-    start, end = run.start + WARM_UP * seconds, run.start + seconds
+    start, end = run.start + WARM_UP * (run.end - run.start), run.end
     tokens = sum(
         1 + load.prompt_len * (index == 0)
         for sample in run.started

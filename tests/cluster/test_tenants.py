@@ -79,6 +79,7 @@ async def test_the_benchmark_judges_both_targets(cluster, monkeypatch):
     monkeypatch.setattr(suite, "FLOOD", 1)
     report = Report(benchmark="tenants")
     async with AsyncExitStack() as stack:
-        await suite.measure(report, await clients_of(cluster, stack), suite.Load(2, max_num_seqs=2))
+        load = suite.Load(2, 64, 16, max_num_seqs=2)
+        await suite.measure(report, await clients_of(cluster, stack), load)
     assert [row[0] for row in report.tables[0].rows] == list(suite.SHARES)
     assert len(report.targets) == 2
