@@ -244,6 +244,7 @@ def test_every_comparison_in_the_alerts_has_data_on_both_sides(watched, faults):
     healthy = [rule["name"] for rule in loaded["rules"] if rule["health"] == "ok"]
     assert healthy == [rule["alert"] for rule in group["rules"]]
     for rule in group["rules"]:
-        for part in re.split(r"\s(?:and|or|unless)\s", rule["expr"].removeprefix("absent")):
+        between = r"\s(?:and|or|unless)\s(?:ignoring \(.*?\))?"
+        for part in re.split(between, rule["expr"].removeprefix("absent")):
             # With `bool`, a comparison that is false gives 0 instead of nothing.
             assert watched.prometheus.query(re.sub(r" (>|==) ", r" \1 bool ", part)), part

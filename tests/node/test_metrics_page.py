@@ -34,7 +34,7 @@ def table(registry, collector):
 
 def page():
     node = NodeMetrics()
-    scrape = Scrape(node, NodeStatus(role="decode"), 0, [])
+    scrape = Scrape(node, NodeStatus(role="decode"), 0, [{}])
     proxy = table(*[Metrics().registry] * 2)
     vllm = table(node.registry, VllmScrape("", Occupancy(0, 0, 0, 0, 1, 0), 16, 1))
     head = PAGE.read_text().partition(TABLES)[0]

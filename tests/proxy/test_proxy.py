@@ -297,7 +297,7 @@ async def test_the_wanted_sizes_and_the_role_changes_are_shown():
 
         for node in nodes:
             node.report(**scheduled())
-        await until(front.dispatcher.pools.wanted)
+        await until(front.dispatcher.pools.needed)
         nodes[1].report(role="prefill", role_reason="prompts needed it")
         await until(lambda: front.dispatcher.fleet.role_changes)
         assert (await front.control("prefill-0/role", role="decode")).json()["role_pinned"]
