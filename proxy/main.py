@@ -1,7 +1,6 @@
 """The proxy's process."""
 
 import asyncio
-import gc
 import logging
 import signal
 import socket
@@ -21,6 +20,7 @@ from api.stored.service import StoredResponses
 from api.stored.store import Store
 from api.tenants.directory import Tenants
 from protocol.cache_key import CacheKey
+from proxy.garbage import Collector
 from proxy.metrics import Metrics
 from proxy.models.catalog import Catalog
 from proxy.models.joining import Joining
@@ -126,11 +126,10 @@ def run(settings: ProxySettings, listener: socket.socket, started: Callable[[], 
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, proxy.drain)
         loop.add_signal_handler(signal.SIGINT, proxy.stop)
-        # A full garbage collection stalls every stream, so make it short and rare.
-        gc.freeze()
-        gc.set_threshold(20_000)
+        collecting = asyncio.create_task(Collector().run())
         started()
         await proxy.serve()
+        collecting.cancel()
 
     uvloop.run(main())
     flush_traces()

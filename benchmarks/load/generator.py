@@ -3,8 +3,8 @@
 import asyncio
 import gc
 import secrets
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from time import perf_counter, process_time
 from typing import Any
 
@@ -25,6 +25,9 @@ WORDS = (  # noqa: SIM905
     "force food light music land tree road river fire"
 ).split()
 WATCH_SECONDS = 0.25
+_THRESHOLDS = gc.get_threshold()
+_playing: list[None] = []
+"""An item for each run under way, since runs may overlap."""
 
 
 class Writer:
@@ -170,11 +173,8 @@ async def play(
             stop.set_result(None)
 
     arrivals = asyncio.create_task(arrive())
-    # A garbage collection that walks our modules and earlier runs takes tens of milliseconds,
-    # which would count as a token gap in every stream.
-    gc.freeze()
     try:
-        with progress if not progress.disable else nullcontext():
+        with _no_full_collections(), progress if not progress.disable else nullcontext():
             while not stop.done() and not (watch and watch(run)):
                 await asyncio.wait([stop], timeout=WATCH_SECONDS if watch else None)
         if stop.done():
@@ -182,7 +182,6 @@ async def play(
     finally:
         run.end = perf_counter()
         stop.cancel()
-        gc.unfreeze()
         for task in (tasks := [arrivals, *running]):
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -190,6 +189,19 @@ async def play(
     run.seconds, run.cpu_share = elapsed + skipped, (process_time() - cpu_start) / elapsed
     run.samples.sort(key=lambda sample: (sample.session, sample.turn))
     return run
+
+
+@contextmanager
+def _no_full_collections() -> Iterator[None]:
+    """A full garbage collection walks every open request, and would be a gap in every stream."""
+    _playing.append(None)
+    gc.set_threshold(_THRESHOLDS[0], 1, 2**31 - 1)
+    try:
+        yield
+    finally:
+        _playing.pop()
+        if not _playing:
+            gc.set_threshold(*_THRESHOLDS)
 
 
 async def _sleep_until(moment: float, unless: asyncio.Event | None = None) -> None:
