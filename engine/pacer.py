@@ -15,7 +15,7 @@ are on time keep coming, late ones get only short steps, since the next one must
 
 import heapq
 from collections.abc import Callable, Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Generic
 
@@ -30,8 +30,8 @@ _FEWEST_LATE_TOKENS = 8
 _HASTE = 2
 """Streams are paused until a favoured prompt goes this many times as fast as it has to."""
 _ROOM_BESIDE_FAVOURED = 0.5
-"""Other prompts take only this part of the room beside a favoured stream. A flood would fill every
-step to the brim, and then any overrun breaks the gap."""
+"""Prompts take only this part of the room beside a favoured stream, unless a favoured one would be
+late. A flood would fill every step to the brim, and then any overrun breaks the gap."""
 
 
 @dataclass
@@ -103,8 +103,10 @@ class Pacer(Generic[R]):
         prompts = [each for each in others if not each.samples or each.target - each.planned > 1]
         if any(len(stream.sequence.tokens) < stream.catch_up_until for stream in streams):
             prompts = [prompt for prompt in prompts if prompt.started]
-        if prompts and _any_favoured(streams) and not _any_favoured(others):
-            draft.room *= _ROOM_BESIDE_FAVOURED
+        if prompts and _any_favoured(streams):
+            cautious = replace(draft, room=_ROOM_BESIDE_FAVOURED * draft.room)
+            if not _any_favoured(self._triage(cautious, prompts, surplus)[1]):
+                draft = cautious
         on_time, late = self._triage(draft, prompts, surplus)
         draft.room /= self._stages  # The round's other steps get the rest.
         if any(each.started and each in surplus for each in one_left):

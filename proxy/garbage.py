@@ -14,6 +14,8 @@ _YOUNG_OBJECTS = 2000
 _NEVER = 2**31 - 1
 _FEW_TASKS = 200
 """A request has about three."""
+_BLOCKS_PER_TASK = 1000
+"""Of Python's allocator. This is ample, unless prompts are long."""
 _DUE_AFTER = 10
 """Collections that have made objects old."""
 
@@ -32,10 +34,11 @@ class Collector:
             self.collect_if_due()
 
     def collect_if_due(self) -> None:
-        """When it is cheap, or else when memory has doubled, which bounds what cycles can hold."""
+        """When it is cheap, or else when cycles may hold as much memory as all the rest."""
         if gc.get_count()[2] < _DUE_AFTER:
             return
-        is_cheap = len(asyncio.all_tasks()) <= _FEW_TASKS
-        if is_cheap or sys.getallocatedblocks() > 2 * self._blocks_kept:
+        tasks = len(asyncio.all_tasks())
+        unexplained = sys.getallocatedblocks() - _BLOCKS_PER_TASK * tasks
+        if tasks <= _FEW_TASKS or unexplained > 2 * self._blocks_kept:
             gc.collect()
             self._blocks_kept = sys.getallocatedblocks()

@@ -48,7 +48,7 @@ async def test_a_busy_proxy_collects_once_its_memory_has_doubled(collector, monk
         for _ in range(300):
             requests.create_task(done.wait())
         garbage = old_garbage()
-        monkeypatch.setattr(sys, "getallocatedblocks", lambda: 3 * blocks)
+        monkeypatch.setattr(sys, "getallocatedblocks", lambda: 3 * blocks + 10**6)
         collector.collect_if_due()
         done.set()
     assert garbage() is None
