@@ -40,17 +40,21 @@ def test_streams_pause_so_that_a_favoured_one_meets_both_targets():
     assert max(rig.gaps(streams[0])) <= GAP < max(rig.gaps(streams[6]))
 
 
-def test_other_prompts_leave_a_margin_beside_a_favoured_stream():
-    def longest_gap(precedence):
+def test_prompts_leave_a_margin_beside_a_favoured_stream_unless_a_favoured_one_would_be_late():
+    def longest_gap(of_stream, of_prompt, ttft):
         rig = PacedRig()
-        stream = rig.add([1] * 2, 10, targets=Targets(100, GAP), precedence=precedence)
+        stream = rig.add([1] * 2, 10, targets=Targets(100, GAP), precedence=of_stream)
         rig.step()
-        rig.ask(100)
+        rig.add([2] * 100, 1, targets=Targets(ttft, GAP), precedence=of_prompt)
         while stream.state is not State.ENDED:
             rig.step()
         return max(rig.gaps(stream))
 
-    assert longest_gap(FAVOURED) < 0.8 * longest_gap(Precedence("light"))
+    plain = Precedence("other")
+    full = longest_gap(plain, plain, 1000)
+    assert longest_gap(FAVOURED, plain, 140) < 0.8 * full
+    assert longest_gap(FAVOURED, FAVOURED, 1000) < 0.8 * full
+    assert longest_gap(FAVOURED, FAVOURED, 140) == full
 
 
 def test_priority_counts_only_within_a_tenant():
