@@ -30,7 +30,7 @@ async def run(
     columns = [main | {"itl": gap} for gap in gaps - {main.get("itl")}] + [main]
     sources = {"": workloads.source(workload)}
     race = Race(report, setups, peers, sources, columns, trial.fewest(workload))
-    await race.run_default()
+    await race.run_default(race.heats)
     for contender in (*race.fixed, *race.peers):
         await race.run(race.heats, contender)
     _tabulate(report, race.heats, race.columns.index(main), 2 ** (1 / setups.search_steps))

@@ -13,7 +13,7 @@ from benchmarks.load import standard
 from benchmarks.load.search import describe
 from benchmarks.load.workloads import Source
 from benchmarks.options import parse_numbers
-from benchmarks.peers import Peers
+from benchmarks.peers import Contender, Peers
 from benchmarks.report.results import Report
 from benchmarks.suites.race import AUTO, FIXED, Best, Heat, Race, Setups
 
@@ -44,7 +44,8 @@ async def run(
     race = Race(report, setups, peers, sources, [{"ttft": ttft_target, "itl": g} for g in gaps])
     fixed = [each._replace(family=FIXED, setting=each.name) for each in race.fixed]
     try:
-        await race.run_default(*fixed[:1])
+        await race.run_default(race.heats, *fixed[:1])
+        openers = [heat.bests.get(FIXED, Best()) for heat in race.heats]
         # Following a poor set-up down to low rates is slow. So that waits until it is known to be
         # needed, because no set-up came near the default.
         for contender in fixed[1:]:
@@ -52,11 +53,33 @@ async def run(
         far = [heat for heat in race.heats if heat.rate(AUTO) and not heat.rate(FIXED)]
         for contender in fixed[1:] if far else ():
             await race.run(far, contender)
+        for contender in fixed[1:]:
+            await _rematch(race, contender, openers)
         for contender in race.peers:
             await race.run(race.heats, contender)
     finally:
         _tabulate(report, race.heats, 2 ** (1 / setups.search_steps))
     _judge(report, race.heats)
+
+
+async def _rematch(race: Race, rival: Contender, openers: list[Best]) -> None:
+    """Race it again where it came out best, now in turns with the default.
+
+    It may have won only because the machine was quicker then. `openers` are the results of the
+    first fixed set-up, which took turns too. The race in which the default did worse counts.
+    """
+    won = [
+        (heat, opener, Heat(heat.workload, heat.targets, first_rung=best.rung))
+        for heat, opener in zip(race.heats, openers, strict=True)
+        if (best := heat.bests.get(FIXED, Best())).setting == rival.setting
+    ]
+    await race.run_default([again for _, _, again in won], rival)
+    for heat, opener, again in won:
+        heat.bests[FIXED] = opener
+        if (now := again.default_over(FIXED)) is None:
+            continue
+        if (before := heat.default_over(FIXED)) is None or now < before:
+            heat.bests, heat.overloaded = again.bests, again.overloaded
 
 
 def _tabulate(report: Report, heats: Sequence[Heat], step: float) -> None:

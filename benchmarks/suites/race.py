@@ -63,6 +63,8 @@ class Heat:
     """By family."""
     overloaded: float | None = None
     """The default's good arrivals a second, at twice its goodput."""
+    first_rung: int | None = None
+    """Where every search starts, if that is known."""
 
     def rate(self, *families: str) -> float:
         return max((self.bests[each].rate for each in families if each in self.bests), default=0)
@@ -104,16 +106,17 @@ class Race:
         self.fixed = self._fixed()
         self.peers = peers.contenders(report, setups.model, self._cores, 32, context)
 
-    async def run_default(self, *rivals: Contender) -> None:
+    async def run_default(self, heats: Sequence[Heat], *rivals: Contender) -> None:
         """It is told the targets and nothing else, so it starts anew for each set of them.
 
         The `rivals` take turns with it, so that a drift in the machine's speed meets all alike.
         """
         for targets in self.columns:
             told = {"ttft_target": targets.get("ttft"), "itl_target": gap_target(targets)}
-            heats = [heat for heat in self.heats if heat.targets == targets]
-            for p, d in self._splits or [(1, 1)]:
-                await self.run(heats, self._ours(AUTO, f"{p}+{d} nodes", p, d, **told), *rivals)
+            if column := [heat for heat in heats if heat.targets == targets]:
+                for p, d in self._splits or [(1, 1)]:
+                    default = self._ours(AUTO, f"{p}+{d} nodes", p, d, **told)
+                    await self.run(column, default, *rivals)
 
     async def run(self, heats: Sequence[Heat], *contenders: Contender, near: bool = False) -> None:
         """Only a family's best matters, so a set-up is tried only above the best so far.
@@ -168,6 +171,8 @@ class Race:
 
     def _likely_rung(self, heat: Heat, family: str) -> int | None:
         """The family's result under the last looser targets, or for our own, the default's here."""
+        if heat.first_rung is not None:
+            return heat.first_rung
         earlier = [each for each in self.heats if each.workload == heat.workload]
         known = [each.bests.get(family) for each in earlier[: earlier.index(heat)]]
         if family in (DISAGGREGATED, COLOCATED, FIXED):

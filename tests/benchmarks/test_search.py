@@ -172,7 +172,7 @@ async def test_the_standard_workloads_are_each_held_against_their_best_fixed_set
     ]
     assert [row[1] for row in report.targets[:2]] == ["0.500x", "1.00x"]
     assert report.targets[2][-1] == "MISSED"  # a queue in order collapses under overload
-    assert len(fleet.starts) == 6 and not whole(fleet.servers["always"])
+    assert len(fleet.starts) == 8 and not whole(fleet.servers["always"])
 
 
 async def test_the_default_and_the_first_fixed_set_up_take_turns(fleet, monkeypatch):
@@ -187,6 +187,19 @@ async def test_the_default_and_the_first_fixed_set_up_take_turns(fleet, monkeypa
     options = {"workloads": "short", "gap_targets": "100"}
     await goodput.run(Report(benchmark="g"), setups(chunks="32", always=False), Peers(), **options)
     assert len(list(groupby(order))) >= 6
+
+
+async def test_a_set_up_that_won_while_the_machine_was_quicker_is_raced_again(fleet, monkeypatch):
+    async def play(client, *given, **options):
+        if client is fleet.servers[64]:  # From now on, every server is twice as quick.
+            fleet.servers[None].capacity = 10
+        return await virtual(client, *given, **options)
+
+    virtual, fleet.servers = search.play, {None: server(5), 32: server(3), 64: server(10)}
+    monkeypatch.setattr(search, "play", play)
+    report, options = Report(benchmark="g"), {"workloads": "short", "gap_targets": "100"}
+    await goodput.run(report, setups(chunks="32,64", always=False), Peers(), **options)
+    assert report.tables[0].rows[0][2:6] == [8, 8, "colocated (2 nodes, chunks of 64)", 1]
 
 
 async def test_an_overload_that_the_server_holds_is_not_passed_off_as_one(fleet, monkeypatch):
