@@ -54,7 +54,7 @@ async def run(
             )
             series[name] = percentile_curve(busy)
             if client is split.client:
-                ratio = percentile(busy, 99) / median(quiet)
+                ratio = over_quiet(busy, quiet)
                 report.at_most("p99 gap under prompts, over the quiet median", ratio, 2, "x")
         report.plots.append(Plot("Token gaps while prompts arrive", "percentile", "ms", series))
         handed, alone = firsts.values()
@@ -85,6 +85,13 @@ async def stream_gaps(
         task.cancel()
     gaps = [gap * 1000 for gap in stream.gaps]
     return gaps[: quiet - 1], gaps[quiet - 1 : seen]
+
+
+def over_quiet(busy: list[float], quiet: list[float]) -> float:
+    """The p99 gap under prompts, over the quiet median."""
+    if not (usual := median(quiet)):
+        raise BenchError("Most tokens came several to a chunk, so their gaps cannot be timed.")
+    return percentile(busy, 99) / usual
 
 
 async def _memory(report: Report, cluster: servers.Server) -> None:

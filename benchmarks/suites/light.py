@@ -6,7 +6,7 @@ from benchmarks.command import SMALL_MODEL, Length, Model, Rounds
 from benchmarks.load.generator import send_new
 from benchmarks.load.stats import percentile
 from benchmarks.report.results import Report
-from benchmarks.suites.latency import stream_gaps
+from benchmarks.suites.latency import over_quiet, stream_gaps
 from benchmarks.suites.turns import take_turns
 
 DEFAULT, ONE_CORE, TWO_CORES = "the default, 1 + 1", "one node on one core", "one node on two cores"
@@ -48,5 +48,5 @@ async def run(
             f"The default's token gaps while {prompt_len:,}-token prompts arrive, ms",
             *("quiet, median", "under prompts, median", "p99", "worst"),
         ).append([median(quiet), *(percentile(busy, p) for p in (50, 99, 100))])
-        ratio = percentile(busy, 99) / median(quiet)
+        ratio = over_quiet(busy, quiet)
         report.at_most("p99 gap under prompts, over the quiet median", ratio, 2, "x")

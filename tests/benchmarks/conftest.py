@@ -1,3 +1,5 @@
+from statistics import median
+
 import pytest
 from msgspec.structs import replace
 
@@ -14,7 +16,8 @@ def no_suite_pins_the_test_process(monkeypatch):
 def suites_time_answers_that_came_all_at_once(monkeypatch):
     """On a busy machine, a tiny model's whole answer can arrive while the client is not running.
 
-    A suite rightly refuses to time that. Here each stream counts from when it was sent.
+    A suite rightly refuses to time that. Here each stream counts from when it was sent, and a
+    median gap is never 0.
     """
 
     def from_sending(samples):
@@ -22,3 +25,4 @@ def suites_time_answers_that_came_all_at_once(monkeypatch):
 
     for suite in ("shapes", "features"):
         monkeypatch.setattr(f"benchmarks.suites.{suite}.steady_rate", from_sending)
+    monkeypatch.setattr("benchmarks.suites.latency.median", lambda gaps: median(gaps) or 1e-3)

@@ -72,16 +72,18 @@ async def test_in_a_closed_loop_a_request_is_planned_when_a_place_is_free():
     assert second.planned >= first.ended
 
 
-async def test_a_garbage_collection_in_a_run_does_not_walk_what_was_there_before():
-    old, walked = [], []
+async def test_python_makes_no_full_garbage_collection_during_a_run():
+    def full_collections(sample=None):
+        before = gc.get_stats()[2]["collections"]
+        survivors = [[] for _ in range(max(200_000, len(gc.get_objects()) // 2))]
+        del survivors
+        made.append(gc.get_stats()[2]["collections"] > before)
 
-    def look(sample=None):
-        walked.append(any(each is old for each in gc.get_objects()))
-
+    made = []
     async with served() as (_, client):
-        await play(client, workloads.uniform(1, 4, 1), give_up=look)
-    look()
-    assert walked == [False, True]
+        await play(client, workloads.uniform(1, 4, 1), give_up=full_collections)
+    full_collections()
+    assert made == [False, True]
 
 
 async def test_skipped_idle_time_still_counts_in_the_length_of_the_run():

@@ -17,7 +17,7 @@ from tests.support.checkpoints import tiny_model
 from tests.support.cluster import service
 from tests.support.local_nodes import local_node, until
 from tests.support.transports import ONLY_TCP
-from transfer.commands import Measure, Pull, Settle, Unpack, Write
+from transfer.commands import Measure, Pull, Settle, Write
 
 PROMPT = prompt_of(400)
 PEER_TIMEOUT = 1.0
@@ -33,19 +33,34 @@ def prefill():
 
 
 @asynccontextmanager
-async def decode_that_freezes(prefill, when):
-    """A decode node that stops the prefill node just before the first such command of its own."""
-    async with local_node("d", peer_timeout=PEER_TIMEOUT) as decode:
-        ask, decode.frozen = decode.ranks.ask, False
+async def decode_that_freezes(prefill, when=None):
+    """A decode node that stops the prefill node just before the first such command of its own.
 
-        def freeze_and_ask(command):
-            if when(command) and not decode.frozen:
+    With no `when`, it does so as it offers slots for a push. Any later, the push might have ended.
+    """
+    async with local_node("d", peer_timeout=PEER_TIMEOUT) as decode:
+        inbox, decode.frozen = decode.node.decode.inbox, False
+        ask, reserve = decode.ranks.ask, inbox.reserve_for_push
+
+        def freeze():
+            if not decode.frozen:
                 decode.frozen = True
                 os.kill(prefill.pid, signal.SIGSTOP)
                 os.waitpid(prefill.pid, os.WUNTRACED)
+
+        def freeze_and_ask(command):
+            if when(command):
+                freeze()
             return ask(command)
 
-        decode.ranks.ask = freeze_and_ask
+        def freeze_and_reserve(count):
+            freeze()
+            return reserve(count)
+
+        if when:
+            decode.ranks.ask = freeze_and_ask
+        else:
+            inbox.reserve_for_push = freeze_and_reserve
         try:
             yield decode
         finally:
@@ -148,7 +163,7 @@ async def test_a_host_that_stays_unreachable_is_taken_for_dead(prefill, monkeypa
 
     monkeypatch.setattr(lost_writers, "_ask", no_route)
     monkeypatch.setattr(lost_writers, "HOST_LOST_SECONDS", 0.1)
-    async with decode_that_freezes(prefill, lambda command: isinstance(command, Unpack)) as decode:
+    async with decode_that_freezes(prefill) as decode:
         asked = decode.ask(PROMPT, prefill.source)
         await until(lambda: decode.frozen)
         await cut_links(decode)
@@ -160,7 +175,7 @@ async def test_a_host_that_stays_unreachable_is_taken_for_dead(prefill, monkeypa
 @pytest.mark.parametrize("end", [signal.SIGCONT, signal.SIGKILL], ids=["wakes", "dies"])
 async def test_a_frozen_senders_slots_outlast_its_link(prefill, refusals, monkeypatch, end):
     monkeypatch.setattr(lost_writers, "HOST_LOST_SECONDS", 0.1)  # which a frozen peer never uses up
-    async with decode_that_freezes(prefill, lambda command: isinstance(command, Unpack)) as decode:
+    async with decode_that_freezes(prefill) as decode:
         asked = decode.ask(PROMPT, prefill.source)
         await until(lambda: decode.frozen)
         await cut_links(decode)
