@@ -15,6 +15,7 @@ import pytest_asyncio
 import typer
 
 from benchmarks import machine, servers
+from benchmarks.errors import BenchError
 from benchmarks.load.client import Client, connect
 from benchmarks.report.results import Repeats, Report
 from benchmarks.suites import (
@@ -118,6 +119,12 @@ async def test_latency_times_both_set_ups_and_accounts_for_each_process(
     # A kernel set may hold bf16 in twelve bits.
     assert 0.75 <= weights * 1e6 / Checkpoint.open(model).weight_bytes(1) < 1.1
     assert kv > 0 and 0 < rest < total
+
+
+def test_gaps_that_came_in_one_chunk_give_no_ratio():
+    assert latency.over_quiet([6.0], [0.0, 2.0, 3.0]) == 3
+    with pytest.raises(BenchError, match="several to a chunk"):
+        latency.over_quiet([6.0], [0.0, 0.0, 3.0])
 
 
 async def test_light_times_a_long_prompt_on_three_set_ups_and_the_defaults_gaps(
