@@ -15,7 +15,7 @@ are on time keep coming, late ones get only short steps, since the next one must
 
 import heapq
 from collections.abc import Callable, Container
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from math import inf
 from typing import Generic
 
@@ -103,11 +103,13 @@ class Pacer(Generic[R]):
         prompts = [each for each in others if not each.samples or each.target - each.planned > 1]
         if any(len(stream.sequence.tokens) < stream.catch_up_until for stream in streams):
             prompts = [prompt for prompt in prompts if prompt.started]
-        if prompts and _any_favoured(streams):
-            cautious = replace(draft, room=_ROOM_BESIDE_FAVOURED * draft.room)
-            if not _any_favoured(self._triage(cautious, prompts, surplus)[1]):
-                draft = cautious
+        room, is_cautious = draft.room, bool(prompts) and _any_favoured(streams)
+        if is_cautious:
+            draft.room *= _ROOM_BESIDE_FAVOURED
         on_time, late = self._triage(draft, prompts, surplus)
+        if is_cautious and _any_favoured(late):
+            draft.room = room
+            on_time, late = self._triage(draft, prompts, surplus)
         draft.room /= self._stages  # The round's other steps get the rest.
         if any(each.started and each in surplus for each in one_left):
             draft.only_favoured_begin = _any_favoured(streams + others)

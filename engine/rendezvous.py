@@ -47,7 +47,7 @@ class Rendezvous(Struct, frozen=True):
         """Machines that also run training jobs often set its variables to their public network."""
         # Without "=", the name would be a prefix.
         os.environ["NCCL_SOCKET_IFNAME"] = f"={_device_with(self.address)}"
-        os.environ["NCCL_SOCKET_FAMILY"] = _family(self.address).name
+        os.environ["NCCL_SOCKET_FAMILY"] = family_of(self.address).name
         for name in ("NCCL_COMM_ID", "NCCL_OOB_NET_ENABLE", "NCCL_RAS_ADDR"):
             os.environ.pop(name, None)
 
@@ -57,20 +57,20 @@ def serve_store(address: str) -> Any:
 
     Unless torch is handed a socket, it listens on every address.
     """
-    listener = socket.create_server((address, 0), family=_family(address))
+    listener = socket.create_server((address, 0), family=family_of(address))
     port = listener.getsockname()[1]
     return _dist.TCPStore(
         address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
 
-def _family(address: str) -> socket.AddressFamily:
+def family_of(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
 def _device_with(address: str) -> str:
     """NCCL can be given only a device, and listens on that device's first address."""
-    devices, family = psutil.net_if_addrs(), _family(address)
+    devices, family = psutil.net_if_addrs(), family_of(address)
     for label, entries in devices.items():
         if any(entry.address == address for entry in entries):
             device = label.partition(":")[0]  # NCCL would read the end of "eth0:1" as a port.

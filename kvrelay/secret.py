@@ -7,6 +7,7 @@ from pydantic import SecretStr
 
 from engine.errors import StartupError
 from protocol.secret_files import make_if_missing
+from protocol.tls import secrets_in
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ def resolve(given: SecretStr | None, file: Path | None, *, create: bool) -> Secr
 
 
 def warn_if_weak(secrets: SecretStr | None) -> None:
-    if secrets and min(map(len, secrets.get_secret_value().split())) < _SHORTEST_SAFE:
+    if secrets and min(map(len, secrets_in(secrets))) < _SHORTEST_SAFE:
         logger.warning(
             "A cluster secret of under %d characters can be guessed from captured traffic. "
             "Use one such as the output of `openssl rand -hex 32`.",

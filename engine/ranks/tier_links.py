@@ -10,6 +10,7 @@ from contextlib import suppress
 import msgspec
 
 from engine.errors import StartupError
+from engine.rendezvous import family_of
 from engine.topology import Topology
 from kv_cache.memory import Memory
 from kv_cache.tiers.assembly import serve_parts
@@ -56,9 +57,8 @@ def open_tiers(
 def _accept(address: str, count: int, exchange: Exchange) -> dict[int, socket.socket]:
     """A socket to each of the first `count` stages. The port is open only until they have come."""
     tokens = [secrets.token_bytes(_TOKEN_BYTES) for _ in range(count)]
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     channels: dict[int, socket.socket] = {}
-    with socket.create_server((address, 0), family=family) as server:
+    with socket.create_server((address, 0), family=family_of(address)) as server:
         exchange(msgspec.msgpack.encode((address, server.getsockname()[1], tokens)))
         deadline = time.monotonic() + _MEETING_SECONDS
         while len(channels) < count:
