@@ -27,6 +27,8 @@ from protocol.step_cost import STREAMS_SHARE, StepCost
 
 _FEWEST_LATE_TOKENS = 8
 """A shorter row would spend most of its time on reading its context."""
+_STEPS_TO_BEGIN = 4
+"""KV that arrives waits for up to two planned steps, and a third gives its token. One is spare."""
 _HASTE = 2
 """Streams are paused until a favoured prompt goes this many times as fast as it has to."""
 _ROOM_BESIDE_FAVOURED = 0.5
@@ -87,12 +89,15 @@ class Pacer(Generic[R]):
         self,
         streams: list[R],
         others: list[R],
+        loading: list[R],
         surplus: Container[R],
         budget: int,
         now: float,
         reserve: float,
     ) -> dict[R, int]:
         """The tokens that each of `others` gets. Some request must have targets.
+
+        The `loading` requests get none, but their KV may arrive during the step.
 
         With a `reserve`, a split prompt is under way. It began on idle nodes, so it is older than
         any late prompt, which may well be waiting for the same prefix.
@@ -110,6 +115,9 @@ class Pacer(Generic[R]):
         if is_cautious and _any_favoured(late):
             draft.room = room
             on_time, late = self._triage(draft, prompts, surplus)
+        if not streams:
+            longest = self._longest_before_first_tokens(one_left + loading, now)
+            draft.room = min(draft.room, longest - draft.seconds)
         draft.room /= self._stages  # The round's other steps get the rest.
         if any(each.started and each in surplus for each in one_left):
             draft.only_favoured_begin = _any_favoured(streams + others)
@@ -216,6 +224,15 @@ class Pacer(Generic[R]):
         if self._owed_to_late >= row and draft.budget:
             tokens = min(most, max(1, draft.fitting(oldest, self._owed_to_late)))
             self._owed_to_late -= draft.add(oldest, tokens)
+
+    def _longest_before_first_tokens(self, requests: list[R], now: float) -> float:
+        """A prefill node may leave an answer only one gap to begin in, so steps must be short."""
+        longest = inf
+        for request in requests:
+            if request.samples and request.targets and now < request.deadline:
+                paced = self._cost().longest_beside_streams(request.targets.gap)
+                longest = min(longest, max(paced, (request.deadline - now) / _STEPS_TO_BEGIN))
+        return longest
 
     def _longest_late_step(self, now: float) -> float:
         seen, target = self._last_on_time

@@ -300,7 +300,8 @@ class Scheduler(Generic[R]):
             budget = chunk_tokens(self._cost(), self.limits.stages, others, budget)
         streams = [each for each in self.active if each.awaits_token and each not in surplus]
         if surplus or any(request.targets for request in (*streams, *others)):
-            return self._pacer.share_out(streams, others, surplus, budget, now, reserve)
+            loading = [each for each in self.active if each.state is State.LOADING]
+            return self._pacer.share_out(streams, others, loading, surplus, budget, now, reserve)
         return share_fairly(others, budget)
 
     def spare_seconds(self, rows: list[Row]) -> float:

@@ -15,6 +15,8 @@ _ON_ITS_WAY_SECONDS = 0.02
 """A prompt that was sent this shortly before a report is taken to be missing from it."""
 _SLOWEST = 0.02
 """Prompts are never forecast to get less than this share of a node's time."""
+_PROMPTS_LAST = 2 / 3
+"""The share of the first-token target that a busy node's prompts usually take."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,13 +109,14 @@ class Forecast:
 
     def prompt_speed(self) -> float:
         """The share of its time that prompts get."""
+        cost = self.cost
+        alone = 1 - cost.step / cost.longest_without_streams(self._targets.first_token)
         if not self.streams:
-            longest = self.cost.longest_without_streams(self._targets.first_token)
-            return 1 - self.cost.step / longest
-        # Some of the streams that are yet to start will only replace those that end.
-        streams = self.streams - self._to_begin / 2
-        step = self.cost.step + streams * self._each(NO_STREAMS)
-        return max(_SLOWEST, 1 - step / self.longest_step)
+            return alone
+        streams = self._streams_beside_prompts()
+        step = cost.step + max(1, streams) * self._each(NO_STREAMS)
+        beside = 1 - step / self.longest_step
+        return max(_SLOWEST, alone + min(1, streams) * (beside - alone))
 
     def backlog(self, now: float) -> tuple[float, float]:
         """How long the prompts that are on time will take, and how long all will."""
@@ -141,6 +144,14 @@ class Forecast:
     @property
     def _to_begin(self) -> int:
         return min(self.not_started, self._own.count)
+
+    def _streams_beside_prompts(self) -> float:
+        """How many run at once, on average, while the present prompts are computed."""
+        # Some of the streams that are yet to start will only replace those that end.
+        most = self.streams - self._to_begin / 2
+        # A short answer is there for only a part of that time.
+        steps = _PROMPTS_LAST * self._targets.first_token / self.longest_step
+        return min(most, self._others.count + self._own.output / steps)
 
     def _each(self, added: Streams) -> float:
         """What the average stream adds to a step."""

@@ -100,6 +100,22 @@ def test_a_step_ends_in_time_for_a_first_token_that_is_due():
     assert rig.on_time(due) and rig.on_time(other)
 
 
+@pytest.mark.parametrize(("left", "tokens"), [(200, 49), (20, 8), (-1, 249)])
+def test_steps_shorten_as_an_answer_falls_due_whose_kv_is_on_its_way(left, tokens):
+    rig = PacedRig(sources=["peer"])
+    rig.ask(40, ttft=1000, waited=1000 - left)
+    rig.sources = []
+    long = rig.ask(500, ttft=1000)
+    assert rig.step() == {long: tokens}
+
+
+def test_a_first_token_does_not_wait_for_a_long_step_beside_it():
+    rig = PacedRig()
+    handed_off, long = rig.ask(1, ttft=1000, waited=985), rig.ask(500, ttft=1000)
+    rig.run()
+    assert rig.on_time(handed_off) and rig.on_time(long)
+
+
 def test_a_late_prompt_gets_a_tenth_of_a_node_that_is_never_short_of_others():
     rig = PacedRig()
     late, tokens = rig.ask(2000, waited=1000), [0, 0]

@@ -89,6 +89,24 @@ def test_a_queue_is_taken_to_shrink_between_reports():
     assert nodes_of(rig.ask(new_prompt(400))) == AT_DECODE
 
 
+@pytest.mark.parametrize(("later", "route"), [(9, AT_DECODE), (11, HANDOFF)])
+def test_after_a_long_queue_an_idle_decode_node_shares_the_prompts_for_five_targets(later, route):
+    rig = fleet("p0", "d0")
+    report(rig, "p0", on_time=1.2)
+    rig.finish(rig.ask(new_prompt(20)))
+    rig.now += later
+    report(rig, "p0", on_time=0.1), report(rig, "d0")
+    assert nodes_of(rig.ask(new_prompt(200))) == route
+
+
+@pytest.mark.parametrize(("output", "least", "most"), [(2, 0.65, 0.75), (500, 0.4, 0.55)])
+def test_answers_that_are_yet_to_begin_slow_prompts_only_if_they_last(output, least, most):
+    rig = fleet("p0", "d0")
+    jobs = [rig.ask(new_prompt(20), max_tokens=output) for _ in range(10)]
+    assert {nodes_of(tracked) for tracked in jobs} == {HANDOFF}
+    assert least < jobs[0].attempt.decode.forecast.prompt_speed() < most
+
+
 def test_half_of_a_prefill_nodes_batch_is_left_to_hand_offs():
     rig = fleet("p0", "d0", info={"max_num_seqs": 4})
     report(rig, "d0", streams=4)
