@@ -44,9 +44,17 @@ class Process:
     log: IO[bytes]
 
     def fault(self, what: str) -> BenchError:
+        return BenchError(f"{self.name} {what}. Its log ends:\n{self._log_tail(2000)}")
+
+    def show_warnings(self) -> None:
+        """The log is deleted afterwards, and would hide a fallback to slow kernels."""
+        for line in self._log_tail(100_000).splitlines():
+            if warning := re.search(r"\bwarning\b:? *(.+)", line, re.IGNORECASE):
+                stderr.print(f"{self.name} warns: {warning[1]}")
+
+    def _log_tail(self, length: int) -> str:
         size = os.fstat(self.log.fileno()).st_size
-        tail = os.pread(self.log.fileno(), 2000, max(0, size - 2000)).decode(errors="replace")
-        return BenchError(f"{self.name} {what}. Its log ends:\n{tail}")
+        return os.pread(self.log.fileno(), length, max(0, size - length)).decode(errors="replace")
 
     def check(self) -> None:
         if self.handle.poll() is not None:
@@ -210,6 +218,7 @@ async def server(
             if wait:
                 await healthy(running)
                 running.start_seconds = perf_counter() - start
+                started.show_warnings()
             yield running
 
 

@@ -97,6 +97,15 @@ async def test_a_server_that_cannot_start_is_reported_with_its_log():
             pass
 
 
+@pytest.mark.parametrize("start", ["10:01 WARNING", "WARNING", "warning:"])
+async def test_what_a_server_warns_of_is_shown(start, capsys):
+    argv = ["printf", f"10:00 INFO ready\n{start} slow kernels\n"]
+    with servers.process("peer", argv, machine.cores()) as peer:
+        await peer.finish()
+        peer.show_warnings()
+    assert capsys.readouterr().err == "peer warns: slow kernels\n"
+
+
 async def test_a_process_is_pinned_and_its_children_end_with_it():
     code = "import os, subprocess; child = subprocess.Popen(['sleep', '600']);"
     code += "print([child.pid, *os.sched_getaffinity(0)], flush=True); os.read(0, 9); input()"
