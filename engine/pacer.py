@@ -64,6 +64,11 @@ class _Draft(Generic[R]):
         self.budget -= tokens
         return spent
 
+    def end_in_time_for(self, request: R) -> None:
+        """Its first token comes only when the step ends."""
+        if self.now < request.deadline:
+            self.room = min(self.room, (request.deadline - self.now - self.seconds) / 2)
+
 
 class Pacer(Generic[R]):
     """In each method, `streams` are the sequences that are sure of a token in the step."""
@@ -115,8 +120,8 @@ class Pacer(Generic[R]):
         if is_cautious and _any_favoured(late):
             draft.room = room
             on_time, late = self._triage(draft, prompts, surplus)
-        if not streams:
-            longest = self._longest_before_first_tokens(one_left + loading, now)
+        if not (streams or reserve):  # A split prompt would take the time that this frees.
+            longest = self._longest_before_answers(one_left + loading, now)
             draft.room = min(draft.room, longest - draft.seconds)
         draft.room /= self._stages  # The round's other steps get the rest.
         if any(each.started and each in surplus for each in one_left):
@@ -125,6 +130,8 @@ class Pacer(Generic[R]):
         for request in self._gate.in_order([r for r in one_left if r not in surplus], now):
             if draft.budget and self._begin(draft, request):
                 draft.add(request, 1)
+                if not request.started:
+                    draft.end_in_time_for(request)
         if late and (on_time or reserve):
             self._pay_late(draft, late[0])
         self._add_prompts(draft, on_time, surplus)
@@ -225,13 +232,17 @@ class Pacer(Generic[R]):
             tokens = min(most, max(1, draft.fitting(oldest, self._owed_to_late)))
             self._owed_to_late -= draft.add(oldest, tokens)
 
-    def _longest_before_first_tokens(self, requests: list[R], now: float) -> float:
-        """A prefill node may leave an answer only one gap to begin in, so steps must be short."""
+    def _longest_before_answers(self, requests: list[R], now: float) -> float:
+        """The longest step that lets these answers begin on time, or go on after a failover.
+
+        Their KV may arrive just one gap before the deadline.
+        """
         longest = inf
         for request in requests:
-            if request.samples and request.targets and now < request.deadline:
+            left = 0.0 if request.started else request.deadline - now
+            if request.targets and not request.export and left >= 0:
                 paced = self._cost().longest_beside_streams(request.targets.gap)
-                longest = min(longest, max(paced, (request.deadline - now) / _STEPS_TO_BEGIN))
+                longest = min(longest, max(paced, left / _STEPS_TO_BEGIN))
         return longest
 
     def _longest_late_step(self, now: float) -> float:
@@ -251,9 +262,8 @@ class Pacer(Generic[R]):
             tokens, finishes = tokens - 1, False
         if tokens:
             draft.add(prompt, tokens)
-        if finishes and draft.now < prompt.deadline:
-            # Its first token comes only when the step ends.
-            draft.room = min(draft.room, (prompt.deadline - draft.now - draft.seconds) / 2)
+        if finishes:
+            draft.end_in_time_for(prompt)
 
     def _begin(self, draft: _Draft[R], request: R) -> bool:
         """Count it among the streams, if its answer may begin in this step."""

@@ -1,7 +1,5 @@
 """Decides which nodes may take a job, and which of them do."""
 
-from math import inf
-
 from proxy.dispatch.tracked_job import TrackedJob
 from proxy.fleet.member import Member
 from proxy.fleet.registry import Fleet
@@ -11,6 +9,7 @@ from proxy.routing.expected_time import shortlist
 from proxy.routing.policy import Demand
 from proxy.routing.prefixes import Prefixes, extended
 from proxy.routing.route import Route
+from proxy.routing.strain import Strain
 from proxy.settings import ProxySettings
 
 
@@ -23,7 +22,7 @@ class Router:
         self._has_peer_links = settings.transfer != "store"
         self._decisions = 0
         self._usual_output = 128.0
-        self._strained_until = -inf
+        self._strain = Strain(self._first_token)
         self.prefixes = Prefixes(settings.prefix_entries)
 
     @property
@@ -81,7 +80,10 @@ class Router:
     def route(
         self, tracked: TrackedJob, nodes: list[Member], now: float, eager: bool = True
     ) -> Route:
-        """The route to one of `nodes`, or to a prefill node that relieves them. It adds no load."""
+        """The route to one of `nodes`, or to a prefill node that relieves them.
+
+        It notes any strain that the job meets, and changes nothing else.
+        """
         demand, prefillers = self.demand(tracked), []
         if self._can_hand_off(tracked) and nodes[0].status.role == "decode":
             prefillers = self._long_enough(tracked, self.fleet.prefillers)
@@ -98,10 +100,11 @@ class Router:
         # A job that has lost its node has a whole target again.
         waited = 0.0 if tracked.log.attempts else now - tracked.arrived
         left = self.targets.first_token - waited
-        routes = AutoRoutes(demand, self.targets, left, now, self._strained_until)
+        routes = AutoRoutes(demand, self.targets, left, now, self._strain.holds(now))
         if route := routes.usual(decode, prefill):
             return route
-        self._strained_until = routes.strained_until
+        if prefill and routes.is_busy(prefill):
+            self._strain.note_busy(tracked.job.group or tracked.job.id, now)
         decoders = [decode, *(node for node in shortlist(demand, nodes) if node is not decode)]
         prefillers = [node for node in shortlist(demand, prefillers) if node not in nodes]
         spare = [node for node in prefillers if may_answer(node, tracked)]

@@ -15,7 +15,7 @@ _ON_ITS_WAY_SECONDS = 0.02
 """A prompt that was sent this shortly before a report is taken to be missing from it."""
 _SLOWEST = 0.02
 """Prompts are never forecast to get less than this share of a node's time."""
-_PROMPTS_LAST = 2 / 3
+_USUAL_BACKLOG = 2 / 3
 """The share of the first-token target that a busy node's prompts usually take."""
 
 
@@ -150,8 +150,9 @@ class Forecast:
         # Some of the streams that are yet to start will only replace those that end.
         most = self.streams - self._to_begin / 2
         # A short answer is there for only a part of that time.
-        steps = _PROMPTS_LAST * self._targets.first_token / self.longest_step
-        return min(most, self._others.count + self._own.output / steps)
+        steps = _USUAL_BACKLOG * self._targets.first_token / self.longest_step
+        running = self.streams - self._to_begin
+        return min(most, max(running, self._others.count + self._own.output / steps))
 
     def _each(self, added: Streams) -> float:
         """What the average stream adds to a step."""

@@ -4,7 +4,7 @@ The hand-off is the normal route, because it leaves the decode node's streams th
 others are taken only as the load demands: a decode node computes the prompt itself, a prefill node
 also writes the answer, or idle nodes share a long prompt.
 
-Once prompts queue, the fleet is *strained* for a while, and the hand-off loses its preference.
+While prompts keep queueing, the fleet is *strained*, and only an idle prefill node is preferred.
 Otherwise long prompts would miss in the prefill nodes' queue while decode nodes stood idle.
 """
 
@@ -20,8 +20,6 @@ from proxy.routing.route import Route
 
 BUSY = 0.5
 """A node is busy while its prompts will take more than this share of the first-token target."""
-STRAIN = 5
-"""A fleet is strained for this many first-token targets after a job's usual route was busy."""
 SAFE = 0.8
 """Forecasts err, so a route is safe only if it needs at most this share of the time left."""
 REDOING = 8
@@ -53,10 +51,9 @@ class AutoRoutes:
     """The routes of one job, which has `left` seconds until its first token is due."""
 
     def __init__(
-        self, demand: Demand, targets: Targets, left: float, now: float, strained_until: float
+        self, demand: Demand, targets: Targets, left: float, now: float, is_strained: bool
     ) -> None:
-        self.strained_until = strained_until
-        self._strain_seconds = STRAIN * targets.first_token
+        self._is_strained = is_strained
         self._demand = demand
         self._left = left
         self._now = now
@@ -70,10 +67,12 @@ class AutoRoutes:
             option = self._option(decode, None)
         else:
             option = self._option(decode, prefill)
-        if option.backlog > self._busy:
-            self.strained_until = self._now + self._strain_seconds
-        is_easy = not (self._is_strained or option.stream_wait or option.redoing)
+        longest_queue = 0.0 if self._is_strained and option.route.prefill else self._busy
+        is_easy = option.backlog <= longest_queue and not (option.stream_wait or option.redoing)
         return option.route if is_easy and option.route.is_safe else None
+
+    def is_busy(self, node: Member) -> bool:
+        return node.forecast.backlog(self._now)[1] > self._busy
 
     def best(
         self, decoders: list[Member], prefillers: list[Member], spare: list[Member], eager: bool
@@ -95,8 +94,8 @@ class AutoRoutes:
         able = (n for n in decoders if n.info.follows_targets or not (n.streams and prefillers))
         options += [self._option(node, None) for node in able]
         # Its first stream costs a prefill node much of its speed.
-        is_needed = self._is_strained or self._stream_wait(decode) > 0
-        options += [self._option(n, None) for n in spare if is_needed or n.forecast.streams]
+        is_crowded = self._stream_wait(decode) > 0
+        options += [self._option(n, None) for n in spare if is_crowded or n.forecast.streams]
         if in_time := [option for option in options if option.first_token <= self._left]:
             return min([o for o in in_time if o.route.is_safe] or in_time, key=self._price).route
         # Waiting jobs are looked at with each report, and a node must not run dry in between.
@@ -130,10 +129,6 @@ class AutoRoutes:
             return None
         own = tuple((node, stop) for node, stop in ranges if node is not decode)
         return replace(route, prefill=own[0][0], ranges=own)
-
-    @property
-    def _is_strained(self) -> bool:
-        return self._now < self.strained_until
 
     def _is_idle(self, node: Member) -> bool:
         is_busy = node.forecast.streams or node.forecast.backlog(self._now)[1]

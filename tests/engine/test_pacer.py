@@ -109,9 +109,19 @@ def test_steps_shorten_as_an_answer_falls_due_whose_kv_is_on_its_way(left, token
     assert rig.step() == {long: tokens}
 
 
-def test_a_first_token_does_not_wait_for_a_long_step_beside_it():
+@pytest.mark.parametrize("how", [{"waited": 990, "choices": 2}, {"waited": 5000, "resumed": True}])
+def test_steps_are_short_for_several_choices_and_for_a_stream_that_fails_over_too(how):
+    rig = PacedRig(sources=["peer"])
+    rig.ask(40, ttft=1000, **how)
+    rig.sources = []
+    long = rig.ask(500, ttft=1000)
+    assert rig.step() == {long: 8}
+
+
+@pytest.mark.parametrize("waited", [985, 995])
+def test_a_first_token_does_not_wait_for_a_long_step_beside_it(waited):
     rig = PacedRig()
-    handed_off, long = rig.ask(1, ttft=1000, waited=985), rig.ask(500, ttft=1000)
+    handed_off, long = rig.ask(1, ttft=1000, waited=waited), rig.ask(500, ttft=1000)
     rig.run()
     assert rig.on_time(handed_off) and rig.on_time(long)
 

@@ -89,14 +89,35 @@ def test_a_queue_is_taken_to_shrink_between_reports():
     assert nodes_of(rig.ask(new_prompt(400))) == AT_DECODE
 
 
-@pytest.mark.parametrize(("later", "route"), [(9, AT_DECODE), (11, HANDOFF)])
-def test_after_a_long_queue_an_idle_decode_node_shares_the_prompts_for_five_targets(later, route):
+def meet_a_queue(rig, jobs=3):
+    for _ in range(jobs):
+        report(rig, "p0", on_time=1.2)
+        rig.finish(rig.ask(new_prompt(20)))
+
+
+@pytest.mark.parametrize(
+    ("jobs", "later", "queue", "route"),
+    [
+        pytest.param(3, 9, 0.1, AT_DECODE, id="strained"),
+        pytest.param(2, 9, 0.1, HANDOFF, id="too few met the queue"),
+        pytest.param(3, 11, 0.1, HANDOFF, id="too long ago"),
+        pytest.param(3, 9, 0.0, HANDOFF, id="the prefill node is idle"),
+    ],
+)
+def test_under_strain_an_idle_decode_node_shares_even_a_short_queue(jobs, later, queue, route):
     rig = fleet("p0", "d0")
-    report(rig, "p0", on_time=1.2)
-    rig.finish(rig.ask(new_prompt(20)))
+    meet_a_queue(rig, jobs)
     rig.now += later
-    report(rig, "p0", on_time=0.1), report(rig, "d0")
+    report(rig, "d0"), report(rig, "p0", on_time=queue)
     assert nodes_of(rig.ask(new_prompt(200))) == route
+
+
+def test_under_strain_a_few_uncached_tokens_still_stay_on_the_decode_node():
+    rig, chat = fleet("p0", "d0"), new_prompt(256)
+    rig.finish(rig.ask(chat))
+    meet_a_queue(rig)
+    report(rig, "d0", streams=1, on_time=0.2), report(rig, "p0")
+    assert nodes_of(rig.ask(chat + new_prompt(5))) == AT_DECODE
 
 
 @pytest.mark.parametrize(("output", "least", "most"), [(2, 0.65, 0.75), (500, 0.4, 0.55)])
