@@ -17,6 +17,8 @@ from protocol.wire import FromPeer, FromStore
 class StoreHandoff:
     """The tiers do the loading. This source is asked after them, so only if they lacked blocks."""
 
+    is_computed = True
+
     def __init__(self, source: FromStore) -> None:
         self.report = PrefillReport(
             source.id, "store", cached_tokens=source.cached_tokens, prefill_seconds=source.seconds
@@ -48,6 +50,7 @@ class PeerHandoff:
         claim: LeaseClaim | None = None,
     ) -> None:
         self.report: PrefillReport | None = None
+        self.is_computed = source.lease is not None or source.holds is not None
         self._peers = peers
         self._cache_salt = cache_salt
         self._holds = source.holds
@@ -59,7 +62,7 @@ class PeerHandoff:
         if not self._due or (self._claim and self._claim.in_use):
             return list(tiers)
         # The peer looks in its own tiers before it computes, and then sends what it found.
-        held = self._source.lease is not None or self._holds is not None
+        held = self.is_computed
         first = [t for t in tiers if t == "host" or not (held or t in self._source.tiers)]
         return [*first, PEER, *(tier for tier in tiers if tier not in first)]
 

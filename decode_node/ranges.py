@@ -26,6 +26,8 @@ _LAYERS_AHEAD = 2
 class RangesHandoff:
     """`earlier` are the other nodes' ranges before this node's own. The first node has none."""
 
+    is_computed = False
+
     def __init__(
         self,
         peers: Peers,

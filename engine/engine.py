@@ -175,7 +175,7 @@ class Engine:
     def occupancy(self) -> Occupancy:
         active, waiting, pool = self._scheduler.active, self._scheduler.waiting, self._cache.pool
         own = (request for request in (*active, *waiting) if not _awaits_peer(request))
-        queued = sum(max(0, request.target - request.planned) for request in own)
+        queued = sum(max(0, request.target - request.left_from) for request in own)
         queued += self.ranges.tokens_left
         return Occupancy(len(active), len(waiting), queued, pool.in_use, pool.free, pool.evictions)
 

@@ -56,6 +56,9 @@ class PrefillReport:
 class Handoff(KVSource, Protocol):
     """Another node, as one of a request's sources."""
 
+    is_computed: bool
+    """That node has computed the KV already."""
+
     @property
     def report(self) -> PrefillReport | None:
         """None until that node has done something."""

@@ -14,7 +14,7 @@ are on time keep coming, late ones get only short steps, since the next one must
 """
 
 import heapq
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from math import inf
 from typing import Generic
@@ -94,7 +94,7 @@ class Pacer(Generic[R]):
         self,
         streams: list[R],
         others: list[R],
-        loading: list[R],
+        loading: Iterable[R],
         surplus: Container[R],
         budget: int,
         now: float,
@@ -121,7 +121,7 @@ class Pacer(Generic[R]):
             draft.room = room
             on_time, late = self._triage(draft, prompts, surplus)
         if not (streams or reserve):  # A split prompt would take the time that this frees.
-            longest = self._longest_before_answers(one_left + loading, now)
+            longest = self._longest_before_answers([*one_left, *loading], now)
             draft.room = min(draft.room, longest - draft.seconds)
         draft.room /= self._stages  # The round's other steps get the rest.
         if any(each.started and each in surplus for each in one_left):
@@ -220,7 +220,7 @@ class Pacer(Generic[R]):
         return resumed + [timed[place] for place in sorted(p for _, p in longest_first)], done_at
 
     def _seconds_left(self, prompt: R) -> float:
-        return self._cost().of_row(prompt.planned, prompt.target - prompt.planned)
+        return self._cost().of_row(prompt.left_from, prompt.target - prompt.left_from)
 
     def _pay_late(self, draft: _Draft[R], oldest: R) -> None:
         """It saves up its share of each step, until that is worth a row."""

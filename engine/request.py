@@ -21,6 +21,7 @@ class State(Enum):
     WAITING = auto()
     """It holds no blocks. It is new, was preempted, or waits to fork from another request."""
     LOADING = auto()
+    """It waits for its own `load`, or for an `awaited` one."""
     RUNNING = auto()
     HELD = auto()
     """An export whose KV is complete."""
@@ -50,6 +51,8 @@ class Request:
     precedence: Precedence = ORDINARY
     one_token: bool = False
     """Its first token is its last, so it never becomes a stream."""
+    may_await: bool = True
+    """False if its answer has begun, or if its KV lies ready on another node or in a store."""
     arrived: float = 0.0
     """When it reached this node, on the clock that the scheduler is given."""
 
@@ -62,6 +65,8 @@ class Request:
     sources: list[str] = field(default_factory=list)
     """The sources of KV that have not been asked yet, cheapest first."""
     load: "Load[Self] | None" = None
+    awaited: "Awaited[Self] | None" = None
+    """It asks no source until this has ended."""
     reused: list[tuple[str, int, int]] = field(default_factory=list)
     """(source, from, to) for the tokens that it did not compute since it was last admitted."""
     first_computed: int | None = None
@@ -94,6 +99,11 @@ class Request:
     @property
     def is_in_a_step(self) -> bool:
         return self.planned > self.sequence.computed_tokens
+
+    @property
+    def left_from(self) -> int:
+        """Where the tokens begin that it has yet to compute or load for itself."""
+        return self.awaited.until if self.awaited else self.planned
 
     @property
     def most_in_a_step(self) -> int:
@@ -140,6 +150,18 @@ class Load(Generic[R]):
     """How many of the leading `refs` have arrived and passed their checksums."""
 
 
+@dataclass(frozen=True)
+class Awaited(Generic[R]):
+    """Another request's load, which brings the KV of the first `until` tokens."""
+
+    load: Load[R]
+    until: int
+
+    @property
+    def has_ended(self) -> bool:
+        return self.load.request.load is not self.load
+
+
 LOCAL = "local"
 """The name of the node's own paged cache, as a source."""
 
@@ -148,7 +170,7 @@ class Sources(Protocol[R]):
     """No method waits or calls back. Whoever works on blocks in the background holds them."""
 
     def order(self, request: R) -> list[str]:
-        """The sources worth asking for a request that was just admitted, cheapest first."""
+        """The sources worth asking for a request that has its turn, cheapest first."""
 
     def look_up(self, load: Load[R]) -> None:
         """Find how much the source can supply. Answered by `Scheduler.promised`."""

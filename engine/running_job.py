@@ -119,6 +119,7 @@ class RunningJob(Owner):
             targets=job.targets,
             precedence=job.precedence,
             one_token=sampling.max_tokens - len(choice.output) == 1,
+            may_await=not (choice.output or (handoff and handoff.is_computed)),
             arrived=timeline.arrived_at,
             prompt_len=len(job.prompt),
             owner=self,

@@ -17,7 +17,7 @@ from engine.plan import Row, StepPlan
 from engine.request import LOCAL, Load, R, Request, Sources, State
 from engine.speculation.drafter import Verdict
 from engine.speculation.speculator import Room, Speculator
-from engine.under_way import BlocksUnderWay
+from engine.under_way import BlocksUnderWay, load_to_await
 from kv_cache.keys import BlockRef
 from kv_cache.manager import CacheManager
 from protocol.jobs import fair_share
@@ -66,8 +66,8 @@ class _Refusal(NamedTuple):
 
 class Scheduler(Generic[R]):
     """Three callbacks report events, and none of them may call the scheduler: `admitted` when a
-    request leaves the queue, `advanced` when an export has more KV, and `preempted` when a request
-    loses its blocks because the cache is full.
+    request has left the queue and awaits no other's load, `advanced` when an export has more KV,
+    and `preempted` when a request loses its blocks because the cache is full.
 
     Two answer questions: `storing`, whether work that ends by itself holds blocks, and `cost`, what
     steps cost at present.
@@ -148,6 +148,7 @@ class Scheduler(Generic[R]):
         self._starved = False
         self._admit(may_displace=True)
         self._keep_blocks_for_favoured()
+        self._end_waits()
         ahead, surplus = self._able_to_run_ahead(), self._surplus(now)
         budget = self.limits.max_num_batched_tokens - len(ahead.keys() - surplus)
         for request in list(self.active):
@@ -300,7 +301,7 @@ class Scheduler(Generic[R]):
             budget = chunk_tokens(self._cost(), self.limits.stages, others, budget)
         streams = [each for each in self.active if each.awaits_token and each not in surplus]
         if surplus or any(request.targets for request in (*streams, *others)):
-            loading = [each for each in self.active if each.state is State.LOADING]
+            loading = (each for each in self.active if each.state is State.LOADING)
             return self._pacer.share_out(streams, others, loading, surplus, budget, now, reserve)
         return share_fairly(others, budget)
 
@@ -381,9 +382,10 @@ class Scheduler(Generic[R]):
             if fits_batch and self._has_blocks_for(request):
                 self.waiting.remove(request)
                 self.active.append(request)
-                request.sources = self._sources.order(request)
-                self._admitted(request)
-                self._ask_next_source(request)
+                if awaited := load_to_await(request, self.active, self.cache):
+                    request.state, request.awaited = State.LOADING, awaited
+                else:
+                    self._ask_sources(request)
             elif not (may_displace and self._displace_for(request, ranking, fits_batch)):
                 return
 
@@ -477,7 +479,7 @@ class Scheduler(Generic[R]):
         if request.is_in_a_step:  # That step is still writing in its blocks.
             self._pin(self._in_flight[-1], self.cache.held(request.sequence))
         self.cache.free(request.sequence)
-        request.planned, request.fell_back = 0, False
+        request.planned, request.fell_back, request.awaited = 0, False, None
 
     def _pin(self, step: ScheduledStep[R], blocks: list[int]) -> None:
         self.cache.pool.hold(blocks)
@@ -509,6 +511,19 @@ class Scheduler(Generic[R]):
         self._reused(request, load.source, load.start, full)
         self._ask_next_source(request)
         return request.sequence.computed_tokens - load.start
+
+    def _end_waits(self) -> None:
+        """Those whose awaited load has ended take what it has left in the cache, and go on."""
+        for request in [each for each in self.active if each.awaited and each.awaited.has_ended]:
+            start, request.awaited = request.planned, None
+            hit = self.cache.take_hit(request.sequence, request.reusable)
+            self._reused(request, LOCAL, start, hit)
+            self._ask_sources(request)
+
+    def _ask_sources(self, request: R) -> None:
+        request.sources = self._sources.order(request)
+        self._admitted(request)
+        self._ask_next_source(request)
 
     def _ask_next_source(self, request: R) -> None:
         ready = request.sequence.computed_tokens

@@ -26,7 +26,8 @@ class Watchdog:
         scheduler = self._scheduler
         running = any(request.state is State.RUNNING for request in scheduler.active)
         # Waiting for a peer, or for blocks that a peer is to read, has deadlines of its own.
-        on_peers = [bool(r.load and r.load.source == PEER) for r in scheduler.active]
+        loads = (each.awaited.load if each.awaited else each.load for each in scheduler.active)
+        on_peers = [bool(load and load.source == PEER) for load in loads]
         waits = bool(scheduler.active or scheduler.waiting) and not (leases or any(on_peers))
         fruitless = (running or waits) and scheduler.progress == self._progress
         self._fruitless_seconds = self._fruitless_seconds + seconds if fruitless else 0.0

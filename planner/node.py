@@ -134,7 +134,7 @@ class SimulatedNode:
         loop.settle_timer()
         own = [each for each in (*scheduler.active, *scheduler.waiting) if not each.awaits_peer]
         schedule = schedule_of(scheduler, self._timer, own, now)
-        queued = sum(max(0, request.target - request.planned) for request in own)
+        queued = sum(max(0, request.target - request.left_from) for request in own)
         for part in loop.ranges:
             share = 1 - (part.layer + 1 - part.left) / len(self._profile.windows)
             seconds = schedule.cost.of_row(part.row.start, len(part.row.tokens))

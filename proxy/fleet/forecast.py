@@ -113,9 +113,10 @@ class Forecast:
         alone = 1 - cost.step / cost.longest_without_streams(self._targets.first_token)
         if not self.streams:
             return alone
-        streams = self._streams_beside_prompts()
+        longest = self.longest_step
+        streams = self._streams_beside_prompts(longest)
         step = cost.step + max(1, streams) * self._each(NO_STREAMS)
-        beside = 1 - step / self.longest_step
+        beside = 1 - step / longest
         return max(_SLOWEST, alone + min(1, streams) * (beside - alone))
 
     def backlog(self, now: float) -> tuple[float, float]:
@@ -145,12 +146,12 @@ class Forecast:
     def _to_begin(self) -> int:
         return min(self.not_started, self._own.count)
 
-    def _streams_beside_prompts(self) -> float:
+    def _streams_beside_prompts(self, step: float) -> float:
         """How many run at once, on average, while the present prompts are computed."""
         # Some of the streams that are yet to start will only replace those that end.
         most = self.streams - self._to_begin / 2
         # A short answer is there for only a part of that time.
-        steps = _USUAL_BACKLOG * self._targets.first_token / self.longest_step
+        steps = _USUAL_BACKLOG * self._targets.first_token / step
         running = self.streams - self._to_begin
         return min(most, max(running, self._others.count + self._own.output / steps))
 

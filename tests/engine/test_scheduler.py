@@ -122,9 +122,9 @@ def test_blocks_that_are_still_arriving_are_no_hit_for_another_request():
     rig = Rig(sources=["host"])
     first = rig.add(prompt(21))
     rig.promise(rig.look_ups[0])
+    rig.sources = []
     second = rig.add(prompt(21))
-    assert rig.look_ups[0].start == 0
-    rig.promise(rig.look_ups[0], 0)
+    assert second.planned == 0
     rig.deliver(rig.loads[0], blocks=0)
     rig.run()
     assert rig.output(first) == rig.output(second) == answer(prompt(21), 1)

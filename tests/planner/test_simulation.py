@@ -142,6 +142,16 @@ def test_idle_nodes_share_a_long_prompt_layer_by_layer(nodes, most):
     assert 2.0 / nodes < sample.ttft < most
 
 
+def test_agents_that_follow_a_split_prompt_do_not_compute_its_prefix_again():
+    def last_first_token(agents):
+        turns = [Turn((Piece(1, 3000), Piece(2 + n, 16)), 2) for n in range(agents)]
+        sessions = [Session((turn,), at=0.1 * n) for n, turn in enumerate(turns)]
+        samples = play(Topology(1, 1, 512, True), *sessions, max_model_len=4096, kv_blocks=2048)
+        return max(each.times[0] for each in samples)
+
+    assert last_first_token(5) < last_first_token(1) + 0.2
+
+
 def test_a_stream_moves_off_a_crowded_node_without_a_long_gap():
     """In turns, one node gets all the long answers, which grow until its cache is nearly full."""
     sessions = [ask(name, 8, 5 if name % 2 else 300, at=0.02 * name) for name in range(8)]
