@@ -73,13 +73,22 @@ async def _rematch(race: Race, rival: Contender, openers: list[Best]) -> None:
         for heat, opener in zip(race.heats, openers, strict=True)
         if (best := heat.bests.get(FIXED, Best())).setting == rival.setting
     ]
-    await race.run_default([again for _, _, again in won], rival)
-    for heat, opener, again in won:
-        heat.bests[FIXED] = opener
-        if (now := again.default_over(FIXED)) is None:
-            continue
-        if (before := heat.default_over(FIXED)) is None or now < before:
-            heat.bests, heat.overloaded = again.bests, again.overloaded
+    try:
+        await race.run_default([again for _, _, again in won], rival)
+    finally:  # An interrupted run keeps the races that have ended.
+        for heat, opener, again in won:
+            if {AUTO, FIXED} <= again.bests.keys():
+                _keep_worse(heat, opener, again)
+            else:
+                case = f"{heat.workload} under {describe(heat.targets)}"
+                race.report.warn(f"On {case}, {rival.setting} did not take turns with the default.")
+
+
+def _keep_worse(heat: Heat, opener: Best, again: Heat) -> None:
+    heat.bests[FIXED] = opener
+    before, now = heat.default_over(FIXED), again.default_over(FIXED)
+    if now is not None and (before is None or now < before):
+        heat.bests, heat.overloaded = again.bests, again.overloaded
 
 
 def _tabulate(report: Report, heats: Sequence[Heat], step: float) -> None:

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from msgspec import structs
 
+from benchmarks.errors import BenchError
 from benchmarks.load import search, workloads
 from benchmarks.load.client import Sample
 from benchmarks.load.generator import Run
@@ -17,7 +18,7 @@ from benchmarks.peers import Contender, Peers
 from benchmarks.report.results import Report
 from benchmarks.suites import compare, goodput, race
 from benchmarks.suites.compare import verdict
-from benchmarks.suites.race import Best, Setups
+from benchmarks.suites.race import Best, Race, Setups
 
 TARGETS = {"ttft": 2000, "itl": 100}
 EVEN = Workload(burstiness=float("inf"))
@@ -200,6 +201,24 @@ async def test_a_set_up_that_won_while_the_machine_was_quicker_is_raced_again(fl
     report, options = Report(benchmark="g"), {"workloads": "short", "gap_targets": "100"}
     await goodput.run(report, setups(chunks="32,64", always=False), Peers(), **options)
     assert report.tables[0].rows[0][2:6] == [8, 8, "colocated (2 nodes, chunks of 64)", 1]
+
+
+async def test_an_interrupted_run_keeps_the_second_races_that_have_ended(fleet, monkeypatch):
+    async def until_interrupted(race, heats, *rivals):
+        if heats[0] in race.heats:
+            return await run_default(race, heats, *rivals)
+        fleet.servers[None].capacity = 10
+        await run_default(race, heats[:1], *rivals)
+        raise BenchError("interrupted")
+
+    run_default, fleet.servers = Race.run_default, {None: server(5), 32: server(3), 64: server(10)}
+    monkeypatch.setattr(Race, "run_default", until_interrupted)
+    report, options = Report(benchmark="g"), {"workloads": "short", "gap_targets": "100,200"}
+    with pytest.raises(BenchError, match="interrupted"):
+        await goodput.run(report, setups(chunks="32,64", always=False), Peers(), **options)
+    assert [row[5] for row in report.tables[0].rows] == [1, 0.5]
+    [warning] = report.warnings
+    assert "itl 100 ms" in warning and "did not take turns" in warning
 
 
 async def test_an_overload_that_the_server_holds_is_not_passed_off_as_one(fleet, monkeypatch):
