@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import cycle
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any, NamedTuple
 
 from benchmarks import machine, servers
@@ -162,13 +162,9 @@ class Storm:
         async with asyncio.TaskGroup() as group:
             burst = group.create_task(self._traffic.burst("long answer", 8))
             until = perf_counter() + FROZEN_SECONDS
-            while not burst.done() and perf_counter() < until:
-                os.kill(node["pid"], signal.SIGSTOP)
-                try:
-                    await asyncio.sleep(0.04)
-                finally:
-                    os.kill(node["pid"], signal.SIGCONT)
-                await asyncio.sleep(0.001)
+            await asyncio.to_thread(
+                _throttle, node["pid"], lambda: not burst.done() and perf_counter() < until
+            )
         return await moves(outcome="moved") - before
 
     async def _kill_in_a_split(self) -> float:
@@ -252,6 +248,15 @@ class Storm:
                 await self._remote.start()
 
         return await self._rise(outage(), "kvrelay_tier_errors_total", tier="remote")
+
+
+def _throttle(pid: int, goes_on: Callable[[], bool]) -> None:
+    """It runs for less than a step at a time. A node takes a lone slow step for a hiccup."""
+    while goes_on():
+        os.kill(pid, signal.SIGSTOP)
+        sleep(0.02)
+        os.kill(pid, signal.SIGCONT)
+        sleep(0.0003)
 
 
 def disk_entries(disk: Path) -> list[Path]:
