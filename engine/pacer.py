@@ -235,7 +235,7 @@ class Pacer(Generic[R]):
     def _longest_before_answers(self, requests: list[R], now: float) -> float:
         """The longest step that lets these answers begin on time, or go on after a failover.
 
-        Their KV may arrive just one gap before the deadline.
+        Their KV may arrive shortly before the deadline.
         """
         longest = inf
         for request in requests:

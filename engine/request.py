@@ -90,11 +90,15 @@ class Request:
         return self.arrived + targets.first_token - targets.waited if targets else inf
 
     def targets_for_peer(self, now: float) -> Targets | None:
-        """What a node that computes its prompt must meet. The last token then takes a step here."""
-        if self.targets is None:
+        """What a node that computes its prompt must meet.
+
+        The KV then waits here for the step under way, and the last token takes one more.
+        """
+        if (targets := self.targets) is None:
             return None
-        waited = self.targets.waited + now - self.arrived + self.targets.gap
-        return Targets(self.targets.first_token, self.targets.gap, waited, self.started)
+        needed_here = min(2 * targets.gap, targets.first_token / 4)
+        waited = targets.waited + now - self.arrived + needed_here
+        return Targets(targets.first_token, targets.gap, waited, self.started)
 
     @property
     def is_in_a_step(self) -> bool:
