@@ -44,7 +44,8 @@ async def run(
     race = Race(report, setups, peers, sources, [{"ttft": ttft_target, "itl": g} for g in gaps])
     fixed = [each._replace(family=FIXED, setting=each.name) for each in race.fixed]
     try:
-        await race.run_default(race.heats, *fixed[:1])
+        in_turns = (fixed or race.peers)[:1]
+        await race.run_default(race.heats, *in_turns)
         openers = [heat.bests.get(FIXED, Best()) for heat in race.heats]
         # Following a poor set-up down to low rates is slow. So that waits until it is known to be
         # needed, because no set-up came near the default.
@@ -56,7 +57,8 @@ async def run(
         for contender in fixed[1:]:
             await _rematch(race, contender, openers)
         for contender in race.peers:
-            await race.run(race.heats, contender)
+            if contender not in in_turns:
+                await race.run(race.heats, contender)
     finally:
         _tabulate(report, race.heats, 2 ** (1 / setups.search_steps))
     _judge(report, race.heats)

@@ -176,7 +176,10 @@ async def test_the_standard_workloads_are_each_held_against_their_best_fixed_set
     assert len(fleet.starts) == 8 and not whole(fleet.servers["always"])
 
 
-async def test_the_default_and_the_first_fixed_set_up_take_turns(fleet, monkeypatch):
+@pytest.mark.parametrize("chunks", ["32", ""])
+async def test_the_default_takes_turns_with_the_first_fixed_set_up_or_else_peer(
+    fleet, monkeypatch, chunks
+):
     async def play(client, *given, **options):
         order.append(client.capacity)
         await asyncio.sleep(0)
@@ -185,8 +188,10 @@ async def test_the_default_and_the_first_fixed_set_up_take_turns(fleet, monkeypa
 
     virtual, order, fleet.servers = search.play, [], {None: server(5), 32: server(3)}
     monkeypatch.setattr(search, "play", play)
-    options = {"workloads": "short", "gap_targets": "100"}
-    await goodput.run(Report(benchmark="g"), setups(chunks="32", always=False), Peers(), **options)
+    peer = Contender("peer", "", lambda: nullcontext(server(2)))
+    monkeypatch.setattr(Peers, "contenders", lambda *_: [peer])
+    report, options = Report(benchmark="g"), {"workloads": "short", "gap_targets": "100"}
+    await goodput.run(report, setups(chunks=chunks, always=False), Peers(), **options)
     assert len(list(groupby(order))) >= 6
 
 
