@@ -85,8 +85,9 @@ class Judge:
 class Ladder:
     """Trials of one server and one workload, at the rates 2^(rung / steps).
 
-    A trial ends as soon as it has failed. One that begins well is put aside as a probe, and only
-    the highest of those is run in full. So a result always rests on a whole trial that passed.
+    A trial ends as soon as it has failed. In a search from a guess, one that begins well is put
+    aside as a probe, and only the highest of those is run in full. So a result always rests on a
+    whole trial that passed.
     A trial is kept, and can be judged again under other targets with the same `ttft`.
     """
 
@@ -116,7 +117,8 @@ class Ladder:
         self, targets: Targets, beat: int | None = None, start: int | None = None
     ) -> int | None:
         """The highest rung that passes, or None. With `beat`, only higher rungs are tried."""
-        stride = 1
+        # A trace may begin easily, so probes mislead. They pay only where the result may be far off.
+        stride, is_guess = 1, start is None and beat is None
         if start is None and beat is not None:
             start = beat + 1
         elif start is None:
@@ -126,7 +128,7 @@ class Ladder:
         failed = [rung for rung, run in self.trials.items() if Judge(targets).failure(run)]
         ceiling = min([*failed, high + 1])
 
-        async def passes(rung: int, probe: bool = True) -> bool:
+        async def passes(rung: int, probe: bool = is_guess) -> bool:
             nonlocal ceiling
             # Just under a rung that failed, a pass is the result, so a probe would be wasted.
             if not (passed := await self._passes(rung, targets, probe and rung + 1 < ceiling)):

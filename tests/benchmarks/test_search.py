@@ -4,6 +4,7 @@ import asyncio
 from contextlib import nullcontext
 from itertools import count, groupby
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 from msgspec import structs
@@ -75,10 +76,15 @@ def whole(client):
     return [run for run in client.trials if len(run.samples) == run.requests]
 
 
-@pytest.mark.parametrize("start", [None, -2, 4, 9])
-async def test_a_search_runs_only_its_result_in_full(start):
-    ladder = ladder_of(client := server(4.5))
-    assert ladder.rate(await ladder.goodput(TARGETS, start=start)) == 4
+def guessing(ladder, rung):
+    ladder._burst = AsyncMock(return_value=rung)
+    return ladder
+
+
+@pytest.mark.parametrize("guess", [-2, 4, 9])
+async def test_a_search_from_a_guess_runs_only_its_result_in_full(guess):
+    ladder = guessing(ladder_of(client := server(4.5)), guess)
+    assert ladder.rate(await ladder.goodput(TARGETS)) == 4
     [run] = whole(client)
     assert run.requests == 161 and run.seconds >= 40
     assert all(
@@ -87,9 +93,14 @@ async def test_a_search_runs_only_its_result_in_full(start):
 
 
 async def test_a_probe_that_began_well_is_not_a_result():
-    ladder = ladder_of(server(4.5, tires_after=20))
-    assert ladder.rate(await ladder.goodput(TARGETS, start=0)) == 2
+    ladder = guessing(ladder_of(server(4.5, tires_after=20)), 0)
+    assert ladder.rate(await ladder.goodput(TARGETS)) == 2
     assert [each["rate"] for each in ladder.report.data["trials"] if each["passed"]] == [2]
+
+
+async def test_a_search_from_an_earlier_result_is_not_led_astray_by_an_easy_beginning():
+    ladder = ladder_of(client := server(4.5, tires_after=20))
+    assert await ladder.goodput(TARGETS, start=2) == 2 and len(client.trials) == 2
 
 
 async def test_a_rate_just_above_the_capacity_fails_for_its_queue():
