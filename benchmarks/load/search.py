@@ -117,7 +117,7 @@ class Ladder:
         self, targets: Targets, beat: int | None = None, start: int | None = None
     ) -> int | None:
         """The highest rung that passes, or None. With `beat`, only higher rungs are tried."""
-        # A trace may begin easily, so probes mislead. They pay only where the result may be far off.
+        # A trace may begin easily, so probes pay only where the result may be far off.
         stride, is_guess = 1, start is None and beat is None
         if start is None and beat is not None:
             start = beat + 1
