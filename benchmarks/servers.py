@@ -129,8 +129,12 @@ class Server:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+    """A port below the range that the system gives to connections, so that it stays free."""
+    while True:
+        port = secrets.choice(range(15000, 32000))
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def python(module: str, *words: object) -> list[object]:

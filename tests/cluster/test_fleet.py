@@ -6,8 +6,9 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
+from benchmarks.servers import free_port
 from tests.support.checkpoints import tiny_model
-from tests.support.cluster import free_port, is_alive, serve, service, wait_until
+from tests.support.cluster import is_alive, serve, service, wait_until
 
 PROMPT = list(range(10, 110))
 TOKENS = 1500

@@ -10,9 +10,10 @@ from types import SimpleNamespace
 import openai
 import pytest
 
+from benchmarks.servers import free_port
 from tests.support.answers import GREEDY, SEEDED, arguments, ask, ask_at_once, prompt_of
 from tests.support.checkpoints import tiny_model
-from tests.support.cluster import free_port, serve, service, wait_until
+from tests.support.cluster import serve, service, wait_until
 from tests.support.relay import overwrite, relay
 
 LENGTHS = [1, 2, 15, 16, 17, 18, 32, 33, 64, 65, 66, 200]

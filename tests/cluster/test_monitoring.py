@@ -13,8 +13,9 @@ import httpx
 import pytest
 import yaml
 
+from benchmarks.servers import free_port
 from tests.support.checkpoints import tiny_model
-from tests.support.cluster import free_port, serve, wait_until
+from tests.support.cluster import serve, wait_until
 from tests.support.collector import collector
 from tests.support.servers import Server, find_program
 

@@ -12,7 +12,8 @@ import anthropic
 import pytest
 from pydantic import BaseModel
 
-from tests.support.cluster import free_port, serve, service
+from benchmarks.servers import free_port
+from tests.support.cluster import serve, service
 from tests.support.gate import gate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

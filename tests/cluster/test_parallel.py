@@ -6,11 +6,12 @@ import signal
 import msgspec
 import pytest
 
+from benchmarks.servers import free_port
 from engine.checkpoint import Checkpoint
 from kv_cache.keys import block_keys, fingerprint, root_key
 from tests.support.answers import arguments, prompt_of
 from tests.support.checkpoints import tiny_model
-from tests.support.cluster import free_port, is_alive, serve, wait_until
+from tests.support.cluster import is_alive, serve, wait_until
 from tests.support.pairs import SECRET, nodes
 from tests.support.relay import overwrite, relay
 

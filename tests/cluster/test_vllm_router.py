@@ -13,8 +13,9 @@ import httpx
 import openai
 import pytest
 
+from benchmarks.servers import free_port
 from tests.support.checkpoints import tiny_model
-from tests.support.cluster import START_SECONDS, free_port, service, wait_until
+from tests.support.cluster import START_SECONDS, service, wait_until
 
 SECRET = "the-cluster-secret"
 API_KEY = "the-routers-key"

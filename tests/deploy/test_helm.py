@@ -14,13 +14,14 @@ import valkey
 import yaml
 from prometheus_client import generate_latest
 
+from benchmarks.servers import free_port
 from kvrelay.options import variable
 from node.metrics import NodeMetrics, Scrape
 from node.settings import NodeSettings
 from protocol.wire import NodeStatus
 from proxy.metrics import Metrics as ProxyMetrics
 from proxy.settings import ProxySettings
-from tests.support.cluster import Metrics, free_port, wait_until
+from tests.support.cluster import Metrics, wait_until
 from tests.support.servers import Server, certificate, find_program
 
 CHART = Path(__file__).parents[2] / "deploy/helm/kvrelay"

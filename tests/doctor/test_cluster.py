@@ -12,6 +12,7 @@ import pytest
 from msgspec.structs import replace
 
 from api.model.files import ModelFiles
+from benchmarks.servers import free_port
 from benchmarks.stand_in import node_info
 from decode_node import link_probe
 from kv_cache.tiers.admin import cache_stats
@@ -26,7 +27,7 @@ from proxy.main import Proxy
 from proxy.settings import ProxySettings
 from tests.support.answers import prompt_of
 from tests.support.checkpoints import tiny_model
-from tests.support.cluster import free_port, kvrelay, service
+from tests.support.cluster import kvrelay, service
 from tests.support.local_nodes import local_node, until
 from tests.support.stand_in import StandIn
 from tests.support.transports import ONLY_TCP

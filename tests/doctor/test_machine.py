@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 from typer.testing import CliRunner
 
+from benchmarks.servers import free_port
 from engine.errors import StartupError
 from engine.kernels.select import available_kernels
 from kv_cache.tiers.admin import cache_stats
@@ -26,7 +27,7 @@ from node import memory_claims
 from node.settings import NodeSettings
 from proxy.settings import ProxySettings
 from tests.support.checkpoints import tiny_model
-from tests.support.cluster import free_port, kvrelay
+from tests.support.cluster import kvrelay
 from tests.support.servers import Valkey
 from tests.support.transports import ONLY_TCP
 from transfer import ucx

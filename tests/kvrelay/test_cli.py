@@ -6,11 +6,12 @@ import sys
 import pytest
 import typer
 
+from benchmarks.servers import free_port
 from engine.errors import StartupError
 from kvrelay import service
 from kvrelay.cli import app
 from tests.support.checkpoints import tiny_model
-from tests.support.cluster import free_port, kvrelay
+from tests.support.cluster import kvrelay
 from tests.support.option_tables import PAGE, with_current_tables
 
 

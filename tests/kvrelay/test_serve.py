@@ -10,10 +10,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from benchmarks.servers import free_port
 from kvrelay.secret import saved_for
 from kvrelay.supervisor import next_delay
 from tests.support.checkpoints import tiny_model
-from tests.support.cluster import free_port, is_alive, kvrelay, serve, wait_until
+from tests.support.cluster import is_alive, kvrelay, serve, wait_until
 from tests.support.warm.starts import cold_starts
 
 PROMPT = list(range(10, 80))

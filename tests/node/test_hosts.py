@@ -7,6 +7,7 @@ import psutil
 import pytest
 from pydantic import ValidationError
 
+from benchmarks.servers import free_port
 from engine.errors import StartupError
 from engine.ranks.pipe import RankLost
 from engine.sizing import MemoryPlan
@@ -19,7 +20,6 @@ from node.hosts.link import Attach, Join
 from node.hosts.terms import difference, terms_of
 from node.settings import NodeSettings
 from tests.support.checkpoints import tiny_model
-from tests.support.cluster import free_port
 from tests.support.local_nodes import until
 
 TERMS, MEMORY = {"--block-size": "16"}, MemoryPlan(100, 10)

@@ -29,6 +29,11 @@ async def dashboard(browser, root, path="dashboard", expected_errors=None, **opt
     assert [t for t in logged if not (expected_errors and re.search(expected_errors, t))] == []
 
 
+async def until_live(page):
+    """The banner goes when the first node is seen. That moves every button from under a pointer."""
+    await expect(page.locator("#status")).to_have_text("live")
+
+
 async def send(page, prompt, max_tokens):
     await page.get_by_label("Max tokens").fill(str(max_tokens))
     await page.locator("#prompt").fill(prompt)

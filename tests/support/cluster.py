@@ -9,9 +9,7 @@ The output of a process is printed when it ends, so pytest shows it for a test t
 """
 
 import os
-import random
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -24,6 +22,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.servers import free_port
 from kvrelay.secret import saved_for
 from tests.support.selection import skip_if_quick
 from tests.support.stacks import all_stacks, note_stacks_if_timed_out
@@ -45,15 +44,6 @@ def wait_until(condition, timeout=60, what=None):
             raise AssertionError(f"waited {timeout} s for {what or condition}\n{all_stacks()}")
         time.sleep(0.05)
     return value
-
-
-def free_port():
-    """A port below the range from which the system hands them out, so that it stays free."""
-    while True:
-        port = random.SystemRandom().randrange(15000, 32000)
-        with socket.socket() as probe, suppress(OSError):
-            probe.bind(("127.0.0.1", port))
-            return port
 
 
 def flags(**options):

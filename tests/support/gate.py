@@ -10,10 +10,10 @@ from websockets.exceptions import WebSocketException
 from websockets.sync.client import connect
 from websockets.sync.server import serve
 
+from benchmarks.servers import free_port
 from protocol import wire
 from protocol.errors import Failure
 from protocol.tls import cluster_tls
-from tests.support.cluster import free_port
 
 _OPEN = float("inf"), False
 

@@ -10,10 +10,11 @@ from pydantic import SecretStr
 from websockets.exceptions import WebSocketException
 from websockets.sync.server import serve
 
+from benchmarks.servers import free_port
 from protocol import wire
 from protocol.jobs import Choice, Job, Sampling
 from protocol.tls import cluster_tls
-from tests.support.cluster import START_SECONDS, free_port, service, wait_until
+from tests.support.cluster import START_SECONDS, service, wait_until
 
 SECRET = "a-secret-for-these-tests"
 

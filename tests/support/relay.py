@@ -12,8 +12,8 @@ from websockets.exceptions import WebSocketException
 from websockets.sync.client import connect
 from websockets.sync.server import serve
 
+from benchmarks.servers import free_port
 from protocol.tls import cluster_tls
-from tests.support.cluster import free_port
 
 
 def overwrite(pid, address, data=b"\x55" * 16):

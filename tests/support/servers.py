@@ -4,10 +4,9 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
@@ -15,6 +14,7 @@ import boto3
 import valkey
 from botocore.config import Config
 
+from benchmarks.servers import free_port
 from tests.support.selection import skip_if_quick
 
 # Without credentials, boto3 would go and ask a cloud's metadata address for them.
@@ -33,9 +33,7 @@ def find_program(*names):
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in listeners]
+    return [free_port() for _ in range(count)]
 
 
 def certificate(folder, subject=f"IP:{HOST}"):

@@ -14,12 +14,13 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from pydantic import SecretStr
 
+from benchmarks.servers import free_port
 from engine.errors import LoadFailure, StartupError
 from engine.kernels.cuda.memory import DeviceMemory
 from kv_cache.memory import BlockMemory
 from kv_cache.shares import Share
 from protocol.peers import Region
-from tests.support.cluster import free_port, wait_until
+from tests.support.cluster import wait_until
 from tests.support.scheduling import layout_of
 from transfer import carriers, ucx_settings
 from transfer.carriers import TlsPort

@@ -9,7 +9,7 @@ from playwright.async_api import expect
 
 from benchmarks.stand_in import RefusedError
 from proxy.dashboard.history import MAX_REQUESTS, MAX_RUNNING_SHOWN
-from tests.support.browser import dashboard, fits, plot, rows, send, site, under_prefix
+from tests.support.browser import dashboard, fits, plot, rows, send, site, under_prefix, until_live
 from tests.support.front import SECRET, proxy, until
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -85,6 +85,7 @@ async def test_an_open_row_learns_how_it_ended_or_says_that_it_cannot_know(brows
 async def test_pressing_send_twice_sends_once_and_cancels_nothing(browser):
     async with proxy() as front, dashboard(browser, front.url) as page:
         await front.join("decode-0", 0.02)
+        await until_live(page)
         send, stop = (page.get_by_role("button", name=name) for name in ("Send", "Stop"))
         await page.get_by_label("Max tokens").fill(str(LONG))
         await page.locator("#prompt").fill("Hello")
@@ -106,6 +107,7 @@ async def test_a_finger_and_the_keyboard_reach_what_a_pointer_gets_by_hovering(b
         await front.join("prefill-0")
         await front.join("decode-0", 0.02)
         await begin(stack, front)
+        await until_live(page)
         meaning = page.locator("#meaning")
         await page.locator("#phases").get_by_role("button", name="transfer").tap()
         await expect(meaning).to_contain_text("Waiting for KV")
@@ -182,4 +184,3 @@ async def test_the_page_shows_models_and_refused_nodes_and_asks_the_model_that_i
         await page.locator("#try-model").select_option(name)
         await send(page, "Hi", 2)
         await expect(page.locator("#try-account")).to_contain_text("decode-1")
-        await page.screenshot(path="/tmp/models_page.png")

@@ -10,13 +10,14 @@ from typer.testing import CliRunner
 
 from api.model.files import ModelFiles
 from api.settings import ServiceSettings
+from benchmarks.servers import free_port
 from kvrelay.cli import app
 from protocol import wire
 from protocol.rollout import Rule
 from proxy.models import catalog
 from proxy.models.version import version_id
 from tests.support.checkpoints import tiny_model
-from tests.support.cluster import Metrics, free_port
+from tests.support.cluster import Metrics
 from tests.support.front import SECRET, proxy, until
 from tests.support.scripted_node import ScriptedNodes
 
