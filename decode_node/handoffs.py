@@ -62,8 +62,8 @@ class PeerHandoff:
         if not self._due or (self._claim and self._claim.in_use):
             return list(tiers)
         # The peer looks in its own tiers before it computes, and then sends what it found.
-        held = self.is_computed
-        first = [t for t in tiers if t == "host" or not (held or t in self._source.tiers)]
+        after_peer = tiers if self.is_computed else self._source.tiers
+        first = [tier for tier in tiers if tier == "host" or tier not in after_peer]
         return [*first, PEER, *(tier for tier in tiers if tier not in first)]
 
     async def look_up(self, load: Load[LiveRequest]) -> int:

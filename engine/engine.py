@@ -24,7 +24,7 @@ from engine.ranks.range_commands import Pack
 from engine.request import State
 from engine.sampling.grammar import Mask
 from engine.sampling.sampler import Sampler
-from engine.schedule import schedule_of
+from engine.schedule import queued_tokens, schedule_of
 from engine.scheduler import Limits, Scheduler
 from engine.settings import EngineSettings
 from engine.speculation.methods import Methods
@@ -175,8 +175,7 @@ class Engine:
     def occupancy(self) -> Occupancy:
         active, waiting, pool = self._scheduler.active, self._scheduler.waiting, self._cache.pool
         own = (request for request in (*active, *waiting) if not _awaits_peer(request))
-        queued = sum(max(0, request.target - request.left_from) for request in own)
-        queued += self.ranges.tokens_left
+        queued = queued_tokens(own) + self.ranges.tokens_left
         return Occupancy(len(active), len(waiting), queued, pool.in_use, pool.free, pool.evictions)
 
     def schedule(self) -> Schedule:

@@ -153,6 +153,10 @@ class Load(Generic[R]):
     verified: int = 0
     """How many of the leading `refs` have arrived and passed their checksums."""
 
+    @property
+    def has_ended(self) -> bool:
+        return self.request.load is not self
+
 
 @dataclass(frozen=True)
 class Awaited(Generic[R]):
@@ -160,10 +164,6 @@ class Awaited(Generic[R]):
 
     load: Load[R]
     until: int
-
-    @property
-    def has_ended(self) -> bool:
-        return self.load.request.load is not self.load
 
 
 LOCAL = "local"

@@ -1,12 +1,18 @@
 """A scheduler's work, as its node reports it to the proxies."""
 
 from collections import Counter
+from collections.abc import Iterable
 
-from engine.request import R
+from engine.request import R, Request
 from engine.scheduler import Scheduler
 from engine.step_timer import StepTimer
 from protocol.jobs import fair_share
 from protocol.wire import Schedule
+
+
+def queued_tokens(own: Iterable[Request]) -> int:
+    """The tokens that are left to compute, of requests whose KV no other node is computing."""
+    return sum(max(0, request.target - request.left_from) for request in own)
 
 
 def schedule_of(scheduler: Scheduler[R], timer: StepTimer, own: list[R], now: float) -> Schedule:

@@ -490,7 +490,7 @@ class Scheduler(Generic[R]):
     def promised(self, load: Load[R], tokens: int) -> None:
         """A look-up has ended: the source expects to supply KV up to `tokens`."""
         request = load.request
-        assert request.load is load and tokens <= load.end
+        assert not load.has_ended and tokens <= load.end
         refs = self.cache.begin_load(request.sequence, tokens) if tokens > load.start else None
         if refs is not None:
             load.end, load.refs = tokens, refs
@@ -504,7 +504,7 @@ class Scheduler(Generic[R]):
     def loaded(self, load: Load[R]) -> int:
         """A load has ended, whole or short. Returns the tokens that the request keeps of it."""
         request = load.request
-        assert request.load is load
+        assert not load.has_ended
         full = self.cache.end_load(request.sequence, load.end, load.refs, load.verified)
         if self.limits.replicated_heads:
             self._next.plan.shares += [ref.block for ref in load.refs[: load.verified]]
@@ -514,10 +514,9 @@ class Scheduler(Generic[R]):
 
     def _end_waits(self) -> None:
         """Those whose awaited load has ended take what it has left in the cache, and go on."""
-        for request in [each for each in self.active if each.awaited and each.awaited.has_ended]:
-            start, request.awaited = request.planned, None
-            hit = self.cache.take_hit(request.sequence, request.reusable)
-            self._reused(request, LOCAL, start, hit)
+        for request in [r for r in self.active if r.awaited and r.awaited.load.has_ended]:
+            request.awaited = None
+            self._take_hit(request)
             self._ask_sources(request)
 
     def _ask_sources(self, request: R) -> None:
@@ -537,12 +536,16 @@ class Scheduler(Generic[R]):
 
     def _take_new_hit(self, request: R) -> None:
         """Skip what another request has computed or loaded since this one was admitted."""
-        sequence, start = request.sequence, request.planned
-        if start == sequence.computed_tokens and self.cache.next_block_is_cached(
+        sequence = request.sequence
+        if request.planned == sequence.computed_tokens and self.cache.next_block_is_cached(
             sequence, request.reusable
         ):
-            self._reused(request, LOCAL, start, self.cache.take_hit(sequence, request.reusable))
+            self._take_hit(request)
             self._reach_target(request)
+
+    def _take_hit(self, request: R) -> None:
+        hit = self.cache.take_hit(request.sequence, request.reusable)
+        self._reused(request, LOCAL, request.planned, hit)
 
     def _reused(self, request: R, source: str, start: int, refs: list[BlockRef]) -> None:
         request.planned = request.sequence.computed_tokens

@@ -90,7 +90,7 @@ class Handoffs:
 
     def _promise(self, load: _Load) -> None:
         request, end = load.request, load.end
-        if request.load is not load:
+        if load.has_ended:
             return
         match request.handoff:
             case FromPeer(holds=int(holds)):
@@ -143,7 +143,7 @@ class Handoffs:
             self._send_layers(load.request, layers)
 
     def _received(self, load: _Load, whole: bool) -> None:
-        if load.request.load is load:
+        if not load.has_ended:
             self._exports.pop(load, None)
             load.request.handoff, load.verified = None, len(load.refs) if whole else 0
             self._loop().scheduler.loaded(load)

@@ -6,7 +6,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from engine.request import State
-from engine.schedule import schedule_of
+from engine.schedule import queued_tokens, schedule_of
 from engine.scheduler import Limits, Scheduler
 from engine.step_timer import StepTimer
 from kv_cache.holdings import Feed, Holdings
@@ -134,7 +134,7 @@ class SimulatedNode:
         loop.settle_timer()
         own = [each for each in (*scheduler.active, *scheduler.waiting) if not each.awaits_peer]
         schedule = schedule_of(scheduler, self._timer, own, now)
-        queued = sum(max(0, request.target - request.left_from) for request in own)
+        queued = queued_tokens(own)
         for part in loop.ranges:
             share = 1 - (part.layer + 1 - part.left) / len(self._profile.windows)
             seconds = schedule.cost.of_row(part.row.start, len(part.row.tokens))

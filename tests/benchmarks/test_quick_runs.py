@@ -121,7 +121,7 @@ async def test_latency_times_both_set_ups_and_accounts_for_each_process(
     assert kv > 0 and 0 < rest < total
 
 
-def test_gaps_that_came_in_one_chunk_give_no_ratio():
+async def test_gaps_that_came_in_one_chunk_give_no_ratio():
     assert latency.over_quiet([6.0], [0.0, 2.0, 3.0]) == 3
     with pytest.raises(BenchError, match="several to a chunk"):
         latency.over_quiet([6.0], [0.0, 0.0, 3.0])

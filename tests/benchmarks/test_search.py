@@ -77,11 +77,13 @@ def whole(client):
 
 
 def guessing(ladder, rung):
-    ladder._burst = AsyncMock(return_value=rung)
+    """With None, it guesses from a burst, as it does in use."""
+    if rung is not None:
+        ladder._burst = AsyncMock(return_value=rung)
     return ladder
 
 
-@pytest.mark.parametrize("guess", [-2, 4, 9])
+@pytest.mark.parametrize("guess", [None, -2, 4, 9])
 async def test_a_search_from_a_guess_runs_only_its_result_in_full(guess):
     ladder = guessing(ladder_of(client := server(4.5)), guess)
     assert ladder.rate(await ladder.goodput(TARGETS)) == 4
