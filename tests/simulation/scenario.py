@@ -18,7 +18,7 @@ CONTEXT = 40
 WINDOWS = ([None], [None] * 2, [None] * 3, [None, 6], [9, None, 9, 9, None], [5, 5], [1, 12])
 """For each layer of a model."""
 
-THEMES = (None, None, None, None, "splits", "splits", "moves")
+THEMES = (None, None, None, None, "switches", "splits", "splits", "moves")
 """What the targets, the caches and the traffic of a seed are chosen to bring about."""
 
 SPECULATION = (
@@ -128,6 +128,8 @@ class Scenario:
             self.proxy_options |= {"ttft_target": 2000, "itl_target": pick((70, 85))}
         self.policy = "fail" if chance(0.15) else "recompute"
         prefill, decode = pick(((1, 1), (1, 1), (1, 1), (1, 2), (1, 2), (2, 1), (2, 2), (0, 2)))
+        if self.theme == "switches":  # A pool never gives up its last node.
+            prefill, decode = pick(((1, 2), (2, 1), (1, 3), (3, 1)))
         self.shapes = [self._shape(f"p{index}", "prefill") for index in range(prefill)]
         self.shapes += [self._shape(f"d{index}", "decode") for index in range(decode)]
         if self.theme == "moves":
@@ -135,7 +137,10 @@ class Scenario:
 
         self.orders, self._texts = [], []
         spread = 0.5 if self.theme == "splits" else pick((0.005, 0.05, 0.2))
-        for _ in range(rng.randint(4 if self.theme == "moves" else 2, 6)):
+        count = rng.randint(4 if self.theme == "moves" else 2, 6)
+        if self.theme == "switches":  # The traffic has to outlast several of the nodes' reports.
+            spread, count = 2.0, 10 + count
+        for _ in range(count):
             self.orders.append(self._order(rng.uniform(0, spread)))
         self.events, self.hazards = [], {}
         if chance(0.75):

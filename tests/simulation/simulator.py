@@ -28,6 +28,14 @@ REPORTED = (
     *("load_failures", "recomputed_tokens", "preemptions", "inbox_full", "moves"),
     *("drafted_tokens", "accepted_tokens"),
 )
+HASTY_SWITCHES = {
+    "proxy.fleet.pools.REVIEW_SECONDS": 0.05,
+    "proxy.fleet.switching.BUSY": 1e-6,
+    "proxy.fleet.switching.EVIDENCE_SECONDS": 0.002,
+    "proxy.fleet.switching.ROLE_DWELL_SECONDS": 0.05,
+    "node.role.ROLE_DWELL_SECONDS": 0.05,
+}
+"""A seed's traffic is too light and too short to switch a node otherwise."""
 
 
 class Totals:
@@ -60,7 +68,11 @@ class Simulator(ExitStack, logging.Handler):
         """Returns what went wrong, if anything did. `arrange` may change what the seed drew."""
         self.world = World(seed, self.totals, verbose)
         arrange(self.world.scenario)
-        return self.world.run()
+        with ExitStack() as patches:
+            if self.world.scenario.theme == "switches":
+                for target, value in HASTY_SWITCHES.items():
+                    patches.enter_context(patch(target, value))
+            return self.world.run()
 
     def emit(self, record):
         self.world.logged(record)

@@ -44,7 +44,7 @@ CONSEQUENCES = (
     *("prompt_tokens offloaded", "store_fallbacks", "late reads", "states advanced"),
     *("routes split", "parcels unpacked", "load_failures peer full", "moves moved", "moves stayed"),
     *("accepted_tokens ngram", "accepted_tokens grammar", "accepted_tokens model"),
-    *("copies between homes", "loaded_tokens local"),
+    *("copies between homes", "loaded_tokens local", "roles switched by the load"),
 )
 
 
@@ -237,7 +237,8 @@ def test_a_planted_fault_is_caught_by_a_seed_that_passes_without_it(
             failure = simulator.run(seed)
             if not re.search(symptom, failure or ""):
                 failures = ((seed, simulator.run(seed)) for seed in range(1000))
-                seed, failure = next((each for each in failures if each[1]), (None, "not caught"))
+                caught = (each for each in failures if re.search(symptom, each[1] or ""))
+                seed, failure = next(caught, (None, "not caught"))
             print(f"{fault}: seed {seed}: {failure}")
             assert re.search(symptom, failure)
             assert simulator.run(seed) == failure

@@ -75,6 +75,8 @@ class World:
 
         self.calm = True
         self.say("calm")
+        changes = self.proxies[0].dispatcher.fleet.role_changes
+        self.counts["roles switched by the load"] += sum(bool(each.reason) for each in changes)
         self.faults.end_all()
         if self.disturbed:
             await self._recover()
