@@ -90,13 +90,11 @@ class Request:
         return self.arrived + targets.first_token - targets.waited if targets else inf
 
     def targets_for_peer(self, now: float) -> Targets | None:
-        """What a node that computes its prompt must meet.
-
-        The KV then waits here for the step under way, and the last token takes one more.
-        """
+        """What a node that computes its prompt must meet."""
         if (targets := self.targets) is None:
             return None
-        needed_here = min(2 * targets.gap, targets.first_token / 4)
+        # An export's own targets already leave the decode node its time.
+        needed_here = 0.0 if self.export else targets.handoff_margin
         waited = targets.waited + now - self.arrived + needed_here
         return Targets(targets.first_token, targets.gap, waited, self.started)
 

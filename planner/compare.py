@@ -179,6 +179,7 @@ async def run(
     for source in sources.values():
         source(1)  # fail now if a name or a trace is wrong
     node = report.data["profile"] = load(profile) if profile else _h100()
+    node.warn_of_drift(report)
     context = multiprocessing.get_context("spawn")
     pool = ProcessPoolExecutor(jobs, context, initializer=die_with_parent)
     turns = asyncio.Semaphore(jobs)

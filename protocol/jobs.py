@@ -92,6 +92,14 @@ class Targets(Struct, frozen=True, omit_defaults=True):
     catch_up: int = 0
     """For this many tokens, its steps take no prompts. It is moving, and races its old node."""
 
+    @property
+    def handoff_margin(self) -> float:
+        """How long before the first token a hand-off's KV is due.
+
+        It waits for the decode node's step under way, and the last token takes one more.
+        """
+        return min(2 * self.gap, self.first_token / 10)
+
 
 class Precedence(Struct, frozen=True, omit_defaults=True):
     """What a node's scheduler knows of a job's place among the others. See `Job`."""

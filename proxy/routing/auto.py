@@ -58,6 +58,7 @@ class AutoRoutes:
         self._left = left
         self._now = now
         self._busy = BUSY * targets.first_token
+        self._margin = targets.handoff_margin
         self._holder = next(iter(demand.held), None)
         """The node that has the most of the prompt cached."""
 
@@ -162,7 +163,10 @@ class AutoRoutes:
         moving = decode.seconds_to_receive(self._demand.missing(decode)) if prefill else 0.0
         wait = self._stream_wait(decode)
         first_token = max(on_time + max(computing, moving), wait) + steps
-        route = Route(self._demand, decode, prefill, is_safe=first_token <= SAFE * self._left)
+        is_safe = first_token <= SAFE * self._left
+        if prefill:  # However quick the decode node is, a prompt that misses the margin is late.
+            first_token = max(first_token, on_time + computing + self._margin)
+        route = Route(self._demand, decode, prefill, is_safe=is_safe and first_token <= self._left)
         held = self._cached(self._holder or decode, decode)
         redoing = computing * max(0, held - start) / (self._demand.tokens - start)
         return Option(route, first_token, backlog, computing, redoing, wait)

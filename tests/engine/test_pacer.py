@@ -126,10 +126,12 @@ def test_a_first_token_does_not_wait_for_a_long_step_beside_it(waited):
     assert rig.on_time(handed_off) and rig.on_time(long)
 
 
-@pytest.mark.parametrize(("gap", "kept"), [(10, 20), (1000, 250)])
-def test_a_peer_must_leave_two_gaps_of_the_target_but_at_most_a_quarter(gap, kept):
+@pytest.mark.parametrize(("gap", "kept"), [(10, 20), (1000, 100)])
+def test_a_peer_must_leave_two_gaps_of_the_target_but_at_most_a_tenth(gap, kept):
     request = PacedRig().ask(40, ttft=1000, gap=gap, waited=5)
     assert request.targets_for_peer(now=2) == Targets(1000, gap, 5 + 2 + kept)
+    request.export = True  # as in the middle of a split, whose nodes all compute at once
+    assert request.targets_for_peer(now=2) == Targets(1000, gap, 5 + 2)
 
 
 def test_a_late_prompt_gets_a_tenth_of_a_node_that_is_never_short_of_others():

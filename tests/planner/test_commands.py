@@ -90,9 +90,12 @@ def test_the_default_keeps_its_prefill_nodes_unless_they_clearly_cost_goodput():
 
 
 def test_a_fleet_comparison_rests_on_trials_that_passed_and_failed(folder):
+    save(profile_of(drift=0.3), folder / "profile.json")
     words = "compare --profile profile.json --nodes 2 --workloads short --length-scale 0.05"
     words += " --ttft-target 100 --gap-targets 30,60 --search-steps 2 --result-filename r"
-    assert "2 nodes, simulated: the default over the best fixed set-up" in said(words)
+    printed = said(words)
+    assert "2 nodes, simulated: the default over the best fixed set-up" in printed
+    assert "drifted by 30%" in printed
     report = json.loads((folder / "bench-results/r.json").read_text())
     cells, trials = report["data"]["cells"], report["data"]["trials"]
     default = {(gap, round(rate, 6)): ok for _, name, gap, rate, ok, _ in trials if "auto" in name}

@@ -7,6 +7,8 @@ from protocol import wire
 from protocol.errors import Failure
 from protocol.jobs import Targets
 from proxy.routing import POLICIES
+from proxy.routing.auto import AutoRoutes
+from proxy.routing.policy import Demand
 from proxy.settings import ProxySettings
 from tests.support.scheduled import COST, fleet, new_prompt, nodes_of, report, status
 
@@ -75,10 +77,25 @@ def test_a_holder_without_room_for_a_stream_hands_its_chat_off():
     assert nodes_of(rig.ask(chat + new_prompt(10), max_tokens=2000)) == ("d0", "d1")
 
 
-def test_a_prefill_node_that_is_far_too_slow_is_passed_over():
+def test_a_prefill_node_that_is_far_too_slow_is_passed_over_but_not_for_ever():
     rig = fleet("p0", "d0")
     report(rig, "p0", cost=COST.scaled(20))
-    assert nodes_of(rig.ask(new_prompt(200))) == AT_DECODE
+    tracked = rig.ask(new_prompt(200))
+    assert nodes_of(tracked) == AT_DECODE
+    rig.finish(tracked)
+    rig.wait(120)
+    assert nodes_of(rig.ask(new_prompt(200))) == HANDOFF
+
+
+@pytest.mark.parametrize(("gap", "is_late"), [(50, False), (100, True)])
+def test_a_hand_off_is_late_if_its_prefill_node_would_take_it_for_late(gap, is_late):
+    """The prefill node would be done after 1.85 s, and the decode node's steps are quick."""
+    rig = fleet("p0", "d0", itl_target=gap)
+    report(rig, "d0", on_time=3.0), report(rig, "p0", on_time=0.8)
+    prefill, decode = (rig.nodes[name].member for name in HANDOFF)
+    routes = AutoRoutes(Demand(490, 10, 1, {}, True), Targets(2, gap / 1000), 2, rig.now, False)
+    route = routes.best([decode], [prefill], [], eager=True)
+    assert (route.prefill, route.late) == (prefill, is_late)
 
 
 def test_a_queue_is_taken_to_shrink_between_reports():

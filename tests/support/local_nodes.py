@@ -39,7 +39,7 @@ async def until(condition):
             await asyncio.sleep(0.01)
 
 
-def job_for(prompt, choices=1, salt=None, output=(), **sampling):
+def job_for(prompt, choices=1, salt=None, output=(), targets=None, **sampling):
     name = uuid.uuid4().hex
     return Job(
         id=name,
@@ -47,6 +47,7 @@ def job_for(prompt, choices=1, salt=None, output=(), **sampling):
         sampling=Sampling(**{"seed": 0, "max_tokens": 4, "temperature": 0} | sampling),
         choices=[Choice(index, list(output)) for index in range(choices)],
         cache_salt=salt or name,
+        targets=targets,
     )
 
 
