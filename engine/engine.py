@@ -181,8 +181,8 @@ class Engine:
     def schedule(self) -> Schedule:
         requests = [*self._scheduler.active, *self._scheduler.waiting]
         own = [request for request in requests if not _awaits_peer(request)]
-        schedule = schedule_of(self._scheduler, self.step_timer, own, time.monotonic())
-        return replace(schedule, late=schedule.late + self.ranges.seconds_left)
+        now = time.monotonic()
+        return schedule_of(self._scheduler, self.step_timer, own, now, self.ranges.claim(now))
 
     # Blocks that leave the node.
 

@@ -17,6 +17,7 @@ from collections import deque
 from concurrent.futures import Future
 from functools import partial
 from itertools import compress
+from math import inf
 from typing import NamedTuple
 
 from torch import Tensor
@@ -26,6 +27,7 @@ from engine.errors import SamplingError
 from engine.live_request import LiveRequest
 from engine.metrics import EngineMetrics
 from engine.plan import StepPlan
+from engine.range_claim import RangeClaim
 from engine.ranges import Ranges, ScheduledSlice
 from engine.ranks.group import Ranks
 from engine.ranks.rank import Sample
@@ -37,7 +39,7 @@ from engine.speculation.speculator import Speculator
 from engine.step_output import Drawn, StepOutput
 from engine.step_timer import StepTimer
 from protocol.errors import Failure
-from protocol.jobs import LATE_SHARE, Speculation, Token
+from protocol.jobs import Speculation, Token
 
 _MOST_IN_FLIGHT = 2
 """A row can name only the samples of the step just before it."""
@@ -97,11 +99,20 @@ class EngineLoop:
             elif (delay := self._seconds_until_planning()) is None:
                 await self._wake.wait()
             elif delay > 0:
-                timer = asyncio.get_running_loop().call_later(delay, self._wake.set)
-                await self._wake.wait()
-                timer.cancel()
-            elif not self._start_next():
-                await self._rest()
+                await self._wait(delay)
+            else:
+                now = time.monotonic()
+                claim = self._ranges.claim(now)
+                if not self._start_next(now, claim):
+                    await self._rest(claim.lapses - now)
+
+    async def _wait(self, seconds: float) -> None:
+        """Until it is woken, or for so long."""
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(seconds, self._wake.set) if seconds < inf else None
+        await self._wake.wait()
+        if timer:
+            timer.cancel()
 
     def _seconds_until_planning(self) -> float | None:
         """None if a step has to end first."""
@@ -125,18 +136,18 @@ class EngineLoop:
     def _began(self, running: _InFlight) -> float:
         return max(running.queued_at, self._last_end)
 
-    def _start_next(self) -> bool:
+    def _start_next(self, now: float, claim: RangeClaim) -> bool:
         """Returns whether there was work for a step."""
-        # Slices of split prompts fill what the step leaves, and are owed as much as late prompts.
-        has_slices = self._ranges.has_work
-        step = self._scheduler.plan(time.monotonic(), LATE_SHARE if has_slices else 0.0)
+        step = self._scheduler.plan(now, claim)
         plan = step.plan if step else StepPlan([])
         expected = self._step_timer.expected_seconds(plan.rows) if plan.rows else 0.0
         catching_up = 0.0
         if step and self._draft_planner:
             spare = self._scheduler.spare_seconds([]) + self._step_timer.cost.step - expected
             catching_up = self._draft_planner.plan(step, spare)
-        slices = self._ranges.plan(self._scheduler.spare_seconds(plan.rows)) if has_slices else []
+        slices = []
+        if claim.is_ready:
+            slices = self._ranges.plan(self._scheduler.spare_seconds(plan.rows))
         if not (step or slices):
             return False
         self._idle = 0.0
@@ -228,11 +239,11 @@ class EngineLoop:
             self._scheduler.append(request, token.id)
             request.owner.on_token(request, token)
 
-    async def _rest(self) -> None:
+    async def _rest(self, seconds: float) -> None:
         self._has_just_ended = False
         started, scheduler = time.monotonic(), self._scheduler
         is_stuck = not self._in_flight and bool(scheduler.active or scheduler.waiting)
-        await self._wake.wait()
+        await self._wait(seconds)
         self._idle = self._idle + time.monotonic() - started if is_stuck else 0.0
         self._metrics.note_idle(self._idle)
 

@@ -20,6 +20,7 @@ from math import inf
 from typing import Generic
 
 from engine.fairness import in_turn
+from engine.range_claim import RangeClaim
 from engine.request import R
 from engine.stream_gate import StreamGate
 from protocol.jobs import LATE_SHARE, PATIENCE
@@ -98,16 +99,16 @@ class Pacer(Generic[R]):
         surplus: Container[R],
         budget: int,
         now: float,
-        reserve: float,
+        ranges: RangeClaim,
     ) -> dict[R, int]:
         """The tokens that each of `others` gets. Some request must have targets.
 
         The `loading` requests get none, but their KV may arrive during the step.
 
-        With a `reserve`, a split prompt is under way. It began on idle nodes, so it is older than
+        A split prompt began on nodes with little to do, so its `ranges` are taken to be older than
         any late prompt, which may well be waiting for the same prefix.
         """
-        draft = self._draft(streams, others, budget, now)
+        draft, reserve = self._draft(streams, others, budget, now), ranges.reserve
         draft.room *= 1 - reserve
         one_left = [each for each in others if each.samples and each.target - each.planned <= 1]
         prompts = [each for each in others if not each.samples or each.target - each.planned > 1]
@@ -120,6 +121,7 @@ class Pacer(Generic[R]):
         if is_cautious and _any_favoured(late):
             draft.room = room
             on_time, late = self._triage(draft, prompts, surplus)
+        on_time, late = _due_by(on_time, ranges.due), _due_by(late, ranges.due)
         if not (streams or reserve):  # A split prompt would take the time that this frees.
             longest = self._longest_before_answers([*one_left, *loading], now)
             draft.room = min(draft.room, longest - draft.seconds)
@@ -274,6 +276,11 @@ class Pacer(Generic[R]):
         if not request.one_token:
             draft.streaming += draft.cost.of_stream(request.target)
         return True
+
+
+def _due_by(prompts: list[R], due: float) -> list[R]:
+    """Those that do not wait for a split which is due then."""
+    return [p for p in prompts if p.deadline <= due or p.started or p.precedence.favoured]
 
 
 def _any_favoured(requests: list[R]) -> bool:

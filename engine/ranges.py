@@ -11,6 +11,7 @@ from engine.live_request import LiveRequest
 from engine.own_range import OwnRange
 from engine.parcels import Parcel, layer_places
 from engine.plan import NO_BLOCK, LayerSlice, Row
+from engine.range_claim import RangeClaim, RangeLeft, claim_of
 from engine.request import Load
 from engine.settings import EngineSettings
 from engine.step_timer import StepTimer
@@ -102,18 +103,16 @@ class Ranges:
     def tokens_left(self) -> int:
         return sum(ceil(own.share_left * (own.end - own.start)) for own in self._open)
 
-    @property
-    def seconds_left(self) -> float:
-        of_row = self._timer.cost.of_row
-        return sum(own.share_left * of_row(own.start, own.end - own.start) for own in self._open)
+    def claim(self, now: float) -> RangeClaim:
+        return claim_of(map(self._left_of, self._open), now)
+
+    def _left_of(self, own: OwnRange) -> RangeLeft:
+        seconds = own.share_left * self._timer.cost.of_row(own.start, own.end - own.start)
+        return RangeLeft(self._open[own].deadline, seconds, bool(own.ready))
 
     @property
     def holds_blocks(self) -> bool:
         return bool(self._open or self._in_flight)
-
-    @property
-    def has_work(self) -> bool:
-        return any(own.ready for own in self._open)
 
     @property
     def oldest_step(self) -> list[ScheduledSlice] | None:

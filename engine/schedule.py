@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from engine.range_claim import NO_RANGES, RangeClaim
 from engine.request import R, Request
 from engine.scheduler import Scheduler
 from engine.step_timer import StepTimer
@@ -15,7 +16,13 @@ def queued_tokens(own: Iterable[Request]) -> int:
     return sum(max(0, request.target - request.left_from) for request in own)
 
 
-def schedule_of(scheduler: Scheduler[R], timer: StepTimer, own: list[R], now: float) -> Schedule:
+def schedule_of(
+    scheduler: Scheduler[R],
+    timer: StepTimer,
+    own: list[R],
+    now: float,
+    ranges: RangeClaim = NO_RANGES,
+) -> Schedule:
     """`own` are the requests whose KV no other node is computing."""
     prompts = [each for each in own if each.target - each.planned > 1 and not each.fell_back]
     on_time, late = scheduler.backlog(prompts, now)
@@ -33,8 +40,8 @@ def schedule_of(scheduler: Scheduler[R], timer: StepTimer, own: list[R], now: fl
         cost=timer.cost.per_round(stages),
         streams=streams,
         context=context,
-        on_time=on_time,
-        late=late,
+        on_time=on_time + ranges.on_time,
+        late=late + ranges.late,
         spent_on_prompts=timer.spent_on_prompts / stages,
         spent_on_streams=timer.spent_on_streams / stages,
     )

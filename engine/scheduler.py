@@ -14,6 +14,7 @@ from engine.fairness import Ranking, share_fairly
 from engine.pacer import Pacer
 from engine.pipelining import chunk_tokens, count_streams
 from engine.plan import Row, StepPlan
+from engine.range_claim import NO_RANGES, RangeClaim
 from engine.request import LOCAL, Load, R, Request, Sources, State
 from engine.speculation.drafter import Verdict
 from engine.speculation.speculator import Room, Speculator
@@ -140,10 +141,10 @@ class Scheduler(Generic[R]):
         """The step in flight that has to end next."""
         return self._in_flight[0] if self._in_flight else None
 
-    def plan(self, now: float, reserve: float = 0.0) -> ScheduledStep[R] | None:
+    def plan(self, now: float, ranges: RangeClaim = NO_RANGES) -> ScheduledStep[R] | None:
         """The next step, if there is work. Earlier steps may still be in flight.
 
-        With targets, at least the share `reserve` of the time beside the streams is left unused.
+        With targets, it leaves the `ranges` of split prompts what they claim.
         """
         self._starved = False
         self._admit(may_displace=True)
@@ -168,7 +169,7 @@ class Scheduler(Generic[R]):
                 others.append(request)
         under_way = BlocksUnderWay(self.cache.block_size, self.active if others else ())
         others = [request for request in others if not under_way.hold_up(request)]
-        shares = self._share_out(others, surplus, budget, now, reserve)
+        shares = self._share_out(others, surplus, budget, now, ranges)
         for request, tokens in shares.items():
             is_due = request.state is State.RUNNING and request not in ahead
             if is_due and not under_way.hold_up(request):
@@ -183,7 +184,7 @@ class Scheduler(Generic[R]):
         step = self._next
         if not (step.plan.rows or step.plan.shares or step.plan.copies):
             return None
-        step.only_streams &= not (reserve or self._starved)
+        step.only_streams &= not (ranges.reserve or self._starved)
         # Drafts follow known tokens, and with several stages no row runs ahead of its token.
         knows_tokens = self.limits.stages > 1 or not self._in_flight
         if self._speculator and step.only_streams and knows_tokens:
@@ -290,7 +291,7 @@ class Scheduler(Generic[R]):
         return {request for request, rank in self._ranking().ranks.items() if rank > 0}
 
     def _share_out(
-        self, others: list[R], surplus: set[R], budget: int, now: float, reserve: float
+        self, others: list[R], surplus: set[R], budget: int, now: float, ranges: RangeClaim
     ) -> dict[R, int]:
         """Share what the streams leave of the step."""
         if not others:
@@ -302,7 +303,7 @@ class Scheduler(Generic[R]):
         streams = [each for each in self.active if each.awaits_token and each not in surplus]
         if surplus or any(request.targets for request in (*streams, *others)):
             loading = (each for each in self.active if each.state is State.LOADING)
-            return self._pacer.share_out(streams, others, loading, surplus, budget, now, reserve)
+            return self._pacer.share_out(streams, others, loading, surplus, budget, now, ranges)
         return share_fairly(others, budget)
 
     def spare_seconds(self, rows: list[Row]) -> float:

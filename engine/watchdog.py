@@ -24,7 +24,10 @@ class Watchdog:
 
     def tick(self, seconds: float, leases: int) -> None:
         scheduler = self._scheduler
-        running = any(request.state is State.RUNNING for request in scheduler.active)
+        # Prompts may be waiting for a split, whose slices and peers are timed by themselves.
+        is_split = self._ranges and self._ranges.holds_blocks
+        judged = (request for request in scheduler.active if request.started or not is_split)
+        running = any(request.state is State.RUNNING for request in judged)
         # Waiting for a peer, or for blocks that a peer is to read, has deadlines of its own.
         loads = (each.awaited.load if each.awaited else each.load for each in scheduler.active)
         on_peers = [bool(load and load.source == PEER) for load in loads]

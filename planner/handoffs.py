@@ -131,7 +131,8 @@ class Handoffs:
     def _start_range(self, load: _Load, source: FromRanges) -> None:
         start = max(load.start, source.ranges[-1].end) if source.ranges else load.start
         ready, computed = 0 if start > load.start else self._layers, partial(self._computed, load)
-        own = self._ranges[load] = self._loop().open_range(start, load.end, ready, computed)
+        own = self._loop().open_range(start, load.end, ready, computed, load.request.deadline)
+        self._ranges[load] = own
         if not ready:
             self._ask(source.ranges[-1].id, load, start, FromRanges(source.ranges[:-1]), own)
 

@@ -4,9 +4,11 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import compress
+from math import inf
 from typing import NamedTuple
 
 from engine.plan import Row
+from engine.range_claim import RangeClaim, RangeLeft, claim_of
 from engine.scheduler import ScheduledStep, Scheduler
 from engine.step_timer import StepTimer
 from planner.clock import Clock
@@ -14,7 +16,6 @@ from planner.decode_run import DecodeRun, steps_without_a_choice
 from planner.jitter import Jitter
 from planner.profile import Attention, Profile, StepShape
 from planner.requests import SimulatedRequest
-from protocol.jobs import LATE_SHARE
 
 # These are the real loop's, which cannot be imported without torch.
 PLAN_AFTER = 0.8
@@ -36,6 +37,7 @@ class Range:
     """The layers for which the KV before it has arrived."""
     computed: Callable[[int], None]
     """Hears how many layers are done."""
+    deadline: float
     layer: int = 0
     left: float = 1.0
     """The share of `layer` that is not yet planned."""
@@ -121,29 +123,44 @@ class SimulatedLoop:
         self._unlearned_rows, self._unlearned_context = 0, 0.0
 
     def open_range(
-        self, start: int, end: int, ready: int, computed: Callable[[int], None]
+        self, start: int, end: int, ready: int, computed: Callable[[int], None], deadline: float
     ) -> Range:
         shape = self._attention.shape([(start, end - start)], 0)
         seconds = self._profile.step.seconds(shape) if end > start else 0.0
         row = Row([0] * (end - start), start, [], 0)
-        self.ranges.append(Range(row, seconds / len(self._profile.windows), ready, computed))
+        layer_seconds = seconds / len(self._profile.windows)
+        self.ranges.append(Range(row, layer_seconds, ready, computed, deadline))
         return self.ranges[-1]
+
+    def share_left(self, own: Range) -> float:
+        return 1 - (own.layer + 1 - own.left) / len(self._profile.windows)
+
+    def claim(self) -> RangeClaim:
+        return claim_of(map(self._left_of, self.ranges), self._clock.now)
+
+    def _left_of(self, own: Range) -> RangeLeft:
+        seconds = self._timer.cost.of_row(own.row.start, len(own.row.tokens))
+        return RangeLeft(own.deadline, self.share_left(own) * seconds, own.layer < own.ready)
 
     def _plan(self) -> None:
         scheduler, now = self.scheduler, self._clock.now
         while len(self._in_flight) < 2:
             if self._in_flight and (due := self._planning_time()) > now:
-                if due != self._alarm:
-                    self._alarm = due
-                    self._clock.at(due, self._ring, due, priority=self._priority)
+                self._plan_at(due)
                 return
             own = next((each for each in self.ranges if each.layer < each.ready), None)
-            step = scheduler.plan(now, LATE_SHARE if own else 0.0)
+            step = scheduler.plan(now, claim := self.claim())
             if not (step or own):
+                self._plan_at(claim.lapses)
                 return
             self._in_flight.append(self._with_slice(step, own) if own else _InFlight(step, 0, None))
             if len(self._in_flight) == 1:
                 self._begin(now)
+
+    def _plan_at(self, due: float) -> None:
+        if due not in (self._alarm, inf):
+            self._alarm = due
+            self._clock.at(due, self._ring, due, priority=self._priority)
 
     def _ring(self, due: float) -> None:
         if due == self._alarm and not self._decode_run:

@@ -133,13 +133,9 @@ class SimulatedNode:
         loop.catch_up()
         loop.settle_timer()
         own = [each for each in (*scheduler.active, *scheduler.waiting) if not each.awaits_peer]
-        schedule = schedule_of(scheduler, self._timer, own, now)
+        schedule = schedule_of(scheduler, self._timer, own, now, loop.claim())
         queued = queued_tokens(own)
-        for part in loop.ranges:
-            share = 1 - (part.layer + 1 - part.left) / len(self._profile.windows)
-            seconds = schedule.cost.of_row(part.row.start, len(part.row.tokens))
-            schedule = replace(schedule, late=schedule.late + share * seconds)
-            queued += round(share * len(part.row.tokens))
+        queued += sum(round(loop.share_left(part) * len(part.row.tokens)) for part in loop.ranges)
         transfer_seconds = self._profile.transfer_seconds_per_token
         return wire.NodeStatus(
             role=self.role.name,

@@ -6,6 +6,7 @@ and takes off what the node should have got through.
 
 from collections import deque
 from dataclasses import dataclass
+from math import inf
 
 from protocol.jobs import Targets, fair_share
 from protocol.step_cost import StepCost
@@ -124,6 +125,13 @@ class Forecast:
         self._pass_time(now)
         speed = self.prompt_speed()
         return self._on_time / speed, (self._on_time + self._late) / speed
+
+    def idle_in(self, now: float) -> float:
+        """When its work should have ended. Other proxies' answers may have any length."""
+        if self._others.count:
+            return inf
+        steps = max((each.output / each.count for each in self._by_request.values()), default=0.0)
+        return self.backlog(now)[1] + steps * self.step_with(NO_STREAMS)
 
     def stream_wait(self, added: Streams, request: str | None, short_of_blocks: float) -> float:
         """How long it takes until enough streams have ended to make room for these.

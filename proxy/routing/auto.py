@@ -9,17 +9,20 @@ Otherwise long prompts would miss in the prefill nodes' queue while decode nodes
 """
 
 from dataclasses import replace
+from operator import itemgetter
 from typing import NamedTuple
 
 from protocol.jobs import Targets
 from protocol.wire import BEAT_SECONDS
 from proxy.fleet.member import NOISE, Member
 from proxy.routing.policy import Demand
-from proxy.routing.ranges import split
+from proxy.routing.ranges import Chain, split
 from proxy.routing.route import Route
 
 BUSY = 0.5
 """A node is busy while its prompts will take more than this share of the first-token target."""
+SOON = 1 / 3
+"""A node will soon be idle if all its work ends within this share of the first-token target."""
 SAFE = 0.8
 """Forecasts err, so a route is safe only if it needs at most this share of the time left."""
 REDOING = 8
@@ -58,6 +61,7 @@ class AutoRoutes:
         self._left = left
         self._now = now
         self._busy = BUSY * targets.first_token
+        self._soon = SOON * targets.first_token
         self._margin = targets.handoff_margin
         self._holder = next(iter(demand.held), None)
         """The node that has the most of the prompt cached."""
@@ -109,31 +113,45 @@ class AutoRoutes:
         return route
 
     def shared(self, route: Route, others: list[Member]) -> Route | None:
-        """The prompt split among the idle nodes, if its route's node is one and that is quicker."""
+        """The prompt split among the idle nodes, if its route's node is one and that is quicker.
+
+        Nodes that will soon be idle join only to save a job that would be late.
+        """
+        among_idle = self._split(route, others, 0.0)
+        if route.late and (among_idle is None or among_idle.late):
+            saved = self._split(route, others, self._soon)
+            if saved and not saved.late:
+                return saved
+        return among_idle
+
+    def _split(self, route: Route, others: list[Member], soon: float) -> Route | None:
+        """Among the nodes that will be idle within `soon` seconds."""
+
+        def able(*nodes: Member | None) -> Chain:
+            waits = ((n, n.forecast.idle_in(self._now)) for n in nodes if n)
+            return [(n, wait) for n, wait in waits if wait <= soon and n.info.computes_ranges]
+
         decode, first = route.decode, route.prefill or route.decode
-        if not (self._is_idle(first) and decode.info.computes_ranges):
+        if not (able(first) and decode.info.computes_ranges):
             return None
-        helpers = [n for n in others if n is not first and n is not decode and self._is_idle(n)]
-        nodes = [node for node in (route.prefill, *helpers) if node]
-        last = [decode] if self._is_idle(decode) else []
+        helpers = able(*(node for node in others if node is not first and node is not decode))
+        nodes, last = able(route.prefill) + sorted(helpers, key=itemgetter(1)), able(decode)
         if len(nodes + last) < 2:
             return None
         # Unlike a prefill node, the first node of a split borrows nothing from the decode node.
         end = self._demand.tokens - 1
-        start = self._demand.tokens - self._demand.missing(nodes[0])
+        start = self._demand.tokens - self._demand.missing(nodes[0][0])
         if start < self._cached(first, decode):
             return None
         ranges, seconds = split(nodes, last, start, end, SAFE * self._left)
         if not last:  # Between its streams' tokens, the decode node takes in a layer a step.
             seconds = max(seconds, 1.5 * decode.layers * decode.forecast.present_step)
-        if len(ranges) < 2 or seconds >= self._option(decode, route.prefill).computing:
+        whole = self._option(decode, route.prefill)
+        if len(ranges) < 2 or seconds >= whole.backlog + whole.computing:
             return None
         own = tuple((node, stop) for node, stop in ranges if node is not decode)
-        return replace(route, prefill=own[0][0], ranges=own)
-
-    def _is_idle(self, node: Member) -> bool:
-        is_busy = node.forecast.streams or node.forecast.backlog(self._now)[1]
-        return node.info.computes_ranges and not is_busy
+        is_late = route.late and max(seconds + self._margin, whole.stream_wait) > self._left
+        return replace(route, prefill=own[0][0], ranges=own, late=is_late)
 
     def _is_nearly_cached(self, decode: Member, prefill: Member) -> bool:
         """Whether a hand-off would cost more than the few tokens that it saves the decode node."""

@@ -1,10 +1,13 @@
 """Steps under latency targets. A step costs 1 s, and each token in it 1 s more."""
 
 from itertools import compress, count, pairwise
+from types import SimpleNamespace
 
 import pytest
 
-from protocol.jobs import Targets
+from engine.range_claim import RangeClaim, RangeLeft, claim_of
+from engine.watchdog import Watchdog
+from protocol.jobs import Precedence, Targets
 from protocol.step_cost import StepCost
 from tests.support.scheduling import UNIT_COST, Rig
 
@@ -239,15 +242,53 @@ def test_a_step_leaves_the_share_that_is_reserved():
     rig.ask(2, length=5)
     rig.step()
     rig.ask(100, ttft=1000)
-    rows = rig.scheduler.plan(rig.now, reserve=0.3).plan.rows
-    assert rig.scheduler.spare_seconds(rows) == pytest.approx(3, abs=0.1)
+    rows = rig.scheduler.plan(rig.now, RangeClaim(is_ready=True)).plan.rows
+    assert rig.scheduler.spare_seconds(rows) == pytest.approx(1, abs=0.1)
 
 
 def test_a_late_prompt_leaves_all_but_its_tenth_to_a_split_prompt():
     rig = PacedRig()
     rig.ask(1000, ttft=400, waited=400)
-    rows = rig.scheduler.plan(rig.now, reserve=0.1).plan.rows
+    rows = rig.scheduler.plan(rig.now, RangeClaim(is_ready=True)).plan.rows
     assert rig.scheduler.spare_seconds(rows) == pytest.approx(91)
+
+
+@pytest.mark.parametrize("is_ready", [False, True])
+@pytest.mark.parametrize(
+    ("seconds", "prompt", "runs"),
+    [
+        pytest.param(200, {"ttft": 400}, False, id="due later"),
+        pytest.param(200, {"ttft": 400, "waited": 400}, True, id="late and due earlier"),
+        pytest.param(0, {"ttft": 400}, True, id="the range is empty"),
+        pytest.param(200, {"ttft": 200}, True, id="due earlier"),
+        pytest.param(200, {"ttft": 400, "resumed": True}, True, id="after a failover"),
+        pytest.param(301, {"ttft": 400}, True, id="the split is late"),
+    ],
+)
+def test_a_split_that_is_on_time_goes_before_the_prompts_that_are_due_later(
+    seconds, prompt, runs, is_ready
+):
+    rig = PacedRig()
+    rig.ask(20, **prompt)
+    claim = claim_of([RangeLeft(rig.now + 300, seconds, is_ready)], rig.now)
+    assert bool(rig.scheduler.plan(rig.now, claim)) == runs
+
+
+@pytest.mark.parametrize(("resumed", "is_stalled"), [(False, False), (True, True)])
+def test_a_prompt_that_waits_for_a_split_is_no_stall(resumed, is_stalled):
+    rig = PacedRig(sources=["peer"])
+    rig.ask(300)
+    rig.sources = []
+    rig.ask(20, resumed=resumed)
+    watchdog = Watchdog(rig.scheduler, 5, SimpleNamespace(holds_blocks=True, oldest_step=None))
+    watchdog.tick(6, leases=0)
+    assert bool(watchdog.trouble) == is_stalled
+
+
+def test_a_favoured_prompt_does_not_wait_for_a_split():
+    rig = PacedRig()
+    rig.add([5] * 20, targets=Targets(400, GAP), precedence=Precedence(favoured=True))
+    assert rig.scheduler.plan(rig.now, claim_of([RangeLeft(rig.now + 300, 200, True)], rig.now))
 
 
 def test_the_backlog_counts_what_is_left_of_the_step_in_flight():

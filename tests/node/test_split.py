@@ -1,11 +1,14 @@
 """Real nodes that each compute a range of a prompt, and what is left when one of them fails."""
 
 from contextlib import AsyncExitStack
+from math import inf
+from time import monotonic
 
 import pytest
 import pytest_asyncio
 
 from engine.metrics import LOAD_CAUSES
+from protocol.jobs import Targets
 from protocol.wire import FromRanges, PromptRange
 from tests.support.answers import prompt_of
 from tests.support.checkpoints import tiny_model
@@ -253,3 +256,16 @@ async def test_replicas_get_the_parcels_that_the_first_rank_has_received():
         assert split.tokens == plain.tokens
         assert cached_kv(two, "split", 288) == cached_kv(two, "plain", 288)
         assert (await one.ask(PROMPT, ranges((two, 176)))).prompt_tokens.pushed == 176
+
+
+async def test_a_prompt_waits_for_a_split_only_until_that_is_late_even_if_its_peer_hangs(nodes):
+    a, _, c = nodes
+    a.stepping.clear()
+    split = c.ask(PROMPT, ranges((a, 128)), targets=Targets(1.5, 0.1))
+    await until(lambda: c.core.engine.ranges.holds_blocks)
+    lapses = c.core.engine.ranges.claim(monotonic()).lapses
+    await c.ask(prompt_of(40), targets=Targets(60, 0.1))
+    assert monotonic() > lapses or lapses == inf  # It is late at once on a very slow machine.
+    assert not split.tokens
+    a.stepping.set()
+    assert (await split).load_failures == 0

@@ -152,6 +152,12 @@ def test_agents_that_follow_a_split_prompt_do_not_compute_its_prefix_again():
     assert last_first_token(5) < last_first_token(1) + 0.2
 
 
+def test_short_prompts_that_follow_a_split_prompt_do_not_make_it_late():
+    sessions = [ask(0, 2200, 2, at=0), *(ask(n, 150, 2, at=0.15 * n) for n in range(1, 8))]
+    samples = play(Topology(1, 1, 512, True), *sessions, max_model_len=4096, kv_blocks=2048)
+    assert max(each.ttft for each in samples) < 2
+
+
 def test_a_stream_moves_off_a_crowded_node_without_a_long_gap():
     """In turns, one node gets all the long answers, which grow until its cache is nearly full."""
     sessions = [ask(name, 8, 5 if name % 2 else 300, at=0.02 * name) for name in range(8)]

@@ -268,6 +268,36 @@ def test_a_decode_node_with_streams_takes_no_range():
     assert ranges_of(rig, rig.ask(new_prompt(1601))) == [("p0", 800), ("p1", 1600)]
 
 
+@pytest.mark.parametrize(
+    ("tokens", "answer", "queue", "is_split"),
+    [
+        pytest.param(1200, 5, 0.2, True, id="both are nearly done"),
+        pytest.param(1200, 500, 0.0, False, id="a lasting stream"),
+        pytest.param(1200, 5, 0.9, False, id="a long queue"),
+        pytest.param(850, 5, 0.0, False, id="the prefill node is just in time"),
+        pytest.param(4000, 5, 0.0, False, id="late all the same"),
+    ],
+)
+def test_nodes_that_will_soon_be_idle_join_only_to_save_a_prompt(tokens, answer, queue, is_split):
+    rig = fleet("p0", "d0")
+    rig.ask(new_prompt(3), max_tokens=answer)
+    report(rig, "p0", on_time=queue)
+    tracked = rig.ask(new_prompt(tokens))
+    assert bool(tracked.attempt and ranges_of(rig, tracked)) == is_split
+
+
+def test_a_split_does_not_put_a_job_on_time_whose_answer_has_no_room():
+    rig = fleet("p0", "p1", "d0", info={"max_num_seqs": 1})
+    report(rig, "d0", streams=16)
+    assert not rig.ask(new_prompt(1200), max_tokens=2000).attempt
+
+
+def test_a_node_that_begins_later_gets_a_shorter_range():
+    rig = fleet("p0", "d0")
+    report(rig, "d0", on_time=0.384)
+    assert ranges_of(rig, rig.ask(new_prompt(1201))) == [("p0", 704)]
+
+
 def test_a_chat_that_only_the_decode_node_holds_is_handed_off_and_not_split():
     rig, chat = fleet("p0", "d0", info={"max_model_len": 10**5}), new_prompt(8000)
     first = rig.ask(chat)
