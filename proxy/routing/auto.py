@@ -115,17 +115,9 @@ class AutoRoutes:
     def shared(self, route: Route, others: list[Member]) -> Route | None:
         """The prompt split among the idle nodes, if its route's node is one and that is quicker.
 
-        Nodes that will soon be idle join only to save a job that would be late.
+        For a job that would be late, nodes that will soon be idle count too.
         """
-        among_idle = self._split(route, others, 0.0)
-        if route.late and (among_idle is None or among_idle.late):
-            saved = self._split(route, others, self._soon)
-            if saved and not saved.late:
-                return saved
-        return among_idle
-
-    def _split(self, route: Route, others: list[Member], soon: float) -> Route | None:
-        """Among the nodes that will be idle within `soon` seconds."""
+        soon = self._soon if route.late else 0.0
 
         def able(*nodes: Member | None) -> Chain:
             waits = ((n, n.forecast.idle_in(self._now)) for n in nodes if n)

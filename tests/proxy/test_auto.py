@@ -275,10 +275,10 @@ def test_a_decode_node_with_streams_takes_no_range():
         pytest.param(1200, 500, 0.0, False, id="a lasting stream"),
         pytest.param(1200, 5, 0.9, False, id="a long queue"),
         pytest.param(850, 5, 0.0, False, id="the prefill node is just in time"),
-        pytest.param(4000, 5, 0.0, False, id="late all the same"),
+        pytest.param(4000, 5, 0.2, True, id="late all the same, but sooner"),
     ],
 )
-def test_nodes_that_will_soon_be_idle_join_only_to_save_a_prompt(tokens, answer, queue, is_split):
+def test_nodes_that_will_soon_be_idle_share_only_a_late_prompt(tokens, answer, queue, is_split):
     rig = fleet("p0", "d0")
     rig.ask(new_prompt(3), max_tokens=answer)
     report(rig, "p0", on_time=queue)
@@ -290,6 +290,14 @@ def test_a_split_does_not_put_a_job_on_time_whose_answer_has_no_room():
     rig = fleet("p0", "p1", "d0", info={"max_num_seqs": 1})
     report(rig, "d0", streams=16)
     assert not rig.ask(new_prompt(1200), max_tokens=2000).attempt
+
+
+def test_a_long_prompt_is_split_although_the_last_one_is_still_in_a_report():
+    rig = fleet("p0", "d0")
+    first = rig.ask(new_prompt(4000), max_tokens=1)
+    report(rig, "d0", late=0.3)
+    rig.finish(first)
+    assert ranges_of(rig, rig.ask(new_prompt(4000), max_tokens=1))
 
 
 def test_a_node_that_begins_later_gets_a_shorter_range():
