@@ -4,8 +4,10 @@ Streams have their tokens first. The rest of the step, up to the length that the
 goes in this order to:
 
 1. answers that are ready to begin, if the gate lets them;
-2. prompts that are on time, by deadline;
-3. *late* prompts, which cannot meet their deadline, or only at the cost of several others;
+2. prompts that are on time, by deadline. The node's ranges of split prompts take their place
+   among them (`engine/range_claim.py`);
+3. *late* ranges, and then late prompts, which cannot meet their deadline, or only at the cost of
+   several others;
 4. *surplus* streams, which are past their request's fair share (`engine/fairness.py`), or
    which are paused to make room for a *favoured* request. That goes first at each of these points.
 
@@ -121,7 +123,8 @@ class Pacer(Generic[R]):
         if is_cautious and _any_favoured(late):
             draft.room = room
             on_time, late = self._triage(draft, prompts, surplus)
-        on_time, late = _due_by(on_time, ranges.due), _due_by(late, ranges.due)
+        if ranges.due < inf:
+            on_time, late = _due_by(on_time, ranges.due), _due_by(late, ranges.due)
         if not (streams or reserve):  # A split prompt would take the time that this frees.
             longest = self._longest_before_answers([*one_left, *loading], now)
             draft.room = min(draft.room, longest - draft.seconds)

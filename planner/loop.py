@@ -148,12 +148,12 @@ class SimulatedLoop:
             if self._in_flight and (due := self._planning_time()) > now:
                 self._plan_at(due)
                 return
-            own = next((each for each in self.ranges if each.layer < each.ready), None)
             step = scheduler.plan(now, claim := self.claim())
-            if not (step or own):
+            if not (step or claim.is_ready):
                 self._plan_at(claim.lapses)
                 return
-            self._in_flight.append(self._with_slice(step, own) if own else _InFlight(step, 0, None))
+            planned = self._with_slice(step) if claim.is_ready else _InFlight(step, 0, None)
+            self._in_flight.append(planned)
             if len(self._in_flight) == 1:
                 self._begin(now)
 
@@ -177,7 +177,8 @@ class SimulatedLoop:
             return 0.0
         return self._began + PLAN_AFTER * expected
 
-    def _with_slice(self, step: ScheduledStep[SimulatedRequest] | None, own: Range) -> _InFlight:
+    def _with_slice(self, step: ScheduledStep[SimulatedRequest] | None) -> _InFlight:
+        own = next(each for each in self.ranges if each.layer < each.ready)
         room = self.scheduler.spare_seconds(step.plan.rows if step else [])
         share = own.left
         if share * own.layer_seconds > room:

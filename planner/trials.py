@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -25,6 +25,9 @@ from planner.options import FleetOptions
 from planner.profile import Profile, load
 from planner.simulation import MissLimit, Topology, simulate
 from proxy.routing import POLICIES
+
+MOST_SESSIONS_WITH_LUCK = 2000
+"""In a larger trial, a few requests hardly change the share that misses."""
 
 
 def open_fleet(fleet: FleetOptions) -> tuple[Profile, Topology]:
@@ -95,6 +98,26 @@ def play_trial(
     return samples if good >= requests - allowed else None
 
 
+async def without_luck(
+    passes: Callable[[int], Awaitable[bool]], found: int, alike: int, low: int, high: int
+) -> int:
+    """A rung that passes, with about as many passes above it as failures below.
+
+    Near the limit, one slow step can decide a trial, so passes and failures mix, and a search may
+    have `found` any edge among them. They end where `alike` rungs in a row have the usual outcome.
+    """
+    tried: dict[int, bool] = {}
+    for rungs, usual in ((range(found, low - 1, -1), True), (range(found + 1, high + 1), False)):
+        in_a_row = 0
+        for rung in rungs:
+            tried[rung] = await passes(rung)
+            in_a_row = in_a_row + 1 if tried[rung] == usual else 0
+            if in_a_row == alike:
+                break
+    passed = sorted(rung for rung in tried if tried[rung])
+    return max((rung for rung in passed if rung < min(tried) + len(passed)), default=passed[0])
+
+
 @dataclass
 class Trials:
     report: Report
@@ -130,19 +153,20 @@ class Trials:
         return self._passed[topology, rate]
 
     async def goodput(self, topology: Topology, start: int | None = None) -> int | None:
-        """The highest rung that passes, or None."""
+        """The rung at which trials turn from passing to failing, or None."""
+
+        def passes(rung: int) -> Awaitable[bool]:
+            return self.passes(topology, self.rate(rung))
+
         guess = round(math.log2(topology.nodes / self.estimate.seconds) * self.steps)
         low, high = guess - (DOUBLINGS + 2) * self.steps, guess + DOUBLINGS * self.steps
-        rung = await highest(
-            lambda rung: self.passes(topology, self.rate(rung)),
-            guess if start is None else start,
-            max(1, self.steps // 4),
-            low,
-            high,
-        )
+        start = guess if start is None else start
+        rung = await highest(passes, start, max(1, self.steps // 4), low, high)
         if rung == high:
             self.report.warn("A set-up passed at every rate tried: raise --num-prompts.")
-        return rung
+        if rung is None or len(self.sessions(self.rate(rung))) > MOST_SESSIONS_WITH_LUCK:
+            return rung
+        return await without_luck(passes, rung, max(2, self.steps // 8), low, high)
 
     async def smallest(
         self, sized: Callable[[int], Topology], rate: float, most: int

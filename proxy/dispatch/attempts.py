@@ -55,6 +55,8 @@ class Attempts:
         attempt = Attempt(
             tracked, job, decode, prefill, to_compute, arriving, demand.streams, stage
         )
+        if route.ranges:
+            attempt.ranges = {node: end - start for node, start, end in route.rows()}
         tracked.attempt = self.by_job[job.id] = attempt
         if tracked.log.suspect:
             self.on_trial[decode] = attempt
@@ -79,7 +81,8 @@ class Attempts:
         decode.add_load(streams=choices, arriving=attempt.arriving + decode.state_tokens)
         decode.forecast.add_streams(attempt.job.group or attempt.job.id, attempt.streams)
         decode.forecast.not_started += attempt.streams.count
-        (attempt.prefill or decode).add_load(queued=attempt.queued)
+        for node, tokens in attempt.computing.items():
+            node.add_load(queued=tokens)
 
     def remove_load(self, attempt: Attempt) -> None:
         decode, choices = attempt.decode, len(attempt.job.choices)
@@ -115,8 +118,9 @@ class Attempts:
 
     def leave_to_decode(self, attempt: Attempt, tokens: int) -> None:
         """The prefill node's part is over, and the decode node has `tokens` left to compute."""
-        (attempt.prefill or attempt.decode).add_load(queued=-attempt.queued)
-        attempt.prefill, attempt.queued = None, tokens
+        for node, queued in attempt.computing.items():
+            node.add_load(queued=-queued)
+        attempt.prefill, attempt.ranges, attempt.queued = None, {}, tokens
         attempt.decode.add_load(queued=tokens)
 
     def close(self, attempt: Attempt, *, abort: bool) -> None:
@@ -186,10 +190,11 @@ class Attempts:
     def prompt_done(self, attempt: Attempt) -> None:
         if not attempt.arriving:
             return
-        computing = attempt.prefill or attempt.decode
+        computing = attempt.computing
         self.leave_to_decode(attempt, 0)
-        if not computing.queued:
-            computing.forecast.clear_prompts()
+        for node in computing:
+            if not node.queued:
+                node.forecast.clear_prompts()
         attempt.decode.add_load(arriving=-attempt.arriving - attempt.decode.state_tokens)
         attempt.decode.forecast.not_started -= attempt.streams.count
         attempt.arriving = 0

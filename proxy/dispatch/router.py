@@ -118,15 +118,10 @@ class Router:
 
     def take(self, tracked: TrackedJob, route: Route, now: float) -> int:
         """Note that a job goes this way. Returns the tokens that its first node has to compute."""
-        demand, decode, first = route.demand, route.decode, route.prefill or route.decode
-        to_compute = demand.missing(first)
-        start = demand.tokens - min(to_compute, demand.missing(decode))
-        ranges = (
-            (*route.ranges, (decode, demand.tokens)) if route.ranges else [(first, demand.tokens)]
-        )
-        for node, end in ranges:
+        decode, first = route.decode, route.prefill or route.decode
+        to_compute = route.demand.missing(first)
+        for node, start, end in route.rows():
             node.forecast.add_prompt(start, end, route.late, now)
-            start = end
         self._decisions += 1
         for node in (decode,) if route.ranges else {decode: None, first: None}:
             node.turn = self._decisions

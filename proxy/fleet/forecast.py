@@ -126,10 +126,12 @@ class Forecast:
         speed = self.prompt_speed()
         return self._on_time / speed, (self._on_time + self._late) / speed
 
-    def idle_in(self, now: float) -> float:
-        """When its work should have ended. Other proxies' answers may have any length."""
-        if self._others.count:
+    def idle_in(self, now: float, within: float) -> float:
+        """When its work should have ended. A time past `within` may be given as infinite."""
+        if self._others.count:  # Other proxies' answers may have any length.
             return inf
+        if (own := self._own).count and own.output / own.count * self.cost.step > within:
+            return inf  # Even an answer of the mean length lasts too long.
         steps = max((each.output / each.count for each in self._by_request.values()), default=0.0)
         return self.backlog(now)[1] + steps * self.step_with(NO_STREAMS)
 

@@ -119,15 +119,16 @@ class AutoRoutes:
         """
         soon = self._soon if route.late else 0.0
 
-        def able(*nodes: Member | None) -> Chain:
-            waits = ((n, n.forecast.idle_in(self._now)) for n in nodes if n)
+        def able(*nodes: Member) -> Chain:
+            waits = ((n, n.forecast.idle_in(self._now, soon)) for n in nodes)
             return [(n, wait) for n, wait in waits if wait <= soon and n.info.computes_ranges]
 
         decode, first = route.decode, route.prefill or route.decode
-        if not (able(first) and decode.info.computes_ranges):
+        if not (decode.info.computes_ranges and (head := able(first))):
             return None
         helpers = able(*(node for node in others if node is not first and node is not decode))
-        nodes, last = able(route.prefill) + sorted(helpers, key=itemgetter(1)), able(decode)
+        helpers.sort(key=itemgetter(1))
+        nodes, last = (head + helpers, able(decode)) if route.prefill else (helpers, head)
         if len(nodes + last) < 2:
             return None
         # Unlike a prefill node, the first node of a split borrows nothing from the decode node.

@@ -300,6 +300,15 @@ def test_a_long_prompt_is_split_although_the_last_one_is_still_in_a_report():
     assert ranges_of(rig, rig.ask(new_prompt(4000), max_tokens=1))
 
 
+def test_each_node_of_a_split_carries_its_range_until_the_prompt_is_done():
+    rig = fleet("p0", "p1", "d0")
+    members = [rig.nodes[name].member for name in ("p0", "p1", "d0")]
+    tracked = rig.ask(new_prompt(4800), max_tokens=1)
+    assert [member.queued for member in members] == [1600, 1600, 1600]
+    rig.finish(tracked)
+    assert [(m.queued, m.forecast.backlog(rig.now)) for m in members] == [(0, (0, 0))] * 3
+
+
 def test_a_node_that_begins_later_gets_a_shorter_range():
     rig = fleet("p0", "d0")
     report(rig, "d0", on_time=0.384)

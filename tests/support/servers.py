@@ -33,7 +33,10 @@ def find_program(*names):
 
 
 def free_ports(count):
-    return [free_port() for _ in range(count)]
+    ports = set()
+    while len(ports) < count:
+        ports.add(free_port())
+    return list(ports)
 
 
 def certificate(folder, subject=f"IP:{HOST}"):
