@@ -12,7 +12,7 @@ from protocol.wire import OWN_STORE, Changes
 
 PAGED = "paged"
 MAX_TIER_MARKS = 2**16
-"""How many marks of one tier a node remembers. It forgets the least recently used."""
+"""The most marks of one tier that a node remembers. It forgets the least recently used."""
 PIECE = 512
 """The marks of one store in a report, unless changes come faster than such reports carry them."""
 
@@ -30,8 +30,17 @@ class Holdings:
     and before the next. A shared tier is taken to have one, since any node may have stored it.
     """
 
-    def __init__(self, layout: KVLayout, tiers: Sequence[str] = (), homes: int = 1) -> None:
+    def __init__(
+        self,
+        layout: KVLayout,
+        tiers: Sequence[str] = (),
+        homes: int = 1,
+        shared_blocks: Mapping[str, int] = {},
+    ) -> None:
+        """`shared_blocks` are the sizes of shared tiers. A node does not see what others evict from
+        one, so it forgets the marks for which the tier has no room."""
         self._layout = layout
+        self._most = {tier: min(n + PIECE, MAX_TIER_MARKS) for tier, n in shared_blocks.items()}
         self._own_places = (PAGED, *(place_of("host", home) for home in range(homes)))
         places = (*self._own_places, *tiers)
         self._places: dict[str, dict[bytes, tuple[int, int]]] = {place: {} for place in places}
@@ -54,12 +63,11 @@ class Holdings:
         marks[key] = groups | 1 << group, depth
         if self._is_whole(place, key):
             self._changed(place, key)
-        if place != PAGED and len(marks) > MAX_TIER_MARKS:
+        if place != PAGED and len(marks) > self._most.get(place, MAX_TIER_MARKS):
             for oldest in list(islice(marks, PIECE)):  # finding a dict's first key can be slow
                 del marks[oldest]
-                if (
-                    place in self._own_places
-                ):  # Other nodes can still vouch for a shared tier's mark.
+                # Other nodes can still vouch for a shared tier's mark.
+                if place in self._own_places:
                     self._changed(place, oldest)
 
     def drop(self, place: str, key: bytes, group: int) -> None:

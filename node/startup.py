@@ -107,7 +107,7 @@ async def start_node(
         reports_holdings=True,
     )
     metrics = NodeMetrics(info.kernels, ranks.weight_bytes, _kv_bytes(plan, memory))
-    holdings = Holdings(layout, settings.tier_names, topology.homes)
+    holdings = Holdings(layout, settings.tier_names, topology.homes, settings.shared_blocks(layout))
     cache = CacheManager(layout, memory.kv_blocks, files.max_model_len, holdings, topology.homes)
     engine = Engine(settings, layout, cache, ranks, sampler, metrics, step_cost, shadows)
     if draft := plan.draft:

@@ -146,26 +146,19 @@ def _most_at_once(samples: list[Sample]) -> int:
     return max(accumulate(change for _, change in edges))
 
 
-class _NoLink:
-    def send(self, message: wire.ToNode) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
-
 def _decisions(nodes: int, count: int) -> list[float]:
     """Milliseconds to admit and route 1,024-token prompts, half of each a shared prefix."""
     from benchmarks.stand_in import node_info
     from proxy.dispatch.dispatcher import Dispatcher
     from proxy.dispatch.tracked_job import TrackedJob
+    from proxy.fleet.member import NoConnection
     from proxy.routing.prefixes import marks_of
     from proxy.settings import ProxySettings
 
     dispatcher, draw = Dispatcher(ProxySettings(model="stand-in")), random.Random(0)
     for number in range(nodes):
         status = wire.NodeStatus(role="decode" if number % 2 else "prefill", kv_blocks_free=2**20)
-        dispatcher.join(node_info(f"node-{number}"), status, _NoLink(), 0.0)
+        dispatcher.join(node_info(f"node-{number}"), status, NoConnection(), 0.0)
     prefixes = [draw.choices(range(50_000), k=512) for _ in range(50)]
     times = []
     for number in range(nodes + count):  # the first ones only put load on the nodes

@@ -23,7 +23,7 @@ from pathlib import Path
 from kv_cache.checksum import Bytes
 from kv_cache.tiers.disk_access import SHARING_ADVICE, Access, make_private_folders
 from kv_cache.tiers.entry import FORMAT_VERSION, NAME_PATTERN, depth_of
-from kv_cache.tiers.settings import DEFAULT_SIZE, TierError, TierSettings
+from kv_cache.tiers.settings import TierError, TierSettings
 from kv_cache.tiers.tier import SharedTier, Usage
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class DiskTier(SharedTier):
             if os.path.exists(path) and not os.path.isdir(path):
                 raise TierError(f"--disk-cache: {path} is not a folder")
         self.location = str(root)
-        self.size = settings.disk_cache_size or DEFAULT_SIZE
+        self.size = settings.disk_size
         # A path can name different folders on different hosts, so the ledger names the folder.
         self.identity = secrets.token_hex(_IDENTITY_BYTES)
         self._root = root

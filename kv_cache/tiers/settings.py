@@ -196,6 +196,16 @@ class TierSettings(BaseSettings):
             return url.with_login_from(self.remote_cache_netrc)
         return url
 
+    def shared_blocks(self, layout: KVLayout) -> dict[str, int]:
+        """How many blocks each shared tier can hold, if it has a size."""
+        sizes = {"disk": self.disk_size, "remote": self.remote_size}
+        each = layout.kv_heads * (HEADER_BYTES + layout.unit_bytes)
+        return {name: size // each for name in self.shared_tier_names if (size := sizes[name])}
+
+    @property
+    def disk_size(self) -> int:
+        return self.disk_cache_size or DEFAULT_SIZE
+
     @property
     def remote_size(self) -> int | None:
         return self.remote_cache_size or (None if self.remote_cache_ttl else DEFAULT_SIZE)

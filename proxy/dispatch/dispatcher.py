@@ -175,7 +175,7 @@ class Dispatcher:
         self.fleet.unlink(member)
         self.failover.evacuate(member, cause, now)
         self.router.prefixes.forget(member)
-        member.link.close()
+        member.hang_up()
 
     def _state_changed(self, member: Member, now: float) -> None:
         if member.state == "down":

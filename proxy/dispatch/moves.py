@@ -166,9 +166,8 @@ def _is_better(node: Member, old: Attempt, targets: Targets, now: float) -> bool
     length = len(tracked.job.prompt) + tracked.job.sampling.max_tokens
     if node.info.kernels != old.decode.info.kernels or length > node.max_model_len:
         return False
-    if (
-        node.state_tokens
-    ):  # A recurrent state moves as a snapshot, and the first may be yet to come.
+    if node.state_tokens:
+        # A recurrent state moves as a snapshot, and the first may be yet to come.
         stride, begun = node.info.snapshot_stride, len(old.job.choices[0].output)
         if (tracked.context - 1) // stride * stride <= len(old.job.prompt) + begun:
             return False

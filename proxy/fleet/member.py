@@ -27,6 +27,12 @@ class NodeConnection(Protocol):
     def close(self) -> None: ...
 
 
+class NoConnection:
+    def send(self, message: ToNode) -> None: ...
+
+    def close(self) -> None: ...
+
+
 @dataclass(slots=True)
 class Speed:
     """Smoothed measurements, in seconds. None until there is one."""
@@ -171,6 +177,11 @@ class Member:
             cost = schedule.cost.scaled(self._fading)
         self.forecast.report(schedule, cost, now)
         self.add_load()
+
+    def hang_up(self) -> None:
+        """A node that has left is still listed, but its connection's buffers are freed."""
+        self.link.close()
+        self.link = NoConnection()
 
     def seconds_to_receive(self, tokens: int) -> float:
         return (tokens + self.state_tokens) * self.transfer_seconds

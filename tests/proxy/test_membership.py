@@ -1,3 +1,5 @@
+import weakref
+
 from benchmarks.stand_in import node_info
 from protocol import wire
 from proxy.fleet.registry import MAX_DEPARTED
@@ -52,6 +54,13 @@ def test_only_so_many_dead_nodes_are_remembered():
         rig.join(f"d{number}").die()
     members = rig.dispatcher.fleet.members
     assert (len(members), members["d"].state) == (MAX_DEPARTED + 1, "ready")
+
+
+def test_a_dead_node_is_listed_without_its_connection():
+    rig = Rig()
+    rig.join("d0").die()
+    connection = weakref.ref(rig.nodes.pop("d0"))
+    assert rig.dispatcher.fleet.members["d0"].state == "down" and connection() is None
 
 
 def test_two_processes_with_one_id_do_not_keep_replacing_each_other():

@@ -9,6 +9,8 @@ import pytest
 from kv_cache.holdings import PIECE, Holdings
 from kv_cache.keys import is_mark
 from kv_cache.manager import CacheManager
+from kv_cache.tiers.entry import entry_bytes
+from kv_cache.tiers.settings import TierSettings
 from protocol import wire
 from proxy.routing.prefixes import extended, marks_of
 from tests.support.dispatch import Rig
@@ -288,6 +290,25 @@ def test_a_snapshot_comes_in_pieces_and_only_as_large_as_the_proxy_can_keep():
     sizes = [len(report[wire.OWN_STORE].held) for report in node.reports]
     assert max(sizes) == PIECE and sum(sizes) == 1500
     assert picture(rig, text(99, 480)) == {"d0": 480} and not picture(rig, text(0, 480))
+
+
+@pytest.mark.parametrize(
+    ("tier", "options"),
+    [
+        ("disk", {"disk_cache": "kv", "disk_cache_size": "1MiB"}),
+        ("remote", {"remote_cache": "valkey://127.0.0.1", "remote_cache_size": "1MiB"}),
+    ],
+)
+def test_a_node_remembers_about_as_many_marks_as_a_shared_tier_has_blocks(tier, options):
+    layout = layout_of(block_size=16)
+    blocks = 2**20 // (layout.kv_heads * entry_bytes(layout))
+    holdings = Holdings(layout, [tier], shared_blocks=TierSettings(**options).shared_blocks(layout))
+    holdings.share({tier: "store"})
+    keys = [number.to_bytes(16) for number in range(2 * (blocks + PIECE))]
+    for key in keys:
+        holdings.gain(tier, key, 0, 0)
+    known = holdings.latest("store", len(keys))
+    assert known[:blocks] == keys[: -blocks - 1 : -1] and len(known) <= blocks + PIECE
 
 
 def test_a_small_picture_keeps_a_prefix_that_only_another_proxy_uses():

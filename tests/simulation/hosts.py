@@ -81,7 +81,7 @@ class NodeHost:
             follows_targets=True,
             computes_ranges=not layout.state_blocks,
         )
-        holdings = Holdings(layout, settings.tier_names, homes)
+        holdings = Holdings(layout, settings.tier_names, homes, settings.shared_blocks(layout))
         engine = Engine(
             settings,
             layout,
