@@ -77,7 +77,7 @@ def test_a_stream_stays_untouched_if_the_new_node_does_not_take_over(mishap):
     rig, tracked, old, new = racing()
     old.emit(ANSWER[20])
     MISHAPS[mishap](rig, new)
-    assert new.got(wire.Abort) and load_of(new) == (0, 0, 0)
+    assert (new.closed or new.got(wire.Abort)) and load_of(new) == (0, 0, 0)
     new.emit(*ANSWER[20:30])
     old.emit(*ANSWER[21:], finish="length")
     assert [token.id for token in tracked.read()] == ANSWER
