@@ -6,8 +6,8 @@ The OpenAI layer and the engine each read a part of a model. `fault` is the call
 import io
 import json
 import os
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,8 @@ class Repository:
         elif model.startswith(("/", ".", "~")) or os.path.exists(path):
             raise fault(f"{model} is not a folder. A model is a folder or a Hugging Face id.")
         else:
-            self.folder = self._download(names, show_progress=False)
+            with self._explaining():
+                self.folder = self._first_download(names)
             self._revision = self.folder.name  # the commit, so that a push cannot mix versions
 
     def has(self, name: str) -> bool:
@@ -38,7 +39,8 @@ class Repository:
     def fetch(self, names: Sequence[str]) -> None:
         """Downloads those of the files that exist and are not here yet."""
         if not self.is_local and not all(map(self.has, names)):
-            self._download(names, show_progress=True)
+            with self._explaining():
+                self._download(names)
 
     def listing(self) -> list[str]:
         """The files' names, to explain a refusal. Without the hub, only those that are here."""
@@ -49,15 +51,30 @@ class Repository:
                 return HfApi().list_repo_files(self.model, revision=self._revision)
         return [path.name for pattern in ("*", "*/*") for path in self.folder.glob(pattern)]
 
-    def _download(self, names: Sequence[str], show_progress: bool) -> Path:
+    def _first_download(self, names: Sequence[str]) -> Path:
+        """The commit is that of the first file, since a mirror may name one that it lacks."""
         # These are slow to import, and a folder does not need them.
-        from huggingface_hub import constants, errors, snapshot_download
+        from huggingface_hub import errors, hf_hub_download
         from huggingface_hub.utils.tqdm import disable_progress_bars
+
+        with disable_progress_bars():
+            with suppress(errors.EntryNotFoundError):
+                file = hf_hub_download(self.model, names[0], revision=self._revision)
+                self._revision = Path(file).parent.name
+            return self._download(names)
+
+    def _download(self, names: Sequence[str]) -> Path:
+        from huggingface_hub import snapshot_download
+
+        return Path(snapshot_download(self.model, revision=self._revision, allow_patterns=[*names]))
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        from huggingface_hub import constants, errors
 
         model, revision, fault = self.model, self._revision, self._fault
         try:
-            with nullcontext() if show_progress else disable_progress_bars():
-                return Path(snapshot_download(model, revision=revision, allow_patterns=list(names)))
+            yield
         except errors.GatedRepoError as error:
             message = f"{model} is gated: accept its terms on the hub and set HF_TOKEN."
             raise fault(message) from error

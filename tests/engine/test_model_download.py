@@ -37,7 +37,8 @@ class Hub(BaseHTTPRequestHandler):
             tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": "0"} for n in files]
             return self.answer(200, body=json.dumps(tree).encode())
         if action != "resolve":
-            return self.answer(200, body=json.dumps({"id": name, "sha": COMMIT}).encode())
+            named = self.server.named_commit or COMMIT
+            return self.answer(200, body=json.dumps({"id": name, "sha": named}).encode())
         self.server.asked.append(file)
         if name == "gated" and self.headers["Authorization"] != "Bearer hf_test":
             return self.answer(401, "GatedRepo")
@@ -64,7 +65,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.asked = []
+        server.asked, server.named_commit = [], None
         server.files = {file.name: file.read_bytes() for file in tiny_model(shards=3).iterdir()}
         url = f"http://127.0.0.1:{server.server_port}"
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
@@ -86,6 +87,11 @@ def test_a_sharded_model_downloads_and_then_opens_offline(hub, monkeypatch):
     hub.asked.clear()
     assert Checkpoint.open("test/open", "v1").layout(16) == expected
     assert not hub.asked
+
+
+def test_a_mirror_that_names_a_commit_which_it_lacks_serves_the_one_that_it_has(hub):
+    hub.named_commit = "d1" * 20
+    assert Checkpoint.open("test/open").folder.name == COMMIT
 
 
 @pytest.fixture
@@ -131,7 +137,7 @@ def test_an_unsupported_adapter_costs_only_its_config(hub, tuned):
     hub.tuned["adapter_config.json"] = b'{"peft_type": "IA3"}'
     with pytest.raises(StartupError, match="IA3"):
         Checkpoint.open("test/tuned")
-    assert set(hub.asked) == {"adapter_config.json"}
+    assert set(hub.asked) == {"config.json", "adapter_config.json"}
 
 
 def test_a_base_that_cannot_be_fetched_is_named_with_its_adapter(hub, tmp_path):
