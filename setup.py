@@ -10,7 +10,8 @@ from setuptools.command.build_ext import build_ext
 
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-X86_SETS = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+BF16 = [*AVX512, "-mavx512bf16"]
+X86_SETS = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": BF16, "amx": [*BF16, "-DAMX"]}
 KERNEL_SETS = {"portable": [], **(X86_SETS if platform.machine() in ("x86_64", "amd64") else {})}
 
 KERNEL_FLAGS = [

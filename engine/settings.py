@@ -58,9 +58,9 @@ class EngineSettings(TierSettings):
     batch_invariant: bool = Field(
         False, description="On a GPU, give up speed so that tokens never depend on the batch."
     )
-    kernels: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "torch", "triton"] = (
-        Field("auto", description="The kernel set. Default: the best that the device runs.")
-    )
+    kernels: Literal[
+        "auto", "amx", "avx512_bf16", "avx512", "avx2", "portable", "torch", "triton"
+    ] = Field("auto", description="The kernel set. Default: the best that the device runs.")
     quantization: Literal["int8"] | None = Field(None, description="Hold the weights as int8.")
     speculation: bool = Field(
         True, description="Guess tokens ahead and verify them in one step. No token changes."

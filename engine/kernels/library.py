@@ -10,6 +10,7 @@ from engine.errors import StartupError
 
 # The kernel sets, best first, each with the processor feature that speeds up its int8 matmul.
 VNNI_OF_SET = {
+    "amx": "avx512_vnni",
     "avx512_bf16": "avx512_vnni",
     "avx512": "avx512_vnni",
     "avx2": "avx_vnni",

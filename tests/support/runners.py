@@ -20,6 +20,8 @@ from kv_cache.memory import BlockMemory
 from kv_cache.shares import Share
 
 NATIVE_KERNELS = [name for name in available_kernels() if name != "torch"]
+BF16_SETS = ("amx", "avx512_bf16")
+"""They round activations to bf16, and hold weights in twelve bits."""
 # Tiny models hold only a piece of their vision tower or multi-token head.
 _NOT_SERVED = re.compile(r"vision_tower|visual|projector|mtp|eh_proj")
 

@@ -143,6 +143,12 @@ class Attention : public KeyTiles {
   template <class Type>
   INLINE void read_tile(i64 count, i64 base, i64 listed) {
     const bool whole = Type::BYTES * width % (4 * LANES) == 0 && op.value_width % (2 * LANES) == 0;
+#if defined(AMX)
+    listed = round_up(listed, 2 * amx::WORDS);
+    whole ? pack<Type, false, true>(listed) : pack<Type, false, false>(listed);
+    for (i64 first = 0; first < count; first += ATTENDING)
+      attend_on_amx(first, std::min<i64>(ATTENDING, count - first), base);
+#else
     if (whole && count <= DIRECT_ROWS) {
       pack<Type, true, true>(listed);
       return with_constant<DIRECT_ROWS>(count, [&](auto few) { attend<few, Type>(0, base); });
@@ -150,6 +156,7 @@ class Attention : public KeyTiles {
     whole ? pack<Type, false, true>(listed) : pack<Type, false, false>(listed);
     for (i64 first = 0; first < count; first += ROWS)
       with_constant<ROWS>(count - first, [&](auto some) { attend<some, Decoded>(first, base); });
+#endif
   }
 
   bool is_sparse(const AttentionTask& task) const {
@@ -250,13 +257,45 @@ class Attention : public KeyTiles {
     }
   }
 
+  // Where the keys of a tile end that some of these queries see, or 0 if they see none.
+  INLINE i64 visible_to(i64 first, i64 count, i64 base) const {
+    if (first_visible(op.window, last_keys[first]) >= base + TILE) return 0;
+    return std::clamp<i64>(last_keys[first + count - 1] + 1 - base, 0, TILE);
+  }
+
+#if defined(AMX)
+  // As `attend`, for up to a register's rows of queries.
+  __attribute__((noinline)) void attend_on_amx(i64 first, i64 count, i64 base) {
+    const i64 visible = visible_to(first, count, base);
+    if (!visible) return;
+
+    Scores scores[2][ATTENDING];
+    alignas(CACHE_LINE) Weights weights[ATTENDING];
+    for (i64 part = 0, from = 0, to = split; from < to; part++, from = to, to = key_words)
+      multiply_on_amx<4>(scores[part][0], queries + first * key_rows, key_rows, keys, from, to);
+    if (batch.fp8) soften<true>(weights, scores[0], scores[1], first, count, base);
+    else soften<false>(weights, scores[0], nullptr, first, count, base);
+
+    const i64 words = round_up(ceil_div(visible, OPERAND_VALUES), amx::WORDS);
+    const Softmax softmaxes = running[first];
+    for (i64 v = 0; v < value_vectors; v += 4)
+      with_constant<2>((value_vectors - v) / 2, [&](auto pairs) INLINE_LAMBDA {
+        constexpr int V = 2 * pairs;
+        Floats added[ATTENDING][V];  // a register would also store rows that are not these queries'
+        multiply_on_amx<V>(added[0], weights[0], TILE_WORDS, value_at(0, v * LANES), 0, words);
+        for (i64 r = 0; r < count; r++)
+          UNROLL for (int i = 0; i < V; i++) softmaxes[r].sums()[v + i] += added[r][i];
+      });
+  }
+#endif
+
   // Takes R queries through a tile that was packed as Type.
   template <int R, class Type>
   __attribute__((noinline)) void attend(i64 first, i64 base) {
     constexpr bool DECODED = std::is_same_v<Type, Decoded>;
     constexpr int V = 4 * R <= ACCUMULATORS - (DECODED ? 0 : 4) ? 4 : 2;  // decoding needs some
-    i64 visible = std::min<i64>(TILE, last_keys[first + R - 1] + 1 - base);
-    if (visible <= 0 || first_visible(op.window, last_keys[first]) >= base + TILE) return;
+    const i64 visible = visible_to(first, R, base);
+    if (!visible) return;
 
     Scores scores[2][R];  // of the words before `split`, and of the rest
     alignas(CACHE_LINE) Weights weights[R];

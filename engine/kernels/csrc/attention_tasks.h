@@ -53,7 +53,7 @@ class AttentionTasks {
       const bool is_short = count <= SHORT_ROW && (parts + own_parts) * op.width <= PART_VALUES;
       i64 most = is_short ? ceil_div(count * group_size, ceil_div(threads, segments))
                           : ceil_div(tokens * op.heads, wanted);
-      most = round_up(std::min(most, cached), ROWS);
+      most = round_up(std::min(most, cached), ATTENDING);
       add_row(row, most, is_short ? keys / wanted : keys);
     }
   }

@@ -84,20 +84,67 @@ __attribute__((noinline)) void add_decoded(Floats* totals, const Word* x, i64 pi
   from = fetcher;
 }
 
-// A few rows decode the weights in registers. More rows share each span, decoded once into memory.
+// The decoding that all products share.
 template <class Codes>
-class EightBitFormat {
-  static constexpr int FEW_ROWS = OPERAND_VALUES == 2 ? 8 : LANES == 16 ? 4 : 2;
+class EightBits {
+ public:
+  explicit EightBits(const Matrix& matrix) : groups(matrix) {}
+
+  // The weights of one output of a panel.
+  void read(float* to, const char* panel, i64 output) const {
+    i64 strip = output / STRIP * STRIP, v = output % STRIP / LANES, lane = output % LANES;
+    groups.for_spans(panel, SPAN, [&](const Span& span) {
+      float scale = groups.scales(span, strip + v * LANES)[lane];
+      StripOperands decoded[SPAN * PIECE_COLUMNS / 2];
+      decode_strip(decoded, span, strip);
+      i64 first = span.first * PIECE_COLUMNS;
+      for (i64 i = 0; i < std::min(span.pieces * PIECE_COLUMNS, groups.columns - first); i++) {
+        Word bits = decoded[i / 2][i % PAIR_STEPS][v][lane];
+        if (PAIR_STEPS == 1) bits = bits >> i % 2 * 16 << 16;
+        to[first + i] = load<float>(&bits) * (1 / Codes::UNIT) * scale;
+      }
+    });
+  }
+
+ protected:
   static constexpr int SPAN = 8;  // pieces: so few that they fit the L1 cache once decoded
-  static constexpr int PIECE_WORDS = PIECE_COLUMNS / OPERAND_VALUES;
 
   const Groups groups;
+
+  INLINE Floats scales(const Span& span, i64 output) const {
+    return groups.scales(span, output) * (1 / (Codes::UNIT * Codes::LIFT));
+  }
+
+  INLINE ShortVector zeros(const Span& span, i64 output) const {
+    return groups.has_zeros ? groups.zeros(span, output) : ShortVector{} + 128;
+  }
+
+  static INLINE ByteVector codes(const Span& span, i64 pair, i64 strip) {
+    return load<ByteVector>(span.codes + 2 * (pair * PANEL + strip));
+  }
+
+  __attribute__((noinline)) void decode_strip(StripOperands* to, Span span, i64 strip) const {
+    ShortVector points[2] = {zeros(span, strip), zeros(span, strip + LANES)};
+    for (i64 pair = 0; pair < span.pieces * PIECE_COLUMNS / 2; pair++)
+      Codes::decode(to[pair], codes(span, pair, strip), points);
+  }
+};
+
+// A few rows decode the weights in registers. More rows share each span, decoded once into memory.
+template <class Codes>
+class EightBitFormat : public EightBits<Codes> {
+  using Base = EightBits<Codes>;
+  using Base::codes, Base::decode_strip, Base::groups, Base::scales, Base::SPAN, Base::zeros;
+
+  static constexpr int FEW_ROWS = OPERAND_VALUES == 2 ? 8 : LANES == 16 ? 4 : 2;
+  static constexpr int PIECE_WORDS = PIECE_COLUMNS / OPERAND_VALUES;
+
   const i64 spans;
 
  public:
   static constexpr int ROWS = ACCUMULATORS / 2;
 
-  explicit EightBitFormat(const Matrix& matrix) : groups(matrix), spans(groups.count_spans(SPAN)) {}
+  explicit EightBitFormat(const Matrix& matrix) : Base(matrix), spans(groups.count_spans(SPAN)) {}
 
   i64 tile_words() const { return ROWS * groups.pieces * PIECE_WORDS; }
 
@@ -127,41 +174,7 @@ class EightBitFormat {
       task.outputs.finish(task.sums + strip / LANES * rows, 0, rows, strip);
   }
 
-  // The weights of one output of a panel.
-  void read(float* to, const char* panel, i64 output) const {
-    i64 strip = output / STRIP * STRIP, v = output % STRIP / LANES, lane = output % LANES;
-    groups.for_spans(panel, SPAN, [&](const Span& span) {
-      float scale = groups.scales(span, strip + v * LANES)[lane];
-      StripOperands decoded[SPAN * PIECE_COLUMNS / 2];
-      decode_strip(decoded, span, strip);
-      i64 first = span.first * PIECE_COLUMNS;
-      for (i64 i = 0; i < std::min(span.pieces * PIECE_COLUMNS, groups.columns - first); i++) {
-        Word bits = decoded[i / 2][i % PAIR_STEPS][v][lane];
-        if (PAIR_STEPS == 1) bits = bits >> i % 2 * 16 << 16;
-        to[first + i] = load<float>(&bits) * (1 / Codes::UNIT) * scale;
-      }
-    });
-  }
-
  private:
-  INLINE Floats scales(const Span& span, i64 output) const {
-    return groups.scales(span, output) * (1 / (Codes::UNIT * Codes::LIFT));
-  }
-
-  INLINE ShortVector zeros(const Span& span, i64 output) const {
-    return groups.has_zeros ? groups.zeros(span, output) : ShortVector{} + 128;
-  }
-
-  static INLINE ByteVector codes(const Span& span, i64 pair, i64 strip) {
-    return load<ByteVector>(span.codes + 2 * (pair * PANEL + strip));
-  }
-
-  __attribute__((noinline)) void decode_strip(StripOperands* to, Span span, i64 strip) const {
-    ShortVector points[2] = {zeros(span, strip), zeros(span, strip + LANES)};
-    for (i64 pair = 0; pair < span.pieces * PIECE_COLUMNS / 2; pair++)
-      Codes::decode(to[pair], codes(span, pair, strip), points);
-  }
-
   template <int R>
   __attribute__((noinline)) void sum_few(const Word* x, const PanelTask& task) const {
     constexpr int VECTORS = 2 * STRIPS_AT_ONCE, PASSES = PANEL / LANES / VECTORS;
@@ -173,7 +186,7 @@ class EightBitFormat {
         ShortVector points[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++)
           factors[v] = scales(span, strip + v * LANES), points[v] = zeros(span, strip + v * LANES);
-        groups.fetch_header<R>(fetcher);
+        groups.template fetch_header<R>(fetcher);
         add_span<R, STRIPS_AT_ONCE>(
             task.sums + strip / LANES * R, x + span.first * PIECE_WORDS * R, span.pieces, factors,
             fetcher, [&](auto& room, i64 pair, int s) INLINE_LAMBDA -> auto& {
@@ -196,7 +209,7 @@ class EightBitFormat {
         for (i64 tile = 0, first = 0, rows; tile < count; tile++, first += rows) {
           rows = tiles.start(tile + 1) - first;
           if (last) task.outputs.fetch(first, rows, strip);
-          groups.fetch_header<ROWS>(fetcher);
+          groups.template fetch_header<ROWS>(fetcher);
           Floats* totals = task.sums + strip / LANES * tiles.rows + 2 * first;
           const Word* x = tiles[tile] + span.first * PIECE_WORDS * rows;
           with_constant<ROWS>(rows, [&](auto r) {

@@ -68,11 +68,13 @@ class FetchList {
     return {far + first, near + first};
   }
 
-  void finish() {
-    const i64 left = length - done;
-    Share rest = take(left);
-    for (i64 i = 0; i < left; i++) rest.fetch();
+  INLINE void fetch(i64 most) {
+    const i64 count = std::min(most, length - done);
+    Share share = take(count);
+    for (i64 i = 0; i < count; i++) share.fetch();
   }
+
+  void finish() { fetch(length); }
 };
 
 }  // namespace kv

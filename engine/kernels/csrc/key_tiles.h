@@ -8,6 +8,7 @@ namespace kv {
 
 constexpr int TILE = 64, TILE_WORDS = TILE / OPERAND_VALUES, TILE_VECTORS = TILE / LANES;
 constexpr int ROWS = 6;          // queries in registers at once
+constexpr int ATTENDING = HAS_AMX ? 16 : ROWS;  // the same in attention, which may use AMX
 constexpr int SPAN = 4 * LANES;  // keys or dimensions in registers at once
 
 // In place of a row's type: words that have been decoded already.
@@ -51,7 +52,7 @@ class KeyTiles {
       : batch(batch), width(width),
         key_words(round_up(width, batch.fp8 ? 4 : 2) / OPERAND_VALUES),
         key_rows(round_up(width, (batch.fp8 ? 4 : 2) * LANES) / OPERAND_VALUES), scratch(scratch) {
-    carve(queries, count * key_rows);
+    carve(queries, round_up(count, ATTENDING) * key_rows);
     carve(keys, TILE * key_rows);
     carve(head, width);
     const i64 row_entries = ceil_div(batch.row_bytes, FetchList::ENTRY_BYTES) + 1;
@@ -140,6 +141,37 @@ class KeyTiles {
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++)
       c[r * c_row + v] = sums[r][v];
   }
+
+#if defined(AMX)
+  // c [16][V] = words `from` to `to` of a [16][a_row], times those lines of b [words][SPAN].
+  // It reads whole registers, so the lines of b around them must be finite.
+  template <int V>
+  INLINE void multiply_on_amx(Floats* c, const Word* a, i64 a_row, const Word* b, i64 from, i64 to) {
+    amx::clear<0>(), amx::clear<1>();
+    if (V == 4) amx::clear<2>(), amx::clear<3>();
+    for (i64 word = from / amx::WORDS * amx::WORDS; word < to; word += amx::WORDS) {
+      if (__builtin_expect(from <= word && word + amx::WORDS <= to, 1)) {
+        amx::load<4>(a + word, a_row);
+      } else {
+        const Ints own = lane_numbers() + int32_t(word);
+        Words inside[amx::ROWS];
+        for (int r = 0; r < amx::ROWS; r++)
+          inside[r] = (own >= int32_t(from)) & (own < int32_t(to)) ? load<Words>(a + r * a_row + word) : Words{};
+        amx::load<4>(inside, LANES);
+      }
+      const Word* lines = b + word * SPAN;
+      amx::load<5>(lines, SPAN), amx::dot<0, 4, 5>();
+      amx::load<6>(lines + LANES, SPAN), amx::dot<1, 4, 6>();
+      if (V == 4) {
+        amx::load<7>(lines + 2 * LANES, SPAN), amx::dot<2, 4, 7>();
+        amx::load<5>(lines + 3 * LANES, SPAN), amx::dot<3, 4, 5>();
+      }
+      fetches.fetch(amx::WORDS);
+    }
+    amx::store<0>(c, V * LANES), amx::store<1>(c + 1, V * LANES);
+    if (V == 4) amx::store<2>(c + 2, V * LANES), amx::store<3>(c + 3, V * LANES);
+  }
+#endif
 
  private:
   char* const scratch;

@@ -10,6 +10,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -40,22 +42,33 @@ static Pieces first_weights(const char* at, const char* end) {
 EXPORT i64 kernels_lanes() { return LANES; }
 
 #if defined(TWELVE_BITS)
-EXPORT i64 kernels_most_compressed(i64 inputs) { return TwelveBitFormat(inputs).most_panel_bytes(); }
+EXPORT i64 kernels_most_compressed(i64 inputs) { return TwelveBits(inputs).most_panel_bytes(); }
 
 // Appends `count` panels of `size` bytes at data + starts[0], and fills in the next starts.
 EXPORT void kernels_compress(char* data, i64* starts, const char* panels, i64 count, i64 size,
                              i64 inputs) {
-  const TwelveBitFormat format(inputs);
+  const TwelveBits format(inputs);
   for (i64 panel = 0; panel < count; panel++, panels += size)
     starts[panel + 1] = format.write(data + starts[panel], (const bf16*)panels) - data;
 }
 #endif
 
+// Linux lets a process use the matrix registers only once it has asked, and only from 5.16 on.
+static bool may_use_amx() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr int REQUEST_PERMISSION = 0x1023, TILE_DATA = 18;
+  return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+#else
+  return false;
+#endif
+}
+
 // Python calls this in the portable library, to learn which others it may load.
 EXPORT bool kernels_cpu_has([[maybe_unused]] const char* feature) {
 #if defined(__x86_64__)
   std::string name = feature;
-  unsigned eax = 0, unused;
+  unsigned eax = 0, edx = 0, unused;
+  __get_cpuid_count(7, 0, &unused, &unused, &unused, &edx);
   __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused);
   bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
@@ -64,13 +77,16 @@ EXPORT bool kernels_cpu_has([[maybe_unused]] const char* feature) {
   if (name == "avx_vnni") return avx2 && eax >> 4 & 1;
   if (name == "avx512") return avx512;
   if (name == "avx512_vnni") return avx512 && __builtin_cpu_supports("avx512vnni");
-  if (name == "avx512_bf16") return avx512 && eax >> 5 & 1;
+  bool bf16 = avx512 && eax >> 5 & 1;
+  if (name == "avx512_bf16") return bf16;
+  if (name == "amx") return bf16 && edx >> 22 & 1 && may_use_amx();
 #endif
   return false;
 }
 
 // Returns null if the threads cannot be started.
 EXPORT Context* kernels_open(i64 threads, bool vnni) {
+  if (HAS_AMX) may_use_amx();
   try {
     return new Context(threads, vnni);
   } catch (const std::exception&) {
@@ -99,6 +115,7 @@ EXPORT const char* kernels_run(Context* context, const char* program, i64 bytes,
 }
 
 EXPORT i64 kernels_spin(Context* context, i64 rounds, bool int8) {
+  [[maybe_unused]] FloatMode mode;
   return spin_arithmetic(*context, rounds, int8);
 }
 

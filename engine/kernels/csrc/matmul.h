@@ -6,6 +6,7 @@
 
 #include <stdexcept>
 
+#include "amx_formats.h"
 #include "eight_bits.h"
 #include "formats.h"
 #include "four_bits.h"
@@ -27,6 +28,9 @@ inline Pieces panels_of(const Matrix& matrix) {
 
 template <class Body>
 void with_format(const Matrix& matrix, bool vnni, Body body) {
+#if defined(AMX)
+  using amx::EightBitFormat, amx::TwelveBitFormat;
+#endif
   if (matrix.encoding == FP8_CODES) return body(EightBitFormat<Fp8Codes>(matrix));
   if (matrix.encoding == INT8_CODES) return body(EightBitFormat<Int8Codes>(matrix));
 #if defined(TWELVE_BITS)
@@ -46,7 +50,7 @@ void with_format(const Matrix& matrix, bool vnni, Body body) {
 // unless that leaves fewer than `least_rows` to share each panel.
 inline std::vector<Slice> blocks_of(const std::vector<Slice>& slices, i64 tile_rows, i64 tile_bytes,
                                     i64 least_rows, i64 threads) {
-  constexpr i64 BLOCK_BYTES = (LANES == 16 ? 320 : 192) << 10;
+  constexpr i64 BLOCK_BYTES = (HAS_AMX ? 768 : LANES == 16 ? 320 : 192) << 10;
   i64 most_tiles = std::max(BLOCK_BYTES / tile_bytes, ceil_div(least_rows, tile_rows));
   std::vector<Slice> blocks;
   for (Slice slice : slices) {
@@ -87,7 +91,7 @@ void multiply(Pool& pool, const Product& product, const Format& format) {
   for (const Slice& block : blocks) tallest = std::max(tallest, block.count);
   // The scratch holds a panel's sums, its decoded weights, the tiles, and the row being packed.
   i64 decoded_at = tallest * PANEL;
-  i64 tiles_at = decoded_at + (matrix.starts ? round_up(matrix.inputs, 4) * PANEL / 2 : 0);
+  i64 tiles_at = decoded_at + (matrix.starts ? round_up(matrix.inputs, 32) * PANEL / 2 : 0);
   i64 row_at = tiles_at + round_up(ceil_div(tallest, Format::ROWS) * tile_words, CACHE_LINE / 4);
   i64 scratch_bytes = (row_at + matrix.inputs + matrix.columns) * 4;
   pool.run(blocks.size() * panels.count, scratch_bytes, [&](i64 task, Worker& worker) {
@@ -106,7 +110,7 @@ void multiply(Pool& pool, const Product& product, const Format& format) {
     i64 stored = block.index * panels.count + panel, bytes = panels[stored + 1] - panels[stored];
     const char* then = task + 1 == worker.end ? worker.head_start.take(bytes) : nullptr;
     const float* scales = matrix.scales ? matrix.scales + stored * PANEL : nullptr;
-    format.multiply(tiles, {panels[stored], then, worker.scratch.as<Floats>(),
+    format.multiply(tiles, {panels[stored], bytes, then, worker.scratch.as<Floats>(),
                             worker.scratch.as<Word>() + decoded_at,
                             {product.op, block, panel, scales}});
   });

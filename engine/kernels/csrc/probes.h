@@ -23,6 +23,18 @@ i64 spin_arithmetic(Pool& pool, i64 rounds, i64 products, Step step) {
 }
 
 inline i64 spin_arithmetic(Context& context, i64 rounds, bool int8) {
+#if defined(AMX)
+  if (!int8) {
+    rounds = ceil_div(rounds, 4);  // so that it takes about as long as in the other sets
+    context.pool.run(context.pool.size(), 0, [&](i64, Worker&) {
+      const Words ones = splat_word(0x3f803f80);
+      amx::load<4>(&ones, 0), amx::load<5>(&ones, 0);
+      for (i64 round = 0; round < rounds; round++)
+        amx::dot<0, 4, 5>(), amx::dot<1, 4, 5>(), amx::dot<2, 4, 5>(), amx::dot<3, 4, 5>();
+    });
+    return context.pool.size() * rounds * 4 * amx::ROWS * amx::WORDS * LANES * OPERAND_VALUES * 2;
+  }
+#endif
   if (!int8)
     return spin_arithmetic<Floats>(context.pool, rounds, OPERAND_VALUES,
                                    [](Floats sum, Words a, Words b) { return dot(sum, a, b); });

@@ -15,6 +15,13 @@
 #include <arm_neon.h>
 #endif
 
+#if defined(AMX)
+#include "simd_amx.h"
+constexpr bool HAS_AMX = true;
+#else
+constexpr bool HAS_AMX = false;
+#endif
+
 #define INLINE inline __attribute__((always_inline))
 #define INLINE_LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
@@ -302,6 +309,9 @@ INLINE Floats exp2(Floats x) {
 
 // Fixes the rounding mode and flushes denormals, which are slow, on this thread for a while.
 class FloatMode {
+#if defined(AMX)
+  amx::Mode matrix_registers;
+#endif
 #if defined(__x86_64__)
   unsigned saved = _mm_getcsr();
 

@@ -118,6 +118,7 @@ struct PanelOutputs {
 // One panel, times one block of rows.
 struct PanelTask {
   const char* weights;
+  i64 bytes;
   const char* ahead;  // what to prefetch meanwhile, or null for the weights that follow
   Floats* sums;       // room for the block's
   Word* decoded;      // room for a panel of twelve-bit weights, as bf16

@@ -7,8 +7,6 @@
 // columns in three or four lines: the low bytes of two columns, those of the next two, and then
 // the codes of all four. If a weight has no code, the unit is plain, and ends with two lines of
 // high bytes instead. A line's bytes are in the order that `join_bytes` undoes.
-//
-// A tile of activations is [spans][ROWS][ROW_WORDS].
 #pragma once
 
 #include <utility>
@@ -20,9 +18,10 @@
 #if defined(__AVX512BF16__)
 #define TWELVE_BITS 1
 
-class TwelveBitFormat {
+class TwelveBits {
+ protected:
   static constexpr int UNIT_COLUMNS = 4, UNIT_WEIGHTS = UNIT_COLUMNS * PANEL, UNIT_WORDS = 2;
-  static constexpr int SPAN_UNITS = 64, ROW_WORDS = SPAN_UNITS * UNIT_WORDS;
+  static constexpr int SPAN_UNITS = 64;
   // The first two columns' codes are these bits of each byte. The others' fill the bits between.
   static constexpr Word CODE_BITS = 0x87878787;
 
@@ -41,43 +40,12 @@ class TwelveBitFormat {
     Words words[UNIT_WORDS][2];  // for each pair of columns, two vectors of outputs
   };
 
-  // Where a tile gets its weights: it decodes them, it also keeps them, or an earlier tile did.
-  enum Source { CODES, CODES_TO_KEEP, KEPT };
-
   const i64 inputs, units, spans, header_bytes;
 
  public:
-  static constexpr int ROWS = ACCUMULATORS / 2;
-
-  explicit TwelveBitFormat(i64 inputs)
+  explicit TwelveBits(i64 inputs)
       : inputs(inputs), units(ceil_div(inputs, UNIT_COLUMNS)), spans(ceil_div(units, SPAN_UNITS)),
         header_bytes(round_up(spans * sizeof(Header), CACHE_LINE)) {}
-
-  i64 tile_words() const { return spans * ROWS * ROW_WORDS; }
-
-  void pack(Word* tile, i64 row, i64, const float* x) const {
-    for (size_t word = 0, end = inputs; 2 * word < end; word += LANES) {
-      Floats values[2];
-      UNROLL for (int i = 0; i < 2; i++)
-        values[i] = load_some(x + 2 * word + i * LANES, end - 2 * word - i * LANES);
-      store(tile + (word / ROW_WORDS * ROWS + row) * ROW_WORDS + word % ROW_WORDS,
-            to_operands(values));
-    }
-  }
-
-  void multiply(const Tiles<ROWS>& tiles, const PanelTask& task) const {
-    for (i64 tile = 0, count = tiles.count(); tile < count; tile++) {
-      i64 first = tiles.start(tile), rows = tiles.start(tile + 1) - first;
-      if (count > 1) task.outputs.fetch(first, rows, 0);
-      with_constant<ROWS>(rows, [&](auto r) {
-        // For a few tiles, decoding again costs less than storing.
-        if (count <= 3) return sum_tile<r, CODES>(tiles[tile], task);
-        if (tile == 0) return sum_tile<r, CODES_TO_KEEP>(tiles[tile], task);
-        sum_tile<r, KEPT>(tiles[tile], task);
-      });
-      task.outputs.finish(task.sums, first, rows, 0);
-    }
-  }
 
   // The weights of one output of a panel.
   void read(float* to, const char* panel, i64 output) const {
@@ -120,7 +88,7 @@ class TwelveBitFormat {
     return to;
   }
 
- private:
+ protected:
   // The base that leaves the fewest units plain.
   static Header choose_base(const bf16* weights, i64 count) {
     constexpr int LAST_BASE = 127 - 7;
@@ -181,6 +149,50 @@ class TwelveBitFormat {
     }
   }
 
+  static INLINE void keep(Unit& to, const Unit& unit) {
+    UNROLL for (int i = 0; i < 4; i++) to.words[i / 2][i % 2] = unit.words[i / 2][i % 2];
+  }
+};
+
+// The products in vector registers. A tile of activations is [spans][ROWS][ROW_WORDS].
+class TwelveBitFormat : public TwelveBits {
+  static constexpr int ROW_WORDS = SPAN_UNITS * UNIT_WORDS;
+
+  // Where a tile gets its weights: it decodes them, it also keeps them, or an earlier tile did.
+  enum Source { CODES, CODES_TO_KEEP, KEPT };
+
+ public:
+  static constexpr int ROWS = ACCUMULATORS / 2;
+
+  using TwelveBits::TwelveBits;
+
+  i64 tile_words() const { return spans * ROWS * ROW_WORDS; }
+
+  void pack(Word* tile, i64 row, i64, const float* x) const {
+    for (size_t word = 0, end = inputs; 2 * word < end; word += LANES) {
+      Floats values[2];
+      UNROLL for (int i = 0; i < 2; i++)
+        values[i] = load_some(x + 2 * word + i * LANES, end - 2 * word - i * LANES);
+      store(tile + (word / ROW_WORDS * ROWS + row) * ROW_WORDS + word % ROW_WORDS,
+            to_operands(values));
+    }
+  }
+
+  void multiply(const Tiles<ROWS>& tiles, const PanelTask& task) const {
+    for (i64 tile = 0, count = tiles.count(); tile < count; tile++) {
+      i64 first = tiles.start(tile), rows = tiles.start(tile + 1) - first;
+      if (count > 1) task.outputs.fetch(first, rows, 0);
+      with_constant<ROWS>(rows, [&](auto r) {
+        // For a few tiles, decoding again costs less than storing.
+        if (count <= 3) return sum_tile<r, CODES>(tiles[tile], task);
+        if (tile == 0) return sum_tile<r, CODES_TO_KEEP>(tiles[tile], task);
+        sum_tile<r, KEPT>(tiles[tile], task);
+      });
+      task.outputs.finish(task.sums, first, rows, 0);
+    }
+  }
+
+ private:
   template <int R>
   static INLINE void add_unit(Floats (&sums)[R][2], const Word* x, const Unit& unit) {
     UNROLL for (int word = 0; word < UNIT_WORDS; word++) {
@@ -219,10 +231,6 @@ class TwelveBitFormat {
     });
     Floats* result = task.sums;
     UNROLL for (int i = 0; i < 2 * R; i++) result[i] = sums[i / 2][i % 2];
-  }
-
-  static INLINE void keep(Unit& to, const Unit& unit) {
-    UNROLL for (int i = 0; i < 4; i++) to.words[i / 2][i % 2] = unit.words[i / 2][i % 2];
   }
 };
 

@@ -11,6 +11,7 @@ from engine.plan import NO_BLOCK, Row
 from kv_cache.layout import KVLayout, LayerGroup
 from kv_cache.memory import BlockMemory
 from kv_cache.shares import Share
+from tests.support.runners import BF16_SETS
 
 LENGTH = 300
 
@@ -112,7 +113,7 @@ class Sequences:
 def test_attention_agrees_with_the_reference(kernels, case):
     sequences = Sequences(case)
     expected = sequences.run(TorchKernels(), (LENGTH, 77))
-    atol = 2e-2 if kernels.name == "avx512_bf16" else 4e-3  # a key may round the other way
+    atol = 2e-2 if kernels.name in BF16_SETS else 4e-3  # a key may round the other way
     torch.testing.assert_close(sequences.run(kernels, (130, LENGTH)), expected, rtol=0, atol=atol)
 
 
@@ -139,7 +140,7 @@ def test_keys_that_threads_share_in_segments_give_the_bits_of_a_prefill(kernels,
     whole = sequences.run(kernels, (2100, 700))
     assert torch.equal(sequences.run(threaded, (15, 13)), whole)
     expected = sequences.run(TorchKernels(), (2100, 2100))
-    atol = 4e-2 if kernels.name == "avx512_bf16" else 8e-3
+    atol = 4e-2 if kernels.name in BF16_SETS else 8e-3
     torch.testing.assert_close(whole, expected, rtol=0, atol=atol)
 
 

@@ -7,6 +7,7 @@ from engine.kernels.library import Library
 from engine.kernels.native import NativeKernels
 from engine.kernels.reference import TorchKernels
 from engine.plan import Row
+from tests.support.runners import BF16_SETS
 
 REFERENCE = TorchKernels()
 both_precisions = pytest.mark.parametrize("quantization", [None, "int8"])
@@ -14,7 +15,7 @@ both_precisions = pytest.mark.parametrize("quantization", [None, "int8"])
 
 def assert_agree(kernels, op, quantization=None):
     """Errors come only from rounding the activations: to int8, to bf16, or not at all."""
-    tolerance = 3e-2 if quantization else 1e-2 if kernels.name == "avx512_bf16" else 1e-5
+    tolerance = 3e-2 if quantization else 1e-2 if kernels.name in BF16_SETS else 1e-5
     expected = op(REFERENCE)
     atol = tolerance * float(expected.abs().max())
     torch.testing.assert_close(op(kernels), expected, rtol=0, atol=atol)
@@ -107,7 +108,7 @@ def test_a_product_meets_each_weight_exactly(kernels, tokens):
 
 def test_ordinary_weights_take_twelve_bits_where_the_set_compresses(name, kernels):
     first, second = (kernels.pack(weight(64, 2048)) for _ in range(2))
-    bits = 12.05 if name == "avx512_bf16" else 16
+    bits = 12.05 if name in BF16_SETS else 16
     assert 8 * first.nbytes / (64 * 2048) == pytest.approx(bits, abs=0.1)
     assert second.data.data_ptr() == first.data.data_ptr() + first.data.nbytes
 

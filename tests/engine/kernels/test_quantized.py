@@ -14,6 +14,7 @@ from engine.kernels.reference import TorchKernels
 from engine.kernels.weights import Scheme
 from engine.plan import Row
 from tests.support.parts import SCHEMES, part_of, random_order, random_part
+from tests.support.runners import BF16_SETS
 
 REFERENCE = TorchKernels()
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
@@ -26,7 +27,7 @@ def assert_near(result, expected, tolerance):
 
 def assert_agree(kernels, scheme, op):
     """Errors come only from rounding the activations: to int8, to bf16, or not at all."""
-    tolerance = 3e-2 if scheme.bits == 4 else 2e-2 if kernels.name == "avx512_bf16" else 1e-5
+    tolerance = 3e-2 if scheme.bits == 4 else 2e-2 if kernels.name in BF16_SETS else 1e-5
     assert_near(op(kernels), op(REFERENCE), tolerance)
 
 

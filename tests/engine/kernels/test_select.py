@@ -44,4 +44,4 @@ def test_auto_warns_when_only_a_slower_set_was_built(monkeypatch, caplog):
     monkeypatch.setattr(select, "cpu_has", lambda feature: True)
     monkeypatch.setattr(select, "is_built", lambda name: name == "portable")
     assert select_kernels("auto", 1).name == "portable"
-    assert "avx512_bf16 kernels were not built" in caplog.text
+    assert "amx kernels were not built" in caplog.text

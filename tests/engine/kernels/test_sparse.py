@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from engine.kernels.reference import TorchKernels
+from tests.support.runners import BF16_SETS
 from tests.support.sparse_scene import SparseScene, agreement
 
 both_dtypes = pytest.mark.parametrize("kv_dtype", ["bfloat16", "fp8"])
@@ -21,7 +22,7 @@ def test_the_choice_and_its_attention_agree_with_the_reference(kernels, kv_dtype
     result, rows = scene.attend(spans, chosen), scene.rows(1)
     scene.use(TorchKernels()).write_index(spans)
     assert agreement(chosen, scene.select(spans)) > 0.998
-    atol = 3e-2 if kernels.name == "avx512_bf16" or kv_dtype == "fp8" else 4e-3
+    atol = 3e-2 if kernels.name in BF16_SETS or kv_dtype == "fp8" else 4e-3
     torch.testing.assert_close(result, scene.attend(spans, chosen), rtol=0, atol=atol)
     assert (rows != scene.rows(1)).float().mean() < 0.02  # a scale's last bit, or a rounding
 
