@@ -39,10 +39,10 @@ class Pass {
   }
 
   INLINE void add(i64 chunk, const Word* weights) const {
-    load<4>(upper + chunk * LEFT_WORDS, WORDS);
+    stream<4>(upper + chunk * LEFT_WORDS, WORDS);
     load<6>(weights, PANEL), dot<0, 4, 6>();
     load<7>(weights + WORDS, PANEL), dot<1, 4, 7>();
-    if (TILES == 2) load<5>(lower + chunk * LEFT_WORDS, WORDS), dot<2, 5, 6>(), dot<3, 5, 7>();
+    if (TILES == 2) stream<5>(lower + chunk * LEFT_WORDS, WORDS), dot<2, 5, 6>(), dot<3, 5, 7>();
   }
 
   // Calls use(sums, first row, rows) for each tile. The sums are [rows][2].

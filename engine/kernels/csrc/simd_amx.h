@@ -38,6 +38,12 @@ AMX_INLINE void load(const void* from, int64_t words) {
   asm volatile("tileloadd (%0,%1,4), %%tmm%c2" ::"r"(from), "r"(words), "i"(R) : "memory");
 }
 
+// As `load`, for what should not stay in the L1 cache.
+template <int R>
+AMX_INLINE void stream(const void* from, int64_t words) {
+  asm volatile("tileloaddt1 (%0,%1,4), %%tmm%c2" ::"r"(from), "r"(words), "i"(R) : "memory");
+}
+
 template <int R>
 AMX_INLINE void store(void* to, int64_t words) {
   asm volatile("tilestored %%tmm%c2, (%0,%1,4)" ::"r"(to), "r"(words), "i"(R) : "memory");
