@@ -48,9 +48,7 @@ def cluster_routes(
     routes.add_api_websocket_route(LINK_PATH, NodeLinks(settings, catalog, joining).serve)
 
     async def viewer(request: Request) -> Tenant | None:
-        """None sees everything."""
-        caller = await reader(request) if reader else None
-        return caller.tenant if caller and not caller.is_operator else None
+        return (await reader(request)).confined_to if reader else None
 
     @routes.get("/health", responses={503: {"description": "No request can be served."}})
     async def health() -> JSONResponse:

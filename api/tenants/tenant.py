@@ -35,3 +35,8 @@ class Caller(NamedTuple):
     """The digest under which its responses are stored."""
     is_operator: bool = False
     """It sent the cluster secret."""
+
+    @property
+    def confined_to(self) -> Tenant | None:
+        """The tenant whose figures it may see. An operator sees everyone's."""
+        return None if self.is_operator else self.tenant

@@ -82,8 +82,7 @@ def dashboard_routes(
         follow: Annotated[set[int], Query(default_factory=set, max_length=MAX_FOLLOWED)],
         window: int = WINDOWS[0],
     ) -> Response:
-        caller = await guard(request) if guard else None
-        tenant = caller.tenant if caller and not caller.is_operator else None
+        tenant = (await guard(request)).confined_to if guard else None
         if window not in WINDOWS:
             raise bad_request(f"window must be one of {', '.join(map(str, WINDOWS))}.", "window")
         past = history.describe(window, monotonic(), follow, tenant.name if tenant else None)
