@@ -5,11 +5,15 @@ The OpenAI layer and the engine each read a part of a model. `fault` is the call
 
 import io
 import json
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
+
+logger = logging.getLogger(__name__)
 
 
 class Repository:
@@ -52,16 +56,23 @@ class Repository:
         return [path.name for pattern in ("*", "*/*") for path in self.folder.glob(pattern)]
 
     def _first_download(self, names: Sequence[str]) -> Path:
-        """The commit is that of the first file, since a mirror may name one that it lacks."""
+        """If a mirror names a commit that it lacks, its files tell which one it has."""
         # These are slow to import, and a folder does not need them.
         from huggingface_hub import errors, hf_hub_download
         from huggingface_hub.utils.tqdm import disable_progress_bars
 
         with disable_progress_bars():
-            with suppress(errors.EntryNotFoundError):
-                file = hf_hub_download(self.model, names[0], revision=self._revision)
-                self._revision = Path(file).parent.name
-            return self._download(names)
+            try:
+                return self._download(names)
+            except errors.HfHubHTTPError as error:
+                for name in names if error.response.status_code == HTTPStatus.NOT_FOUND else ():
+                    with suppress(errors.EntryNotFoundError):
+                        file = hf_hub_download(self.model, name, revision=self._revision)
+                        self._revision = Path(file).parent.name
+                        message = "The hub lacks the commit that it names for %s; using %s."
+                        logger.warning(message, self.model, self._revision)
+                        return self._download(names)
+                raise
 
     def _download(self, names: Sequence[str]) -> Path:
         from huggingface_hub import snapshot_download
@@ -79,7 +90,7 @@ class Repository:
             message = f"{model} is gated: accept its terms on the hub and set HF_TOKEN."
             raise fault(message) from error
         except errors.RevisionNotFoundError as error:
-            raise fault(f"{model} has no revision {revision!r}.") from error
+            raise fault(f"{model} has no revision {revision or 'main'!r}.") from error
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
             raise fault(
                 f"{model!r} is neither a folder nor a model on Hugging Face. "

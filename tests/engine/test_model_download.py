@@ -28,6 +28,8 @@ class Hub(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0]
         _, owner, name, action, *rest = [*path.removeprefix("/api/models").split("/"), ""]
         revision, file = rest[0] if action else "main", "/".join(rest[1:-1])
+        if self.server.refusal:
+            return self.answer(*self.server.refusal)
         if owner != "test" or name not in ("open", "gated", "tuned"):
             return self.answer(404, "RepoNotFound")
         if revision not in ("main", "v1", COMMIT):
@@ -65,7 +67,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.asked, server.named_commit = [], None
+        server.asked, server.named_commit, server.refusal = [], None, None
         server.files = {file.name: file.read_bytes() for file in tiny_model(shards=3).iterdir()}
         url = f"http://127.0.0.1:{server.server_port}"
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
@@ -89,11 +91,6 @@ def test_a_sharded_model_downloads_and_then_opens_offline(hub, monkeypatch):
     assert not hub.asked
 
 
-def test_a_mirror_that_names_a_commit_which_it_lacks_serves_the_one_that_it_has(hub):
-    hub.named_commit = "d1" * 20
-    assert Checkpoint.open("test/open").folder.name == COMMIT
-
-
 @pytest.fixture
 def tuned(hub, tmp_path):
     """The folder of the adapter test/tuned, whose base is test/open."""
@@ -102,6 +99,20 @@ def tuned(hub, tmp_path):
     )
     hub.tuned = {file.name: file.read_bytes() for file in folder.iterdir()}
     return folder
+
+
+@pytest.mark.parametrize("model", ["test/open", "test/tuned"])
+def test_a_mirror_that_lacks_the_commit_it_names_serves_the_one_it_has(hub, tuned, model, caplog):
+    hub.named_commit = "d1" * 20
+    assert Checkpoint.open(model).folder.name == COMMIT
+    assert f"names for {model}; using {COMMIT}" in caplog.text
+
+
+@pytest.mark.parametrize("refusal", [(401, "RepoNotFound"), (503, "")])
+def test_a_cached_adapter_opens_although_the_hub_refuses(hub, tuned, refusal):
+    layout = Checkpoint.open("test/tuned").layout(16)
+    hub.refusal = refusal
+    assert Checkpoint.open("test/tuned").layout(16) == layout
 
 
 def test_an_adapter_on_the_hub_brings_its_base_and_then_opens_offline(hub, tuned, monkeypatch):
@@ -137,7 +148,7 @@ def test_an_unsupported_adapter_costs_only_its_config(hub, tuned):
     hub.tuned["adapter_config.json"] = b'{"peft_type": "IA3"}'
     with pytest.raises(StartupError, match="IA3"):
         Checkpoint.open("test/tuned")
-    assert set(hub.asked) == {"config.json", "adapter_config.json"}
+    assert set(hub.asked) == {"adapter_config.json"}
 
 
 def test_a_base_that_cannot_be_fetched_is_named_with_its_adapter(hub, tmp_path):
