@@ -56,7 +56,7 @@ class Attempts:
             tracked, job, decode, prefill, to_compute, arriving, demand.streams, stage
         )
         if route.ranges:
-            attempt.ranges = {node: end - start for node, start, end in route.rows()}
+            attempt.range_tokens = {node: end - start for node, start, end in route.rows()}
         tracked.attempt = self.by_job[job.id] = attempt
         if tracked.log.suspect:
             self.on_trial[decode] = attempt
@@ -118,10 +118,22 @@ class Attempts:
 
     def leave_to_decode(self, attempt: Attempt, tokens: int) -> None:
         """The prefill node's part is over, and the decode node has `tokens` left to compute."""
-        for node, queued in attempt.computing.items():
-            node.add_load(queued=-queued)
-        attempt.prefill, attempt.ranges, attempt.queued = None, {}, tokens
-        attempt.decode.add_load(queued=tokens)
+        before = attempt.computing
+        attempt.prefill, attempt.range_tokens, attempt.queued = None, {}, tokens
+        _requeue(before, attempt.computing)
+
+    def go_on_without(self, attempt: Attempt, lost: Member) -> None:
+        """The next node computes the tokens of `lost`, and of any nodes before it in a split."""
+        before = attempt.computing
+        nodes = list(before)
+        later = {node: before[node] for node in nodes[nodes.index(lost) + 1 :]}
+        heir = next(iter(later), attempt.decode)
+        if heir is attempt.decode:
+            self.leave_to_decode(attempt, attempt.arriving)
+            return
+        later[heir] += sum(before.values()) - sum(later.values())
+        attempt.prefill, attempt.range_tokens = heir, later
+        _requeue(before, later)
 
     def close(self, attempt: Attempt, *, abort: bool) -> None:
         if abort:
@@ -190,11 +202,7 @@ class Attempts:
     def prompt_done(self, attempt: Attempt) -> None:
         if not attempt.arriving:
             return
-        computing = attempt.computing
         self.leave_to_decode(attempt, 0)
-        for node in computing:
-            if not node.queued:
-                node.forecast.clear_prompts()
         attempt.decode.add_load(arriving=-attempt.arriving - attempt.decode.state_tokens)
         attempt.decode.forecast.not_started -= attempt.streams.count
         attempt.arriving = 0
@@ -202,6 +210,16 @@ class Attempts:
     def _end_trial(self, attempt: Attempt) -> None:
         if self.on_trial.get(attempt.decode) is attempt:
             del self.on_trial[attempt.decode]
+
+
+def _requeue(before: dict[Member, int], after: dict[Member, int]) -> None:
+    """Changes which nodes carry a prompt's tokens."""
+    for node, tokens in after.items():
+        node.add_load(queued=tokens)
+    for node, tokens in before.items():
+        node.add_load(queued=-tokens)
+        if not node.queued:
+            node.forecast.clear_prompts()
 
 
 def _kind(route: Route) -> str:

@@ -39,7 +39,7 @@ class Failover:
         """Take every job off a node that has gone down."""
         reason = f"{member.id} went down: {self._router.fleet.trouble(member)}"
         for attempt in list(self._attempts.by_job.values()):
-            if member is not attempt.decode and member is not attempt.prefill:
+            if member is not attempt.decode and member not in attempt.computing:
                 continue
             if cause != "drain":
                 attempt.tracked.log.nodes_lost += 1
@@ -51,8 +51,8 @@ class Failover:
                 member.link.send(Abort(attempt.job.id))
                 self._attempts.after_store(attempt, None, reason)
             else:
-                # The decode node watches its peer, and computes what has not arrived.
-                self._attempts.leave_to_decode(attempt, attempt.arriving)
+                # Each node watches its peer, and computes what has not arrived.
+                self._attempts.go_on_without(attempt, member)
 
     def leave_draining_nodes(self, now: float) -> None:
         """A job stays on a draining node only while no other node can take it."""

@@ -30,8 +30,8 @@ class Attempt:
     """Tokens for which `decode` may not have taken blocks yet."""
     streams: Streams
     stage: Stage
-    ranges: dict[Member, int] = field(default_factory=dict)
-    """While a split prompt is computed, each of its nodes' tokens."""
+    range_tokens: dict[Member, int] = field(default_factory=dict)
+    """While a split prompt is computed, each of its nodes' tokens, in the prompt's order."""
     storing: bool = False
     """The prefill node is filling a shared tier, and the decode node has not been told yet."""
     tokens: int = 0
@@ -41,7 +41,7 @@ class Attempt:
     @property
     def computing(self) -> dict[Member, int]:
         """The prompt tokens that remain, by the node that is to compute them."""
-        return self.ranges or {self.prefill or self.decode: self.queued}
+        return self.range_tokens or {self.prefill or self.decode: self.queued}
 
     @property
     def submitted_to(self) -> Member:

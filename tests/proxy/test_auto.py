@@ -309,6 +309,20 @@ def test_each_node_of_a_split_carries_its_range_until_the_prompt_is_done():
     assert [(m.queued, m.forecast.backlog(rig.now)) for m in members] == [(0, (0, 0))] * 3
 
 
+@pytest.mark.parametrize(
+    ("lost", "expected"), [("p0", {"p1": 3200, "d0": 1600}), ("p1", {"p0": 0, "d0": 4800})]
+)
+def test_the_next_node_of_a_split_carries_the_tokens_up_to_a_lost_one(lost, expected):
+    rig = fleet("p0", "p1", "d0")
+    members = {name: rig.nodes[name].member for name in ("p0", "p1", "d0")}
+    tracked = rig.ask(new_prompt(4800), max_tokens=1)
+    rig.nodes[lost].die()
+    assert {name: each.queued for name, each in members.items()} == expected | {lost: 0}
+    assert tracked.log.nodes_lost == 1
+    rig.finish(tracked)
+    assert [(m.queued, m.forecast.backlog(rig.now)) for m in members.values()] == [(0, (0, 0))] * 3
+
+
 def test_a_node_that_begins_later_gets_a_shorter_range():
     rig = fleet("p0", "d0")
     report(rig, "d0", on_time=0.384)
