@@ -27,6 +27,11 @@ def cpu_has(feature: str) -> bool:
     return feature == "portable" or bool(_load("portable").kernels_cpu_has(feature.encode()))
 
 
+def is_permitted(name: str) -> bool:
+    """Whether the operating system lets this process use a set's registers."""
+    return name != "amx" or bool(_load("portable").kernels_request_amx())
+
+
 class Library:
     """One kernel set and its threads. `vnni=False` leaves VNNI unused, for the same results."""
 
@@ -81,6 +86,7 @@ def _load(name: str) -> ctypes.CDLL:
     signatures: dict[str, tuple[type | None, list[type]]] = {
         "lanes": (c_int64, []),
         "cpu_has": (c_bool, [c_char_p]),
+        "request_amx": (c_bool, []),
         "open": (c_void_p, [c_int64, c_bool]),
         "close": (None, [c_void_p]),
         "run": (c_char_p, [c_void_p, c_char_p, c_int64, c_int64, c_char_p]),

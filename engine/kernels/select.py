@@ -7,18 +7,19 @@ import torch
 from engine.errors import StartupError
 from engine.kernels.cuda import use_device
 from engine.kernels.interface import Kernels
-from engine.kernels.library import VNNI_OF_SET, Library, cpu_has, is_built
+from engine.kernels.library import VNNI_OF_SET, Library, cpu_has, is_built, is_permitted
 from engine.kernels.native import NativeKernels
 from engine.kernels.reference import TorchKernels
 
 logger = logging.getLogger(__name__)
 
 REBUILD = "Install a C++ compiler, then reinstall kvrelay."
+NOT_PERMITTED = "The operating system does not allow AMX, which needs Linux 5.16 or later."
 
 
 def available_kernels() -> list[str]:
     """The sets that this machine runs, best first. The last is always "torch"."""
-    return [*filter(is_built, _supported()), "torch"]
+    return [*(name for name in _supported() if is_built(name) and is_permitted(name)), "torch"]
 
 
 def resolve_kernels(name: str) -> str:
@@ -32,12 +33,16 @@ def resolve_kernels(name: str) -> str:
                 "whose tokens may depend on the batch. %s",
                 REBUILD,
             )
-        elif name != (best := _supported()[0]):
+        elif not is_permitted(best := _supported()[0]):
+            logger.warning("%s Using the slower %s kernels.", NOT_PERMITTED, name)
+        elif name != best:
             logger.warning("The faster %s kernels were not built; using %s.", best, name)
     if name in available or name == "triton":
         return name
     if name not in VNNI_OF_SET:
         cause = f"There are no kernels named {name!r}."
+    elif name in _supported() and not is_permitted(name):
+        cause = NOT_PERMITTED
     elif name in _supported() or not is_built("portable"):
         cause = f"The {name} kernels were not built. {REBUILD}"
     else:

@@ -11,7 +11,6 @@
 
 namespace amx {
 
-constexpr int CHUNK_COLUMNS = 2 * WORDS;
 constexpr int LEFT_WORDS = ROWS * WORDS, RIGHT_WORDS = WORDS * PANEL;  // of a chunk
 
 // Packs a row's `count` values, times `factor`, into a tile's chunks from `to` on.
@@ -77,9 +76,11 @@ class Lookahead {
   const i64 step;
 
  public:
-  INLINE Lookahead(const PanelTask& task, i64 panel_bytes, i64 chunks, i64 passes)
-      : next(task.ahead ? task.ahead : task.weights + std::max(NEAR_BYTES, passes > 1 ? panel_bytes : 0)),
-        until(next), step(ceil_div(panel_bytes, chunks * passes)) {}
+  INLINE Lookahead(const PanelTask& task, i64 chunks, i64 passes)
+      : step(ceil_div(task.bytes, chunks * passes)) {
+    const i64 distance = std::max(NEAR_BYTES, passes > 1 ? task.bytes : 0);
+    next = until = task.ahead ? task.ahead : task.weights + distance;
+  }
 
   INLINE void advance() {
     for (until += step; next < until; next += CACHE_LINE) prefetch_to_l2(next);
@@ -89,7 +90,7 @@ class Lookahead {
 class TwelveBitFormat : public TwelveBits {
   static constexpr int CHUNK_UNITS = CHUNK_COLUMNS / UNIT_COLUMNS;
   // A register cannot load what is still being stored, so the products follow this many chunks
-  // behind. If no later pass needs the chunks, a few places in the L1 cache take turns.
+  // behind. If no later pass needs the chunks, they are kept in a ring that fits the L1 cache.
   static constexpr i64 LAG = 2, PLACES = 4;
 
   const i64 chunks;
@@ -107,7 +108,7 @@ class TwelveBitFormat : public TwelveBits {
   void multiply(const Tiles<ROWS>& tiles, const PanelTask& task) const {
     const i64 passes = ceil_div(tiles.count(), 2), place_mask = passes == 1 ? PLACES - 1 : -1;
     auto place = [&](i64 chunk) { return task.decoded + (chunk & place_mask) * RIGHT_WORDS; };
-    Lookahead lookahead(task, task.bytes, chunks, passes);
+    Lookahead lookahead(task, chunks, passes);
     for_passes(tiles, [&](const auto& pass, i64 number) INLINE_LAMBDA {
       if (tiles.count() > 1) pass.fetch(task.outputs);
       i64 chunk = 0, decoded = 0;
@@ -124,7 +125,9 @@ class TwelveBitFormat : public TwelveBits {
         if (number) lookahead.advance();
         pass.add(chunk, place(chunk));
       }
-      pass.end([&](Floats* sums, i64 first, i64 rows) { task.outputs.finish(sums, first, rows, 0); });
+      pass.end([&](Floats* sums, i64 first, i64 rows) {
+        task.outputs.finish(sums, first, rows, 0);
+      });
     });
   }
 
@@ -156,14 +159,15 @@ class EightBitFormat : public EightBits<Codes> {
   void pack(Word* tile, i64 row, i64, const float* x) const {
     groups.split(SPAN, [] {}, [&](i64 first, i64 pieces) {
       const i64 at = first * PIECE_COLUMNS;
-      pack_row(tile, row, x + at, std::min(pieces * PIECE_COLUMNS, groups.columns - at), Codes::LIFT);
+      const i64 count = std::min(pieces * PIECE_COLUMNS, groups.columns - at);
+      pack_row(tile, row, x + at, count, Codes::LIFT);
       tile += chunks_of(pieces) * LEFT_WORDS;
     });
   }
 
   void multiply(const Tiles<ROWS>& tiles, const PanelTask& task) const {
     std::fill_n(task.sums, 2 * tiles.rows, Floats{});
-    Lookahead lookahead(task, task.bytes, chunks, ceil_div(tiles.count(), 2));
+    Lookahead lookahead(task, chunks, ceil_div(tiles.count(), 2));
     i64 first_chunk = 0;
     groups.for_spans(task.weights, SPAN, [&](const Span& span) {
       const i64 count = chunks_of(span.pieces), pairs = span.pieces * PIECE_COLUMNS / 2;

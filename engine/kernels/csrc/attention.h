@@ -281,7 +281,7 @@ class Attention : public KeyTiles {
     for (i64 v = 0; v < value_vectors; v += 4)
       with_constant<2>((value_vectors - v) / 2, [&](auto pairs) INLINE_LAMBDA {
         constexpr int V = 2 * pairs;
-        Floats added[ATTENDING][V];  // a register would also store rows that are not these queries'
+        Floats added[ATTENDING][V];  // a register stores all of its rows, also past `count`
         multiply_on_amx<V>(added[0], weights[0], TILE_WORDS, value_at(0, v * LANES), 0, words);
         for (i64 r = 0; r < count; r++)
           UNROLL for (int i = 0; i < V; i++) softmaxes[r].sums()[v + i] += added[r][i];

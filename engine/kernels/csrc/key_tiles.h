@@ -8,7 +8,7 @@ namespace kv {
 
 constexpr int TILE = 64, TILE_WORDS = TILE / OPERAND_VALUES, TILE_VECTORS = TILE / LANES;
 constexpr int ROWS = 6;          // queries in registers at once
-constexpr int ATTENDING = HAS_AMX ? 16 : ROWS;  // the same in attention, which may use AMX
+constexpr int ATTENDING = HAS_AMX ? amx::ROWS : ROWS;  // queries that attend at once
 constexpr int SPAN = 4 * LANES;  // keys or dimensions in registers at once
 
 // In place of a row's type: words that have been decoded already.
@@ -146,7 +146,8 @@ class KeyTiles {
   // c [16][V] = words `from` to `to` of a [16][a_row], times those lines of b [words][SPAN].
   // It reads whole registers, so the lines of b around them must be finite.
   template <int V>
-  INLINE void multiply_on_amx(Floats* c, const Word* a, i64 a_row, const Word* b, i64 from, i64 to) {
+  INLINE void multiply_on_amx(Floats* c, const Word* a, i64 a_row, const Word* b, i64 from,
+                              i64 to) {
     amx::clear<0>(), amx::clear<1>();
     if (V == 4) amx::clear<2>(), amx::clear<3>();
     for (i64 word = from / amx::WORDS * amx::WORDS; word < to; word += amx::WORDS) {
@@ -154,9 +155,10 @@ class KeyTiles {
         amx::load<4>(a + word, a_row);
       } else {
         const Ints own = lane_numbers() + int32_t(word);
+        const Ints wanted = (own >= int32_t(from)) & (own < int32_t(to));
         Words inside[amx::ROWS];
         for (int r = 0; r < amx::ROWS; r++)
-          inside[r] = (own >= int32_t(from)) & (own < int32_t(to)) ? load<Words>(a + r * a_row + word) : Words{};
+          inside[r] = wanted ? load<Words>(a + r * a_row + word) : Words{};
         amx::load<4>(inside, LANES);
       }
       const Word* lines = b + word * SPAN;

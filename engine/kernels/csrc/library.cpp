@@ -54,7 +54,7 @@ EXPORT void kernels_compress(char* data, i64* starts, const char* panels, i64 co
 #endif
 
 // Linux lets a process use the matrix registers only once it has asked, and only from 5.16 on.
-static bool may_use_amx() {
+EXPORT bool kernels_request_amx() {
 #if defined(__x86_64__) && defined(__linux__)
   constexpr int REQUEST_PERMISSION = 0x1023, TILE_DATA = 18;
   return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
@@ -79,14 +79,14 @@ EXPORT bool kernels_cpu_has([[maybe_unused]] const char* feature) {
   if (name == "avx512_vnni") return avx512 && __builtin_cpu_supports("avx512vnni");
   bool bf16 = avx512 && eax >> 5 & 1;
   if (name == "avx512_bf16") return bf16;
-  if (name == "amx") return bf16 && edx >> 22 & 1 && may_use_amx();
+  if (name == "amx") return bf16 && edx >> 22 & 1;
 #endif
   return false;
 }
 
 // Returns null if the threads cannot be started.
 EXPORT Context* kernels_open(i64 threads, bool vnni) {
-  if (HAS_AMX) may_use_amx();
+  if (HAS_AMX) kernels_request_amx();
   try {
     return new Context(threads, vnni);
   } catch (const std::exception&) {

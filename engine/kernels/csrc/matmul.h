@@ -91,7 +91,8 @@ void multiply(Pool& pool, const Product& product, const Format& format) {
   for (const Slice& block : blocks) tallest = std::max(tallest, block.count);
   // The scratch holds a panel's sums, its decoded weights, the tiles, and the row being packed.
   i64 decoded_at = tallest * PANEL;
-  i64 tiles_at = decoded_at + (matrix.starts ? round_up(matrix.inputs, 32) * PANEL / 2 : 0);
+  i64 decoded_columns = matrix.starts ? round_up(matrix.inputs, amx::CHUNK_COLUMNS) : 0;
+  i64 tiles_at = decoded_at + decoded_columns * PANEL / 2;
   i64 row_at = tiles_at + round_up(ceil_div(tallest, Format::ROWS) * tile_words, CACHE_LINE / 4);
   i64 scratch_bytes = (row_at + matrix.inputs + matrix.columns) * 4;
   pool.run(blocks.size() * panels.count, scratch_bytes, [&](i64 task, Worker& worker) {

@@ -15,8 +15,9 @@
 #include <arm_neon.h>
 #endif
 
-#if defined(AMX)
 #include "simd_amx.h"
+
+#if defined(AMX)
 constexpr bool HAS_AMX = true;
 #else
 constexpr bool HAS_AMX = false;

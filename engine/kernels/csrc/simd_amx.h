@@ -1,7 +1,7 @@
-// Intel's AMX: eight matrix registers of 16 rows, and a product of bf16 matrices in one instruction.
+// Intel's AMX: eight matrix registers of 16 rows, and one instruction that multiplies two of them.
 //
 // A row of a product depends only on that row of the left side. So rows that are not in use may
-// hold anything, and a token's sums are the same in any company.
+// hold anything, and a token's sums do not depend on the other tokens.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +9,9 @@
 namespace amx {
 
 constexpr int ROWS = 16, WORDS = 16;  // of a register
+constexpr int CHUNK_COLUMNS = 2 * WORDS;  // the bf16 values in one of its rows
+
+#if defined(AMX)
 
 // Sets up this thread's registers for a while. Other libraries may use them in between.
 class Mode {
@@ -54,5 +57,7 @@ template <int SUMS, int LEFT, int RIGHT>
 AMX_INLINE void dot() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(SUMS), "i"(LEFT), "i"(RIGHT));
 }
+
+#endif
 
 }  // namespace amx
