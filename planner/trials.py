@@ -104,7 +104,8 @@ async def without_luck(
     """A rung that passes, with about as many passes above it as failures below.
 
     Near the limit, one slow step can decide a trial, so passes and failures mix, and a search may
-    have `found` any edge among them. They end where `alike` rungs in a row have the usual outcome.
+    have `found` any edge among them. So rungs are tried downwards until `alike` in a row pass, and
+    upwards until as many fail.
     """
     tried: dict[int, bool] = {}
     for rungs, usual in ((range(found, low - 1, -1), True), (range(found + 1, high + 1), False)):
@@ -115,7 +116,8 @@ async def without_luck(
             if in_a_row == alike:
                 break
     passed = sorted(rung for rung in tried if tried[rung])
-    return max((rung for rung in passed if rung < min(tried) + len(passed)), default=passed[0])
+    edge = min(tried) + len(passed) - 1  # if every pass lay below every failure
+    return max((rung for rung in passed if rung <= edge), default=passed[0])
 
 
 @dataclass

@@ -178,8 +178,7 @@ class TierSettings(BaseSettings):
         # With less than a step's blocks, a large model would store only the head of each prompt.
         blocks = len(layout.groups) * -(-DEFAULT_STAGING_TOKENS // layout.block_size)
         blocks += 2 * layout.state_blocks
-        least = blocks * layout.kv_heads * (HEADER_BYTES + layout.unit_bytes)
-        return self.cache_staging_size or max(DEFAULT_STAGING_SIZE, least)
+        return self.cache_staging_size or max(DEFAULT_STAGING_SIZE, blocks * _stored_bytes(layout))
 
     def tier_memory(self, layout: KVLayout, ranks: int = 1) -> int:
         """The memory that a node's tiers may fill."""
@@ -199,7 +198,7 @@ class TierSettings(BaseSettings):
     def shared_blocks(self, layout: KVLayout) -> dict[str, int]:
         """How many blocks each shared tier can hold, if it has a size."""
         sizes = {"disk": self.disk_size, "remote": self.remote_size}
-        each = layout.kv_heads * (HEADER_BYTES + layout.unit_bytes)
+        each = _stored_bytes(layout)
         return {name: size // each for name in self.shared_tier_names if (size := sizes[name])}
 
     @property
@@ -238,3 +237,8 @@ class TierSettings(BaseSettings):
 
 def _flag(option: str) -> str:
     return "--" + option.replace("_", "-")
+
+
+def _stored_bytes(layout: KVLayout) -> int:
+    """The size of one block's entries."""
+    return layout.kv_heads * (HEADER_BYTES + layout.unit_bytes)

@@ -29,5 +29,5 @@ async def test_the_result_has_passed_and_is_not_moved_by_luck(outcomes, expected
 
 
 @pytest.mark.parametrize("found", [3, 5, 7, 9])
-async def test_the_result_is_the_same_from_any_edge(found):
+async def test_every_edge_of_one_mixed_stretch_gives_the_same_result(found):
     assert await goodput("++++-+-+-+-----", found) == 5
