@@ -80,7 +80,7 @@ class Attempts:
         decode.capacity.add(attempt.job, choices)
         decode.add_load(streams=choices, arriving=attempt.arriving + decode.state_tokens)
         decode.forecast.add_streams(attempt.job.group or attempt.job.id, attempt.streams)
-        decode.forecast.not_started += attempt.streams.count
+        decode.forecast.add_not_started(attempt.streams.count)
         for node, tokens in attempt.computing.items():
             node.add_load(queued=tokens)
 
@@ -204,7 +204,7 @@ class Attempts:
             return
         self.leave_to_decode(attempt, 0)
         attempt.decode.add_load(arriving=-attempt.arriving - attempt.decode.state_tokens)
-        attempt.decode.forecast.not_started -= attempt.streams.count
+        attempt.decode.forecast.add_not_started(-attempt.streams.count)
         attempt.arriving = 0
 
     def _end_trial(self, attempt: Attempt) -> None:

@@ -60,11 +60,13 @@ class Forecast:
         """The length of its average stream, as it last reported."""
         self.not_started = 0
         """This proxy's streams whose prompts are not done."""
+        self._prompt_speed: float | None = None
+        """Every routing decision asks for it, so it is kept until the costs or streams change."""
         self._on_time = self._late = self._as_of = 0.0
         self._on_its_way: deque[tuple[float, float, bool]] = deque(maxlen=64)
 
     def report(self, schedule: Schedule, cost: StepCost, now: float) -> None:
-        self.cost = cost
+        self.cost, self._prompt_speed = cost, None
         other_streams = max(0, schedule.streams - self._own.count)
         context = self._present_context = schedule.context / max(1, schedule.streams)
         self._others = Streams(other_streams, other_streams * context)
@@ -89,6 +91,11 @@ class Forecast:
         if (after := before.plus(streams, sign)).count:
             self._by_request[request] = after
         self._own = self._own.plus(after.at_most(self._share)).plus(before.at_most(self._share), -1)
+        self._prompt_speed = None
+
+    def add_not_started(self, streams: int) -> None:
+        self.not_started += streams
+        self._prompt_speed = None
 
     @property
     def streams(self) -> int:
@@ -110,15 +117,9 @@ class Forecast:
 
     def prompt_speed(self) -> float:
         """The share of its time that prompts get."""
-        cost = self.cost
-        alone = 1 - cost.step / cost.longest_without_streams(self._targets.first_token)
-        if not self.streams:
-            return alone
-        longest = self.longest_step
-        streams = self._streams_beside_prompts(longest)
-        step = cost.step + max(1, streams) * self._each(NO_STREAMS)
-        beside = 1 - step / longest
-        return max(_SLOWEST, alone + min(1, streams) * (beside - alone))
+        if self._prompt_speed is None:
+            self._prompt_speed = self._share_of_prompts()
+        return self._prompt_speed
 
     def backlog(self, now: float) -> tuple[float, float]:
         """How long the prompts that are on time will take, and how long all will."""
@@ -155,6 +156,17 @@ class Forecast:
     @property
     def _to_begin(self) -> int:
         return min(self.not_started, self._own.count)
+
+    def _share_of_prompts(self) -> float:
+        cost = self.cost
+        alone = 1 - cost.step / cost.longest_without_streams(self._targets.first_token)
+        if not self.streams:
+            return alone
+        longest = self.longest_step
+        streams = self._streams_beside_prompts(longest)
+        step = cost.step + max(1, streams) * self._each(NO_STREAMS)
+        beside = 1 - step / longest
+        return max(_SLOWEST, alone + min(1, streams) * (beside - alone))
 
     def _streams_beside_prompts(self, step: float) -> float:
         """How many run at once, on average, while the present prompts are computed."""

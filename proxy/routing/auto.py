@@ -65,6 +65,7 @@ class AutoRoutes:
         self._margin = targets.handoff_margin
         self._holder = next(iter(demand.held), None)
         """The node that has the most of the prompt cached."""
+        self._stream_waits: dict[Member, float] = {}
 
     def usual(self, decode: Member, prefill: Member | None) -> Route | None:
         """The route over the policy's nodes, unless the load speaks against it."""
@@ -161,8 +162,10 @@ class AutoRoutes:
     def _stream_wait(self, node: Member) -> float:
         if not node.info.follows_targets:
             return 0.0
-        demand = self._demand
-        return node.forecast.stream_wait(demand.streams, demand.group, demand.short_of_blocks(node))
+        if node not in (waits := self._stream_waits):
+            demand, short = self._demand, self._demand.short_of_blocks(node)
+            waits[node] = node.forecast.stream_wait(demand.streams, demand.group, short)
+        return waits[node]
 
     def _option(self, decode: Member, prefill: Member | None) -> Option:
         forecast, start = (prefill or decode).forecast, self._cached(prefill or decode, decode)
