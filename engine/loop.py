@@ -26,6 +26,7 @@ from engine.draft_planner import DraftPlanner
 from engine.errors import SamplingError
 from engine.live_request import LiveRequest
 from engine.metrics import EngineMetrics
+from engine.overlap import planning_delay
 from engine.plan import StepPlan
 from engine.range_claim import RangeClaim
 from engine.ranges import Ranges, ScheduledSlice
@@ -43,12 +44,6 @@ from protocol.jobs import Speculation, Token
 
 _MOST_IN_FLIGHT = 2
 """A row can name only the samples of the step just before it."""
-_PLAN_AFTER = 0.8
-"""On the CPU, the next step is planned after this share of the running step's expected time, so
-that a request which arrives meanwhile still gets into it. A GPU needs that time to launch it."""
-_SHORT_STEP = 0.025
-"""In a step this short, the timer would cost the streams 1%. So the next step is planned at once,
-unless a request is about to finish loading."""
 
 
 class _InFlight(NamedTuple):
@@ -124,21 +119,25 @@ class EngineLoop:
             return None
         if self._scheduler.oldest_step and not self._scheduler.can_plan_ahead:
             return None
-        if self._sampler.on_device:
-            return 0.0
         running = self._in_flight[0]
-        expected, rows = running.expected_seconds, running.step.requests if running.step else []
-        if expected < _SHORT_STEP and len(rows) == len(self._scheduler.active):
-            return 0.0
-        delay = self._began(running) + _PLAN_AFTER * expected - time.monotonic()
+        has_all = len(running.step.requests if running.step else ()) == len(self._scheduler.active)
+        after = planning_delay(running.expected_seconds, self._sampler.on_device, has_all)
+        delay = self._began(running) + after - time.monotonic()
         return delay if delay > 0.001 else 0.0  # Timers are no finer.
 
     def _began(self, running: _InFlight) -> float:
         return max(running.queued_at, self._last_end)
 
+    def _next_begins(self, now: float) -> float:
+        """With several stages, the first one takes the next step at once."""
+        if not self._in_flight or self._scheduler.limits.stages > 1:
+            return now
+        running = self._in_flight[0]
+        return max(now, self._began(running) + running.expected_seconds)
+
     def _start_next(self, now: float, claim: RangeClaim) -> bool:
         """Returns whether there was work for a step."""
-        step = self._scheduler.plan(now, claim)
+        step = self._scheduler.plan(self._next_begins(now), claim)
         plan = step.plan if step else StepPlan([])
         expected = self._step_timer.expected_seconds(plan.rows) if plan.rows else 0.0
         catching_up = 0.0

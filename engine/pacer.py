@@ -11,8 +11,9 @@ goes in this order to:
 4. *surplus* streams, which are past their request's fair share (`engine/fairness.py`), or
    which are paused to make room for a *favoured* request. That goes first at each of these points.
 
-So that late prompts cannot starve, the oldest is owed a tenth of the time. While prompts that
-are on time keep coming, late ones get only short steps, since the next one must wait for a step.
+So that late prompts cannot starve, the oldest is owed a tenth of the time. Prompts that are on time
+pay that only once it is *overdue*, since in a short burst it would just make more of them late.
+While they keep coming, late ones get only short steps, since the next must wait for a step.
 """
 
 import heapq
@@ -137,7 +138,7 @@ class Pacer(Generic[R]):
                 draft.add(request, 1)
                 if not request.started:
                     draft.end_in_time_for(request)
-        if late and (on_time or reserve):
+        if late and (reserve or (on_time and _is_overdue(late[0], now))):
             self._pay_late(draft, late[0])
         self._add_prompts(draft, on_time, surplus)
         if late and not reserve:
@@ -279,6 +280,12 @@ class Pacer(Generic[R]):
         if not request.one_token:
             draft.streaming += draft.cost.of_stream(request.target)
         return True
+
+
+def _is_overdue(prompt: R, now: float) -> bool:
+    if (targets := prompt.targets) is None or prompt.started:
+        return True
+    return now - prompt.arrived + targets.waited >= PATIENCE * targets.first_token
 
 
 def _due_by(prompts: list[R], due: float) -> list[R]:

@@ -11,6 +11,9 @@ from typing import NamedTuple
 
 from protocol.jobs import LATE_SHARE
 
+FEWEST_SLICE_TOKENS = 32
+"""However full a step is, it takes this many tokens through a layer, so that no range starves."""
+
 
 class RangeLeft(NamedTuple):
     deadline: float

@@ -11,16 +11,13 @@ from engine.live_request import LiveRequest
 from engine.own_range import OwnRange
 from engine.parcels import Parcel, layer_places
 from engine.plan import NO_BLOCK, LayerSlice, Row
-from engine.range_claim import RangeClaim, RangeLeft, claim_of
+from engine.range_claim import FEWEST_SLICE_TOKENS, RangeClaim, RangeLeft, claim_of
 from engine.request import Load
 from engine.settings import EngineSettings
 from engine.step_timer import StepTimer
 from kv_cache.attention_types import manager_for
 from kv_cache.layout import KVLayout
 from kv_cache.pool import BlockPool
-
-_FEWEST_TOKENS = 32
-"""However full a step is, it takes this many tokens through a layer, so that no range starves."""
 
 
 class ScheduledSlice(NamedTuple):
@@ -125,7 +122,7 @@ class Ranges:
         A step takes no range past the end of a layer, because the next node waits for that layer.
         """
         cost, most = self._timer.cost, self._max_slice_tokens
-        least, slices = min(_FEWEST_TOKENS, most), list[ScheduledSlice]()
+        least, slices = min(FEWEST_SLICE_TOKENS, most), list[ScheduledSlice]()
         for own, request in self._open.items():
             layer = own.layer
             while own.ready and own.layer == layer:

@@ -141,8 +141,8 @@ class Scheduler(Generic[R]):
         """The step in flight that has to end next."""
         return self._in_flight[0] if self._in_flight else None
 
-    def plan(self, now: float, ranges: RangeClaim = NO_RANGES) -> ScheduledStep[R] | None:
-        """The next step, if there is work. Earlier steps may still be in flight.
+    def plan(self, begins: float, ranges: RangeClaim = NO_RANGES) -> ScheduledStep[R] | None:
+        """The next step, if there is work. It `begins` once the steps in flight let it.
 
         With targets, it leaves the `ranges` of split prompts what they claim.
         """
@@ -150,7 +150,7 @@ class Scheduler(Generic[R]):
         self._admit(may_displace=True)
         self._keep_blocks_for_favoured()
         self._end_waits()
-        ahead, surplus = self._able_to_run_ahead(), self._surplus(now)
+        ahead, surplus = self._able_to_run_ahead(), self._surplus(begins)
         budget = self.limits.max_num_batched_tokens - len(ahead.keys() - surplus)
         for request in list(self.active):
             if request.state is State.RUNNING and request.target - request.planned > 1:
@@ -169,7 +169,7 @@ class Scheduler(Generic[R]):
                 others.append(request)
         under_way = BlocksUnderWay(self.cache.block_size, self.active if others else ())
         others = [request for request in others if not under_way.hold_up(request)]
-        shares = self._share_out(others, surplus, budget, now, ranges)
+        shares = self._share_out(others, surplus, budget, begins, ranges)
         for request, tokens in shares.items():
             is_due = request.state is State.RUNNING and request not in ahead
             if is_due and not under_way.hold_up(request):

@@ -7,8 +7,9 @@ from itertools import compress
 from math import inf
 from typing import NamedTuple
 
+from engine.overlap import planning_delay
 from engine.plan import Row
-from engine.range_claim import RangeClaim, RangeLeft, claim_of
+from engine.range_claim import FEWEST_SLICE_TOKENS, RangeClaim, RangeLeft, claim_of
 from engine.scheduler import ScheduledStep, Scheduler
 from engine.step_timer import StepTimer
 from planner.clock import Clock
@@ -16,11 +17,6 @@ from planner.decode_run import DecodeRun, steps_without_a_choice
 from planner.jitter import Jitter
 from planner.profile import Attention, Profile, StepShape
 from planner.requests import SimulatedRequest
-
-# These are the real loop's, which cannot be imported without torch.
-PLAN_AFTER = 0.8
-SHORT_STEP = 0.025
-FEWEST_SLICE_TOKENS = 32
 
 LEARNED_REPEATS = 3
 """The step timer learns from only this many repeats of one batch of decodes. More would teach it
@@ -80,7 +76,7 @@ class SimulatedLoop:
         self._emit = emit
         self._attention = Attention(self._profile.windows)
         self._jitter = Jitter(self._profile.jitter, number)
-        self._plans_at_once = self._profile.on_gpu
+        self._on_gpu = self._profile.on_gpu
         self._in_flight: deque[_InFlight] = deque()
         self._began = self._held_up = self._alarm = 0.0
         self._decode_run: DecodeRun | None = None
@@ -145,10 +141,11 @@ class SimulatedLoop:
     def _plan(self) -> None:
         scheduler, now = self.scheduler, self._clock.now
         while len(self._in_flight) < 2:
-            if self._in_flight and (due := self._planning_time()) > now:
+            due, begins = self._next_step() if self._in_flight else (now, now)
+            if due > now:
                 self._plan_at(due)
                 return
-            step = scheduler.plan(now, claim := self.claim())
+            step = scheduler.plan(max(now, begins), claim := self.claim())
             if not (step or claim.is_ready):
                 self._plan_at(claim.lapses)
                 return
@@ -166,16 +163,12 @@ class SimulatedLoop:
         if due == self._alarm and not self._decode_run:
             self._plan()
 
-    def _planning_time(self) -> float:
-        if self._plans_at_once:
-            return 0.0
+    def _next_step(self) -> tuple[float, float]:
+        """When the step after the running one is to be planned, and when it should begin."""
         step, expected, _ = self._in_flight[0]
         expected += self._timer.expected_seconds(step.plan.rows) if step else 0.0
-        if expected < SHORT_STEP and len(step.requests if step else ()) == len(
-            self.scheduler.active
-        ):
-            return 0.0
-        return self._began + PLAN_AFTER * expected
+        has_all = len(step.requests if step else ()) == len(self.scheduler.active)
+        return self._began + planning_delay(expected, self._on_gpu, has_all), self._began + expected
 
     def _with_slice(self, step: ScheduledStep[SimulatedRequest] | None) -> _InFlight:
         own = next(each for each in self.ranges if each.layer < each.ready)

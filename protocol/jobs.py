@@ -147,7 +147,7 @@ def fair_share(max_num_seqs: int) -> int:
 
 
 LATE_SHARE = 0.1
-"""Requests that have missed their first-token target get at least this share of the work."""
+"""Requests that have long missed their first-token target get at least this share of the work."""
 PATIENCE = 5
 """After this many first-token targets, a request that waits for room starts without it."""
 

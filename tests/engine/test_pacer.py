@@ -137,15 +137,16 @@ def test_a_peer_must_leave_two_gaps_of_the_target_but_at_most_a_tenth(gap, kept)
     assert request.targets_for_peer(now=2) == Targets(1000, gap, 5 + 2)
 
 
-def test_a_late_prompt_gets_a_tenth_of_a_node_that_is_never_short_of_others():
+@pytest.mark.parametrize(("ttft", "share"), [(100, 0.1), (900, 0)], ids=["overdue", "only late"])
+def test_an_overdue_prompt_gets_a_tenth_of_a_node_that_is_never_short_of_others(ttft, share):
     rig = PacedRig()
-    late, tokens = rig.ask(2000, waited=1000), [0, 0]
+    late, tokens = rig.ask(2000, ttft=ttft, waited=1000), [0, 0]
     for _ in range(100):
         while len(rig.scheduler.active) < 4:
             rig.ask(20)
         for request, count_ in rig.step().items():
             tokens[request is late] += count_
-    assert tokens[True] / sum(tokens) == pytest.approx(0.1, abs=0.02)
+    assert tokens[True] / sum(tokens) == pytest.approx(share, abs=0.02)
 
 
 def test_a_stream_starts_only_once_every_gap_can_be_kept():

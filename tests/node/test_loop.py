@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 import random
 from contextlib import suppress
 
@@ -13,6 +14,7 @@ from engine.sampling.device_batch import DeviceChoice
 from engine.sampling.device_sampler import DeviceSampler
 from engine.sampling.sampler import Sampler
 from engine.scheduler import Scheduler
+from engine.step_timer import StepTimer
 from node import host_plan, startup
 from protocol.jobs import Grammar
 from tests.support.each_device import on_each_device
@@ -47,7 +49,7 @@ class Watch:
         monkeypatch.setattr(Scheduler, "plan", plan_and_count)
         monkeypatch.setattr(sampler, "start", spoil_and_start)
         monkeypatch.setattr(startup, "Sampler", sampler)
-        monkeypatch.setattr(loop, "_PLAN_AFTER", 0)
+        monkeypatch.setattr(loop, "planning_delay", lambda *_: 0.0)
 
 
 def outlast_planning(monkeypatch):
@@ -117,6 +119,21 @@ async def test_through_stops_forks_grammars_preemptions_and_aborts(monkeypatch, 
         spoiled = local.ask(PROMPT[:15], **long)
         await until(lambda: spoiled.failure)
         assert "not finite" in spoiled.failure.message and not spoiled.tokens
+
+
+async def test_a_step_behind_another_is_planned_for_the_time_at_which_it_begins(monkeypatch):
+    plan, leads = Scheduler.plan, {True: [], False: []}
+
+    def plan_and_note(scheduler, begins, claim):
+        leads[scheduler.oldest_step is not None].append(begins - time.monotonic())
+        return plan(scheduler, begins, claim)
+
+    monkeypatch.setattr(Scheduler, "plan", plan_and_note)
+    monkeypatch.setattr(StepTimer, "expected_seconds", lambda *_: 100.0)
+    monkeypatch.setattr(loop, "planning_delay", lambda *_: 0.0)
+    async with local_node("overlapped", speculation=False) as local:
+        await local.ask(PROMPT, max_tokens=5)
+    assert max(leads[False]) <= 0 and 50 < min(leads[True]) <= max(leads[True]) <= 100
 
 
 @on_each_device

@@ -7,7 +7,6 @@ from pytest import approx
 from benchmarks.errors import BenchError
 from benchmarks.load.workloads import Piece, Session, Turn, uniform
 from engine.scheduler import Scheduler
-from planner import loop
 from planner.node import REPORT_PAUSE_SECONDS, SimulatedNode
 from planner.simulation import MissLimit, Simulation, Topology, simulate
 from planner.unshared import KeysNeeded, share_nothing
@@ -46,6 +45,20 @@ def test_a_long_prompt_stalls_a_stream_by_its_chunk_unless_it_is_handed_off():
     assert worst_gap(Topology(0, 1, 512)) == approx(0.522)
     assert worst_gap(Topology(0, 1, 32)) == approx(0.042)
     assert worst_gap(Topology(1, 1, 512)) == approx(0.012)
+
+
+@pytest.mark.parametrize("source", ["measured", "data sheet"], ids=["cpu", "gpu"])
+def test_a_first_token_is_on_time_although_its_step_is_planned_behind_a_long_one(source):
+    for tokens in range(1500, 1800, 20):
+        pair = (ask(1, tokens, 1), ask(2, 900, 1, at=0.9))
+        first, _ = play(Topology(0, 1, 512, auto=True), *pair, source=source)
+        assert first.ttft <= 2
+
+
+def test_a_gpu_plans_late_in_a_long_step_so_that_a_new_prompt_gets_into_the_next():
+    pair = (ask(1, 2000, 1), ask(2, 10, 1, at=0.3))
+    _, short = play(Topology(0, 1, 512), *pair, source="data sheet")
+    assert short.planned + short.ttft == approx(0.005 + 2 * 0.522, abs=0.01)
 
 
 def test_steps_grow_with_the_context_up_to_the_window():
@@ -177,13 +190,10 @@ def test_nodes_switch_roles_when_the_load_is_all_prompts():
     assert [node.role.name for node in simulation.nodes.values()].count("prefill") > 1
 
 
-def test_the_loops_constants_are_the_real_ones():
-    from engine import loop as real
-    from engine.ranges import _FEWEST_TOKENS
+def test_nodes_report_as_often_as_real_ones():
     from node.reporting import PAUSE_SECONDS
 
-    assert (loop.PLAN_AFTER, loop.SHORT_STEP) == (real._PLAN_AFTER, real._SHORT_STEP)
-    assert (loop.FEWEST_SLICE_TOKENS, REPORT_PAUSE_SECONDS) == (_FEWEST_TOKENS, PAUSE_SECONDS)
+    assert REPORT_PAUSE_SECONDS == PAUSE_SECONDS
 
 
 def test_a_run_ends_once_too_many_requests_have_waited_too_long():
