@@ -6,7 +6,7 @@ The later that is, the more requests that arrive meanwhile still get into it.
 _PLAN_AFTER = 0.8
 """A share of the running step's expected time. The rest allows for an estimate that is too long."""
 _LAUNCH_SECONDS = 0.05
-"""A GPU's step is planned so much earlier, since its kernels take time to launch."""
+"""A GPU's step is planned this much earlier, since its kernels take time to launch."""
 _SHORT_STEP = 0.025
 """In a step this short, a timer would cost the streams 1%."""
 

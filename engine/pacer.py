@@ -12,7 +12,7 @@ goes in this order to:
    which are paused to make room for a *favoured* request. That goes first at each of these points.
 
 So that late prompts cannot starve, the oldest is owed a tenth of the time. Prompts that are on time
-pay that only once it is *overdue*, since in a short burst it would just make more of them late.
+pay that only to an overdue one, since in a short burst it would just make more of them late.
 While they keep coming, late ones get only short steps, since the next must wait for a step.
 """
 
@@ -75,7 +75,8 @@ class _Draft(Generic[R]):
 
 
 class Pacer(Generic[R]):
-    """In each method, `streams` are the sequences that are sure of a token in the step."""
+    """In each method, `streams` are the sequences that are sure of a token in the step, and `now`
+    is when that step begins."""
 
     def __init__(self, cost: Callable[[], StepCost], stages: int = 1) -> None:
         """With several stages, it plans in rounds (`engine/pipelining.py`) where it says steps."""
@@ -138,8 +139,9 @@ class Pacer(Generic[R]):
                 draft.add(request, 1)
                 if not request.started:
                     draft.end_in_time_for(request)
-        if late and (reserve or (on_time and _is_overdue(late[0], now))):
-            self._pay_late(draft, late[0])
+        owed = late if reserve else (each for each in late if on_time and each.is_overdue(now))
+        if first := next(iter(owed), None):
+            self._pay_late(draft, first)
         self._add_prompts(draft, on_time, surplus)
         if late and not reserve:
             if not streams:
@@ -280,12 +282,6 @@ class Pacer(Generic[R]):
         if not request.one_token:
             draft.streaming += draft.cost.of_stream(request.target)
         return True
-
-
-def _is_overdue(prompt: R, now: float) -> bool:
-    if (targets := prompt.targets) is None or prompt.started:
-        return True
-    return now - prompt.arrived + targets.waited >= PATIENCE * targets.first_token
 
 
 def _due_by(prompts: list[R], due: float) -> list[R]:

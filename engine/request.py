@@ -8,7 +8,7 @@ from typing import Generic, Protocol, Self, TypeVar
 from engine.speculation.drafter import Drafting
 from kv_cache.keys import BlockRef
 from kv_cache.manager import Sequence
-from protocol.jobs import ORDINARY, Precedence, Targets
+from protocol.jobs import ORDINARY, PATIENCE, Precedence, Targets
 
 # Logits for a whole chunk would take hundreds of megabytes.
 MAX_SCORED_TOKENS = 128
@@ -88,6 +88,12 @@ class Request:
         """When its first token is due."""
         targets = self.targets
         return self.arrived + targets.first_token - targets.waited if targets else inf
+
+    def is_overdue(self, now: float) -> bool:
+        """Whether it has waited so long that requests which are on time must leave it a share."""
+        if (targets := self.targets) is None or self.started:
+            return True
+        return now - self.arrived + targets.waited >= PATIENCE * targets.first_token
 
     def targets_for_peer(self, now: float) -> Targets | None:
         """What a node that computes its prompt must meet."""

@@ -1,7 +1,6 @@
 """A node's life: start, serve, and end."""
 
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -12,6 +11,7 @@ from typing import NoReturn
 
 import uvloop
 
+from api.garbage import Collector
 from api.http.https import https_context
 from api.http.server import Server
 from api.model.files import ModelFiles
@@ -75,7 +75,7 @@ async def _serve(
     start_tracing(settings, role, node.core.info.id)
     app = create_node_app(node, files)
     server = Server(app, listener, settings.cluster_secret, https_context(settings))
-    gc.freeze()  # a full collection over torch's modules would pause every stream
+    collector = Collector()
 
     def end(status: int) -> NoReturn:
         # Threads may be inside a kernel, a collective or NIXL, none of which can be interrupted.
@@ -92,6 +92,7 @@ async def _serve(
         _drain(node, server),
         ranks.while_whole(node.core.engine.run()),
         node.watch_progress(),
+        collector.run(),
         *(stay_joined(node, url) for url in proxy_urls(settings.proxy)),
         *([followers.lead(node.draining)] if followers else []),
     ]

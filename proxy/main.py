@@ -11,6 +11,7 @@ from time import monotonic
 import uvloop
 
 from api.app import create_app
+from api.garbage import Collector
 from api.http.https import https_context
 from api.http.server import Server
 from api.model.files import ModelFiles
@@ -20,7 +21,6 @@ from api.stored.service import StoredResponses
 from api.stored.store import Store
 from api.tenants.directory import Tenants
 from protocol.cache_key import CacheKey
-from proxy.garbage import Collector
 from proxy.metrics import Metrics
 from proxy.models.catalog import Catalog
 from proxy.models.joining import Joining

@@ -56,23 +56,32 @@ class Repository:
         return [path.name for pattern in ("*", "*/*") for path in self.folder.glob(pattern)]
 
     def _first_download(self, names: Sequence[str]) -> Path:
-        """If a mirror names a commit that it lacks, its files tell which one it has."""
         # These are slow to import, and a folder does not need them.
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import errors
         from huggingface_hub.utils.tqdm import disable_progress_bars
 
         with disable_progress_bars():
             try:
                 return self._download(names)
-            except errors.HfHubHTTPError as error:
-                for name in names if error.response.status_code == HTTPStatus.NOT_FOUND else ():
-                    with suppress(errors.EntryNotFoundError):
-                        file = hf_hub_download(self.model, name, revision=self._revision)
-                        self._revision = Path(file).parent.name
-                        message = "The hub lacks the commit that it names for %s; using %s."
-                        logger.warning(message, self.model, self._revision)
-                        return self._download(names)
-                raise
+            except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+                answer = getattr(error, "response", getattr(error.__cause__, "response", None))
+                if answer is None or answer.status_code != HTTPStatus.NOT_FOUND:
+                    raise
+                if not (commit := self._commit_of_files(names)):
+                    raise
+            message = "The hub lacks the commit that it names for %s; using %s."
+            logger.warning(message, self.model, commit)
+            self._revision = commit
+            return self._download(names)
+
+    def _commit_of_files(self, names: Sequence[str]) -> str | None:
+        """A mirror may name a newer commit than the one whose files it serves."""
+        from huggingface_hub import errors, hf_hub_download
+
+        for name in names:
+            with suppress(errors.EntryNotFoundError):
+                return Path(hf_hub_download(self.model, name, revision=self._revision)).parent.name
+        return None
 
     def _download(self, names: Sequence[str]) -> Path:
         from huggingface_hub import snapshot_download

@@ -3,7 +3,6 @@
 On a GPU a step is only enqueued, so nothing here may read a value back from the device.
 """
 
-import ctypes
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from api.garbage import return_freed_memory
 from engine.checkpoint import Checkpoint
 from engine.errors import StartupError
 from engine.kernels.batch import ELSEWHERE, Batch, paged_cache
@@ -70,7 +70,7 @@ class Runner:
                 f"after {loader.bytes / 2**30:.1f} GiB. Raise --tensor-parallel-size or "
                 "--pipeline-parallel-size."
             ) from error
-        _return_freed_memory()
+        return_freed_memory()
         self.weight_bytes = loader.bytes
         """The bytes of this rank's share of the weights."""
         self._lazy_ropes = loader.lazy_ropes
@@ -280,9 +280,3 @@ def _with_logits(rows: list[Row]) -> list[int]:
     """Where the tokens that need logits are in the batch."""
     ends = zip(rows, accumulate(len(row.tokens) for row in rows), strict=True)
     return [place for row, end in ends for place in range(end - row.logits, end)]
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps the memory that loading has freed between the weights, unless asked to trim."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

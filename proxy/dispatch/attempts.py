@@ -120,7 +120,7 @@ class Attempts:
         """The prefill node's part is over, and the decode node has `tokens` left to compute."""
         before = attempt.computing
         attempt.prefill, attempt.range_tokens, attempt.queued = None, {}, tokens
-        _requeue(before, attempt.computing)
+        _move_tokens(before, attempt.computing)
 
     def go_on_without(self, attempt: Attempt, lost: Member) -> None:
         """The next node computes the tokens of `lost`, and of any nodes before it in a split."""
@@ -133,7 +133,7 @@ class Attempts:
             return
         later[heir] += sum(before.values()) - sum(later.values())
         attempt.prefill, attempt.range_tokens = heir, later
-        _requeue(before, later)
+        _move_tokens(before, later)
 
     def close(self, attempt: Attempt, *, abort: bool) -> None:
         if abort:
@@ -212,8 +212,8 @@ class Attempts:
             del self.on_trial[attempt.decode]
 
 
-def _requeue(before: dict[Member, int], after: dict[Member, int]) -> None:
-    """Changes which nodes carry a prompt's tokens."""
+def _move_tokens(before: dict[Member, int], after: dict[Member, int]) -> None:
+    """Changes which nodes carry a prompt's tokens. A node that is left with none is idle."""
     for node, tokens in after.items():
         node.add_load(queued=tokens)
     for node, tokens in before.items():

@@ -70,10 +70,6 @@ class Forecast:
         other_streams = max(0, schedule.streams - self._own.count)
         context = self._present_context = schedule.context / max(1, schedule.streams)
         self._others = Streams(other_streams, other_streams * context)
-        without_streams = cost.longest_without_streams(self._targets.first_token)
-        longest = self.longest_step if schedule.streams else without_streams
-        if (room := longest - self.present_step) > 0:
-            self.cost = cost.when_filled(room)
         self._on_time, self._late, self._as_of = schedule.on_time, schedule.late, now
         for sent, seconds, late in self._on_its_way:
             if now - sent < _ON_ITS_WAY_SECONDS:

@@ -33,7 +33,7 @@ class Hub(BaseHTTPRequestHandler):
         if owner != "test" or name not in ("open", "gated", "tuned"):
             return self.answer(404, "RepoNotFound")
         if revision not in ("main", "v1", COMMIT):
-            return self.answer(404, "RevisionNotFound")
+            return self.answer(404, self.server.no_revision)
         files = self.server.tuned if name == "tuned" else self.server.files
         if action == "tree":
             tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": "0"} for n in files]
@@ -68,6 +68,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.asked, server.named_commit, server.refusal = [], None, None
+        server.no_revision = "RevisionNotFound"
         server.files = {file.name: file.read_bytes() for file in tiny_model(shards=3).iterdir()}
         url = f"http://127.0.0.1:{server.server_port}"
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
@@ -101,9 +102,10 @@ def tuned(hub, tmp_path):
     return folder
 
 
+@pytest.mark.parametrize("error", ["RevisionNotFound", ""])
 @pytest.mark.parametrize("model", ["test/open", "test/tuned"])
-def test_a_mirror_that_lacks_the_commit_it_names_serves_the_one_it_has(hub, tuned, model, caplog):
-    hub.named_commit = "d1" * 20
+def test_a_mirror_that_lacks_the_commit_it_names_serves_its_own(hub, tuned, model, error, caplog):
+    hub.named_commit, hub.no_revision = "d1" * 20, error
     assert Checkpoint.open(model).folder.name == COMMIT
     assert f"names for {model}; using {COMMIT}" in caplog.text
 

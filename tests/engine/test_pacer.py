@@ -140,9 +140,10 @@ def test_a_peer_must_leave_two_gaps_of_the_target_but_at_most_a_tenth(gap, kept)
 @pytest.mark.parametrize(("ttft", "share"), [(100, 0.1), (900, 0)], ids=["overdue", "only late"])
 def test_an_overdue_prompt_gets_a_tenth_of_a_node_that_is_never_short_of_others(ttft, share):
     rig = PacedRig()
+    rig.ask(2000, ttft=900, waited=1000)  # is late and older, but not overdue
     late, tokens = rig.ask(2000, ttft=ttft, waited=1000), [0, 0]
     for _ in range(100):
-        while len(rig.scheduler.active) < 4:
+        while len(rig.scheduler.active) < 5:
             rig.ask(20)
         for request, count_ in rig.step().items():
             tokens[request is late] += count_

@@ -2,8 +2,8 @@
 
 import asyncio
 import math
-import time
 import random
+import time
 from contextlib import suppress
 
 import pytest

@@ -54,13 +54,6 @@ def test_a_few_uncached_tokens_stay_on_the_decode_node(added, route):
     assert nodes_of(rig.ask(chat + new_prompt(added))) == route
 
 
-def test_a_node_whose_tokens_hid_behind_the_weights_is_not_taken_for_a_quick_one():
-    rig = fleet("p0", "d0", info={"computes_ranges": False})
-    report(rig, "p0", on_time=0.6)
-    report(rig, "d0", cost=replace(COST, token=1e-5, quickest=0.003), streams=4)
-    assert nodes_of(rig.ask(new_prompt(580))) == HANDOFF
-
-
 def test_a_route_with_time_to_spare_beats_a_hand_off_that_has_none():
     rig = fleet("p0", "d0", info={"computes_ranges": False})
     report(rig, "p0", on_time=0.3)

@@ -1,11 +1,12 @@
 import asyncio
 import gc
 import sys
+import time
 import weakref
 
 import pytest
 
-from proxy.garbage import Collector
+from api.garbage import Collector
 
 
 class Cycle:
@@ -52,3 +53,16 @@ async def test_a_busy_proxy_collects_once_its_memory_has_doubled(collector, monk
         collector.collect_if_due()
         done.set()
     assert garbage() is None
+
+
+async def test_a_few_old_cycles_are_swept_within_a_minute(collector, monkeypatch):
+    cycle, later = Cycle(), time.monotonic() + 60
+    gc.collect()
+    garbage = weakref.ref(cycle)
+    del cycle
+    collector.collect_if_due(), collector.sweep_if_due()
+    was_kept = garbage() is not None
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "monotonic", lambda: later)
+        collector.sweep_if_due()
+    assert was_kept and garbage() is None
