@@ -256,6 +256,13 @@ def test_idle_nodes_share_a_long_prompt_and_end_together():
     assert cost.of_row(0, end) == pytest.approx(cost.of_row(end, 4095 - end), rel=0.02)
 
 
+@pytest.mark.parametrize(("slowdown", "end"), [(1, 1440), (2, 960), (19, 144)])
+def test_a_slower_node_gets_a_shorter_range(slowdown, end):
+    rig = fleet("p0", "d0")
+    report(rig, "p0", cost=COST.scaled(slowdown))
+    assert ranges_of(rig, rig.ask(new_prompt(2881))) == [("p0", end)]
+
+
 @pytest.mark.parametrize(("tokens", "helpers"), [(900, 1), (1500, 1), (3000, 3), (50_000, 7)])
 def test_a_prompt_takes_the_fewest_nodes_that_meet_its_target(tokens, helpers):
     rig = fleet(*(f"p{n}" for n in range(12)), "d0", info={"max_model_len": 10**5})
