@@ -132,12 +132,12 @@ def transformers_decode_rate(load: Sizes, timer: Timer) -> float:
         model = library.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         prompts = torch.randint(config.vocab_size, (load.streams, load.prompt))
     first = model(prompts, use_cache=True, logits_to_keep=1)
-    cache = first.past_key_values
+    cache = first.cache
 
     def decode() -> None:
         logits = first.logits
         for _ in range(load.steps):
-            logits = model(logits.argmax(-1), past_key_values=cache, use_cache=True).logits
+            logits = model(logits.argmax(-1), cache=cache, use_cache=True).logits
         cache.crop(-load.steps)
 
     return load.streams * load.steps / timer.seconds(decode)

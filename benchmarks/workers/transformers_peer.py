@@ -38,8 +38,8 @@ class Peer:
         return torch.randint(self.model.config.vocab_size, (1, tokens))
 
     def _step(self, tokens: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
-        output = self.model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        return output.logits.argmax(-1), output.past_key_values
+        output = self.model(tokens, cache=cache, use_cache=True, logits_to_keep=1)
+        return output.logits.argmax(-1), output.cache
 
 
 def main(name: str, threads: str) -> None:
