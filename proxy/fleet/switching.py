@@ -15,7 +15,7 @@ from protocol.jobs import Targets
 from protocol.wire import ROLE_DWELL_SECONDS, Role, Switch
 from proxy.fleet.member import Member
 from proxy.fleet.registry import Fleet
-from proxy.fleet.workload import Workload
+from proxy.fleet.workload import Average, Workload
 
 MEMORY_SECONDS = 3.0
 BUSY = 0.6
@@ -41,6 +41,9 @@ class Switching:
         self._evidence = dict.fromkeys(_OTHER, 0.0)
         """For giving nodes to each pool."""
         self._roles: dict[Member, Role] = {}
+        self._streams_needed = 0.0
+        self._streams_trend = Average(MEMORY_SECONDS)
+        """How many more nodes the streams need with each second."""
 
     def review(self, seconds: float, now: float) -> None:
         """`seconds` have passed since the last review. Every ready node must report a schedule."""
@@ -53,6 +56,9 @@ class Switching:
             role: self._workload.nodes_needed(role, fleet.pool(role) or fleet.ready)
             for role in _OTHER
         }
+        if self._streams_needed:  # A first figure is no rise: the proxy may have just started.
+            self._streams_trend.add((needed["decode"] - self._streams_needed) / seconds, seconds)
+        self._streams_needed = needed["decode"]
         for role in _OTHER:
             gain = self._relief(role, needed) - MARGIN
             # A stall of the proxy must not make one review count for many.
@@ -86,15 +92,22 @@ class Switching:
     def _give_to(self, role: Role, needed: dict[Role, float]) -> bool:
         """Returns whether any node was told to switch."""
         if self._fleet.pool(role):
-            most = ceil(AT_ONCE * len(self._fleet.ready))
-            count = sum(self._relief(role, needed, given) > MARGIN / 2 for given in range(most))
-            nodes = self._cheapest_for(role)[:count]
+            nodes = self._cheapest_for(role)[: self._how_many(role, needed)]
             reason = ", while ".join(self._describe(each, needed) for each in (role, _OTHER[role]))
         else:
             nodes, reason = self._earlier_members_of(role)[:1], f"no {role} node was left"
         for node in nodes:
             node.link.send(Switch(role, reason))
         return bool(nodes)
+
+    def _how_many(self, role: Role, needed: dict[Role, float]) -> int:
+        if role == "prefill":
+            # More traffic shows in prompts at once, but in streams only over an answer's length.
+            # A node cannot come back sooner than this, so the streams keep what they will need.
+            rise = max(0.0, self._streams_trend.value) * ROLE_DWELL_SECONDS
+            needed = needed | {"decode": needed["decode"] + rise}
+        most = ceil(AT_ONCE * len(self._fleet.ready))
+        return 1 + sum(self._relief(role, needed, given) > MARGIN / 2 for given in range(1, most))
 
     def _describe(self, role: Role, needed: dict[Role, float]) -> str:
         had = len(self._fleet.pool(role))
