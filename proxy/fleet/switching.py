@@ -34,6 +34,20 @@ _OTHER: dict[Role, Role] = {"prefill": "decode", "decode": "prefill"}
 _WORK: dict[Role, str] = {"prefill": "prompts", "decode": "streams"}
 
 
+class _Trend:
+    def __init__(self) -> None:
+        self._last = 0.0
+        self._slope = Average(MEMORY_SECONDS)
+
+    def add(self, value: float, seconds: float) -> None:
+        if self._last:  # A first value is no rise: the proxy may have just started.
+            self._slope.add((value - self._last) / seconds, seconds)
+        self._last = value
+
+    def rise_within(self, seconds: float) -> float:
+        return max(0.0, self._slope.value) * seconds
+
+
 class Switching:
     def __init__(self, targets: Targets, fleet: Fleet) -> None:
         self._fleet = fleet
@@ -41,9 +55,7 @@ class Switching:
         self._evidence = dict.fromkeys(_OTHER, 0.0)
         """For giving nodes to each pool."""
         self._roles: dict[Member, Role] = {}
-        self._streams_needed = 0.0
-        self._streams_trend = Average(MEMORY_SECONDS)
-        """How many more nodes the streams need with each second."""
+        self._streams = _Trend()
 
     def review(self, seconds: float, now: float) -> None:
         """`seconds` have passed since the last review. Every ready node must report a schedule."""
@@ -56,19 +68,18 @@ class Switching:
             role: self._workload.nodes_needed(role, fleet.pool(role) or fleet.ready)
             for role in _OTHER
         }
-        if self._streams_needed:  # A first figure is no rise: the proxy may have just started.
-            self._streams_trend.add((needed["decode"] - self._streams_needed) / seconds, seconds)
-        self._streams_needed = needed["decode"]
+        self._streams.add(needed["decode"], seconds)
         for role in _OTHER:
             gain = self._relief(role, needed) - MARGIN
             # A stall of the proxy must not make one review count for many.
             self._evidence[role] = max(0.0, self._evidence[role] + gain * min(seconds, 2.0))
-            if self._evidence[role] >= (enough := self._evidence_needed(role, now)):
+            if gain > 0 and self._evidence[role] >= (enough := self._evidence_needed(role, now)):
                 self._evidence[role] = 0.0 if self._give_to(role, needed) else enough
 
     def pause(self) -> None:
         """Reviews stop for a while, so the next one must not take all since the last as news."""
         self._workload.measure((), 0.0)
+        self._streams = _Trend()
         self._evidence = dict.fromkeys(_OTHER, 0.0)
 
     def _relief(self, role: Role, needed: dict[Role, float], given: int = 0) -> float:
@@ -81,7 +92,12 @@ class Switching:
             return 1.0
         if (load := needed[role] / taking) < BUSY:
             return -1.0
-        return max(-1.0, 1 - needed[_OTHER[role]] / (giving - 1) / load)
+        kept = needed[_OTHER[role]]
+        if role == "prefill":
+            # New traffic shows in prompts at once, but in streams only over an answer's length.
+            # So they are judged by what they will need when a node that leaves could come back.
+            kept += self._streams.rise_within(ROLE_DWELL_SECONDS)
+        return max(-1.0, 1 - kept / (giving - 1) / load)
 
     def _evidence_needed(self, role: Role, now: float) -> float:
         changes = self._fleet.role_changes
@@ -92,22 +108,15 @@ class Switching:
     def _give_to(self, role: Role, needed: dict[Role, float]) -> bool:
         """Returns whether any node was told to switch."""
         if self._fleet.pool(role):
-            nodes = self._cheapest_for(role)[: self._how_many(role, needed)]
+            most = ceil(AT_ONCE * len(self._fleet.ready))
+            count = sum(self._relief(role, needed, given) > MARGIN / 2 for given in range(most))
+            nodes = self._cheapest_for(role)[:count]
             reason = ", while ".join(self._describe(each, needed) for each in (role, _OTHER[role]))
         else:
             nodes, reason = self._earlier_members_of(role)[:1], f"no {role} node was left"
         for node in nodes:
             node.link.send(Switch(role, reason))
         return bool(nodes)
-
-    def _how_many(self, role: Role, needed: dict[Role, float]) -> int:
-        if role == "prefill":
-            # More traffic shows in prompts at once, but in streams only over an answer's length.
-            # A node cannot come back sooner than this, so the streams keep what they will need.
-            rise = max(0.0, self._streams_trend.value) * ROLE_DWELL_SECONDS
-            needed = needed | {"decode": needed["decode"] + rise}
-        most = ceil(AT_ONCE * len(self._fleet.ready))
-        return 1 + sum(self._relief(role, needed, given) > MARGIN / 2 for given in range(1, most))
 
     def _describe(self, role: Role, needed: dict[Role, float]) -> str:
         had = len(self._fleet.pool(role))

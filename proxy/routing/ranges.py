@@ -8,7 +8,7 @@ from proxy.fleet.member import Member
 
 MOST_NODES = 8
 FEWEST_BLOCKS = 4
-"""In the mean range of a split. Shorter ones would not be worth their messages."""
+"""The least mean length of a split's ranges. Shorter ones would not be worth their messages."""
 
 Chain = list[tuple[Member, float]]
 """Nodes in the order of their ranges, each with the seconds until it can begin."""

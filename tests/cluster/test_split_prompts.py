@@ -5,6 +5,7 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from benchmarks.servers import free_port
 from tests.support.answers import ask, prompt_of
@@ -12,18 +13,20 @@ from tests.support.checkpoints import tiny_model
 from tests.support.cluster import service, wait_until
 
 ROLES = ("prefill", "decode")
-STEADY_NODE = (sys.executable, "-m", "tests.support.steady_node")
+ROOT = Path(__file__).parents[2]
+STEADY = (sys.executable, "-m", "tests.support.steady_node")
 
 
 @contextmanager
 def steady_cluster():
     """Speeds decide where a prompt is split, and measured ones vary with the machine's load."""
     model, port = tiny_model(), free_port()
-    shared = {"cluster_secret": "only-for-this-test", "wait": False}
+    # A frozen node must not be given up before the test has seen it take part in a split.
+    shared = {"cluster_secret": "only-for-this-test", "peer_timeout": 60, "wait": False}
     with ExitStack() as stack:
         for role in ROLES:
             joining = {"proxy": f"http://127.0.0.1:{port}", "node_id": role}
-            stack.enter_context(service(role, model, program=STEADY_NODE, **joining, **shared))
+            stack.enter_context(service(role, model, program=STEADY, cwd=ROOT, **joining, **shared))
         options = {"disaggregate": None, "ttft_target": 1, "expect_nodes": ",".join(ROLES)}
         with service("proxy", model, port=port, **options, **shared) as proxy:
             proxy.wait_healthy()

@@ -117,6 +117,7 @@ def test_any_name_is_answered_only_with_an_api_key_and_no_list(tmp_path, setting
 @pytest.fixture(scope="module")
 def compose(tmp_path_factory):
     settings = "KVRELAY_MODEL=/data/models/tiny\nKVRELAY_THREADS=1\nKVRELAY_KV_CACHE_TOKENS=8192\n"
+    settings += "KVRELAY_TTFT_TARGET=60000\n"  # so that even a slow machine hands prompts off
     with project(tmp_path_factory.mktemp("compose"), settings) as running:
         model = shutil.copytree(tiny_model(), running.volume("models") / "tiny")
         for path in (model, *model.iterdir()):

@@ -121,9 +121,10 @@ def test_roles_follow_a_mix_that_flips_and_then_rest(size):
 def test_streams_that_are_still_building_up_keep_their_nodes():
     """Traffic begins, with answers of 20 s. In the end, each pool needs the nodes that it has."""
     cluster = Cluster(32, 32)
+    cluster.run(15, 0, 0)
     for second in range(1, 41):
         cluster.run(1, 28, 28 * min(1, second / 20))
-    assert len(cluster.changes) <= 2
+    assert not cluster.changes
 
 
 def test_a_switch_is_logged_with_its_reason_and_counted(caplog):
